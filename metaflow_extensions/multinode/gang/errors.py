@@ -3,3 +3,7 @@
 
 class GangError(Exception):
     """A fault of the set-up or of a call. Its text names the cause and the cure."""
+
+
+class PeerError(GangError):
+    """A call that all ranks share failed on another rank. That rank is the culprit, and not this one."""
