@@ -142,14 +142,16 @@ def test_a_failure_to_prune_is_a_warning(store, monkeypatch, caplog):
     assert [key[:8] for key in store.list() if key.endswith("manifest.json")] == ["00000002"]
 
 
-def test_fallbacks_are_read_in_order_and_never_written(tmp_path):
+def test_fallbacks_are_read_in_order_and_never_written(tmp_path, capsys):
     own, empty, newer, older = (DirectoryStore(tmp_path / name) for name in "abcd")
     Checkpoints(alone(), newer).save(run="newer")
     for _ in range(2):
         Checkpoints(alone(), older).save(run="older")
     before = newer.list()
-    checkpoints = Checkpoints(alone(), own, (empty, newer, older), keep=1)
-    assert checkpoints.restore() == {"run": "newer"}
+    checkpoints = Checkpoints(alone(), own, (empty, newer, older), keep=1, runs=["9", "8", "7", "6"])
+    assert checkpoints.restore() == load_checkpoint(own, empty, newer, older) == {"run": "newer"}
+    [line] = capsys.readouterr().out.splitlines()
+    assert "checkpoint 00000001-" in line and "of run 7" in line and "afresh, use `run`" in line
     checkpoints.save(run="own")
     assert checkpoints.restore() == {"run": "own"}
     assert (newer.list(), empty.list()) == (before, [])

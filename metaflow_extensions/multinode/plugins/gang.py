@@ -168,7 +168,9 @@ class Gang:
             from ..training.checkpoint import Checkpoints
 
             own, *resumed = map(open_store, self._checkpoint_urls)
-            self._checkpoints = Checkpoints(topology, own, resumed, self._spec.step.tuning.keep_checkpoints)
+            runs = [url.split("/")[-3] for url in self._checkpoint_urls]  # .../<run>/<step>/<gang>
+            keep = self._spec.step.tuning.keep_checkpoints
+            self._checkpoints = Checkpoints(topology, own, resumed, keep, runs=runs)
         return self._checkpoints
 
     def _for_torch(self, member: str) -> Topology:

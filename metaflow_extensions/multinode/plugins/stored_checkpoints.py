@@ -17,11 +17,8 @@ def load_checkpoint(source: Any, /, **objects: Any) -> dict[str, Any]:
     if the step had one gang.
     """
     from ..training import checkpoint
-    from ..training.checkpoint import layout
 
-    stores = [open_store(url) for url in _urls(source)]
-    store = next((store for store in stores if layout.latest(store)), stores[0])
-    return checkpoint.load_checkpoint(store, **objects)
+    return checkpoint.load_checkpoint(*map(open_store, _urls(source)), **objects)
 
 
 def _urls(source: Any) -> list[str]:

@@ -24,11 +24,18 @@ class Checkpoints:
     """One rank's handle on its gang's checkpoints. All ranks make the same calls, in the same order.
 
     The newest `keep` checkpoints stay in `store`. `fallbacks` are the stores of the runs that this one
-    resumes, newest first, and are only read. No process group is needed or created.
+    resumes, newest first, and are only read. `runs` names the run of `store` and of each fallback, for the
+    line that a restore prints. No process group is needed or created.
     """
 
     def __init__(
-        self, topology: Topology, store: BlobStore, fallbacks: Sequence[BlobStore] = (), keep: int = 2
+        self,
+        topology: Topology,
+        store: BlobStore,
+        fallbacks: Sequence[BlobStore] = (),
+        keep: int = 2,
+        *,
+        runs: Sequence[str] = (),
     ) -> None:
         if type(keep) is not int or keep < 1:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
@@ -36,6 +43,7 @@ class Checkpoints:
         self._store = store
         self._sources = (store, *fallbacks)
         self._keep = keep
+        self._runs = runs
         self._exchange = Exchange(topology)
         self._randomness = GlobalRandomness(topology.device)
         self._pending: Future[None] | None = None
@@ -101,6 +109,9 @@ class Checkpoints:
         self._settle_gpu()
         if objects and reader.same_size:
             reader.load_into(_RANDOMNESS, self._randomness)
+        if topology.is_main:
+            origin = f"of run {self._runs[source]}" if self._runs else f"in {self._sources[source]}"
+            print(f"Restored checkpoint {folder} {origin}. To start afresh, use `run` instead of `resume`.")
         return plain
 
     def _settle_gpu(self) -> None:
@@ -150,17 +161,18 @@ class Checkpoints:
         self._exchange.run(call, write_data, commit, opens=False)
 
 
-def load_checkpoint(store: BlobStore, /, **objects: Any) -> dict[str, Any]:
+def load_checkpoint(store: BlobStore, /, *fallbacks: BlobStore, **objects: Any) -> dict[str, Any]:
     """Load the newest complete checkpoint into `objects`, in one process, and return rank 0's plain values.
 
-    Unlike `restore`, this raises when there is no checkpoint, and leaves the random generators alone.
+    The stores are searched in order. Unlike `restore`, this raises when there is no checkpoint, and leaves
+    the random generators alone.
     """
     for name, target in objects.items():
         check_target(name, target)
-    folder = layout.latest(store)
-    if folder is None:
-        raise GangError(f"There is no complete checkpoint in {store}. Did that step call checkpoint()?")
-    return Reader(store, folder).restore(objects)
+    for source in (store, *fallbacks):
+        if folder := layout.latest(source):
+            return Reader(source, folder).restore(objects)
+    raise GangError(f"There is no complete checkpoint in {store}. Did that step call checkpoint()?")
 
 
 def _check_values(background: object, values: Mapping[str, object]) -> None:
