@@ -1,12 +1,13 @@
 """The default process group, and collectives on Python values."""
 
+import functools
 import io
 import itertools
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from ..gang.errors import GangError
@@ -42,6 +43,12 @@ def ensure_process_group(topology: Topology) -> None:
         # With a device, meshes split the group, and torch 2.13 crashes on splitting any but its first.
         device_id=device if nccl and not generation else None,
     )
+
+
+@functools.cache
+def shared_store(topology: Topology, name: str) -> PrefixStore:
+    """Keys that all ranks see, with no process group and no call on the other ranks."""
+    return PrefixStore(f"multinode/{name}", TCPStore(topology.main_ip, topology.main_port))
 
 
 def gather(topology: Topology, value: T) -> list[T]:

@@ -1,6 +1,7 @@
 """A DataLoader that gives each rank its part of a data set."""
 
 import hashlib
+import operator
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
@@ -11,49 +12,68 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ..gang.errors import GangError
 from ..gang.topology import Topology
+from . import row_order
 from .group import gather
+from .passes import Passes, Peers
 
 T = TypeVar("T")
+EPOCHS_BETWEEN_SHARDS = 1_000_003
 
 
 class GangSampler(DistributedSampler[int]):
     """One part of the rows. A DistributedSampler, so that Lightning does not split them again.
 
-    With `padded_rows` the parts take turns and wrap around until each has that many. Without, each part
-    is a contiguous run.
+    With `padded_rows` the parts take turns, and wrap around until that many rows are taken and all parts
+    are of one length. Without, each part is the same run of rows in every epoch.
     """
 
     def __init__(
-        self, dataset: Any, part: int, parts: int, *, shuffle: bool, seed: int, padded_rows: int | None
+        self,
+        dataset: Any,
+        part: int,
+        parts: int,
+        *,
+        shuffle: bool,
+        seed: int,
+        padded_rows: int | None,
+        passes: Passes,
+        shard: int | None,
     ) -> None:
         super().__init__(dataset, num_replicas=parts, rank=part, shuffle=shuffle, seed=seed)
         self.rows = len(dataset)
         self.padded_rows = padded_rows
-        self.skip = 0
+        self.passes = passes
+        self.shard = shard  # Nodes with shards of their own shuffle each in its own way.
+        self.epoch_shuffled_alike: int | None = None
+        self.epoch, self.skip = passes.next_epoch, 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A restored position holds only for its own epoch."""
-        if epoch != self.epoch:
-            self.epoch, self.skip = epoch, 0
+        self.epoch, self.skip = operator.index(epoch), 0
+        self.passes.choose(self.epoch)
 
     def __len__(self) -> int:
-        return len(self._positions())
+        return len(self._positions(0))
 
     def __iter__(self) -> Iterator[int]:
-        # A generator, because a DataLoader with workers creates one iterator more than it uses.
-        epoch, skip = self.epoch, self.skip
-        self.set_epoch(epoch + 1)
-        positions = self._positions()[skip:]
-        if self.shuffle:
-            order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(self.seed + epoch))
-            yield from order[torch.tensor(positions, dtype=torch.long) % max(self.rows, 1)].tolist()
-        else:
-            yield from (position % self.rows for position in positions)
+        positions = torch.tensor(self._positions(self.skip), dtype=torch.long) % max(self.rows, 1)
+        if self.shuffle and self.padded_rows is None:
+            # Ranks evaluate at their own pace, so only the order within a part may depend on the epoch.
+            positions = self._shuffled(self.rows, 0)[positions][self._shuffled(len(positions), self.epoch)]
+        elif self.shuffle:
+            positions = self._shuffled(self.rows, self.epoch)[positions]
+        return iter(positions.tolist())
 
-    def _positions(self) -> range:
+    def _shuffled(self, count: int, epoch: int) -> torch.Tensor:
+        shard = 0 if epoch == self.epoch_shuffled_alike else self.shard or 0
+        seed = self.seed + epoch + shard * EPOCHS_BETWEEN_SHARDS
+        return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+    def _positions(self, skip: int) -> range:
+        parts = self.num_replicas
         if self.padded_rows is not None:
-            return range(self.rank, self.padded_rows * self.num_replicas, self.num_replicas)
-        each, extra = divmod(self.rows, self.num_replicas)
+            return range(skip + self.rank, self.padded_rows + (skip - self.padded_rows) % parts, parts)
+        each, extra = divmod(self.rows, parts)
         start = self.rank * each + min(self.rank, extra)
         return range(start, start + each + (self.rank < extra))
 
@@ -62,39 +82,57 @@ class GangLoader(DataLoader[T]):
     """A DataLoader that counts its epochs, and whose position can go into a checkpoint."""
 
     sampler: GangSampler
-    _own_generator: torch.Generator | None = None
-    _position: tuple[int, int] | None = None
+    _augmentation_seed: str
+    _open_passes = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass; later passes count on from it."""
         self.sampler.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        sampler = self.sampler
-        epoch, rows = sampler.epoch, sampler.skip
-        if self._own_generator is not None:
-            # Workers take their seeds from it, so a resumed epoch repeats its random augmentation.
-            digest = hashlib.sha256(f"{sampler.seed}/{epoch}/{sampler.rank}".encode()).digest()
-            self._own_generator.manual_seed(int.from_bytes(digest[:8], "big"))
+        sampler, passes = self.sampler, self.sampler.passes
+        current = passes.begin()
+        sampler.epoch, sampler.skip = current.epoch, current.rows
+        # Workers take their seeds from it, so a resumed epoch repeats its random augmentation.
+        digest = hashlib.sha256(f"{sampler.seed}/{current.epoch}/{self._augmentation_seed}".encode()).digest()
+        self.generator.manual_seed(int.from_bytes(digest[:8], "big"))
+        # Persistent workers serve one pass at a time, and a look from inside a loop would rewind its pass.
+        batches = self._get_iterator() if self._open_passes else super().__iter__()
+        self._open_passes += 1
         try:
-            for batch in super().__iter__():
+            for batch in batches:
                 # Counted here, because workers run the sampler ahead of training.
-                rows += self.batch_size or 1
-                self._position = (epoch, rows)
+                current.rows += self._rows_in_a_step
+                current.batches += 1
+                passes.follow(current)
                 yield batch
+            current.is_finished = True
+            passes.follow(current)
         finally:
-            self._position = None
+            self._open_passes -= 1
+            passes.end(current)
 
     def state_dict(self) -> dict[str, int]:
         """The epoch, and how many of its rows all ranks together have taken."""
-        epoch, rows = self._position or (self.sampler.epoch, self.sampler.skip)
-        return {"epoch": epoch, "rows": rows * self.sampler.num_replicas}
+        state = self.sampler.passes.state(self._rows_in_an_epoch)
+        if self.sampler.shard is not None and state["epoch"] != self.sampler.epoch_shuffled_alike:
+            state["shuffled_by_node"] = True
+        return state
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         """Make the next pass carry on from `state`. An evaluation pass always starts at its first row."""
-        self.sampler.epoch = state["epoch"]
-        if self.sampler.padded_rows is not None:
-            self.sampler.skip = state["rows"] // self.sampler.num_replicas
+        self.sampler.passes.restore(state, self._rows_in_an_epoch)
+        # An epoch that began with one order for all nodes has to end with it.
+        if state["rows"] and "shuffled_by_node" not in state:
+            self.sampler.epoch_shuffled_alike = state["epoch"]
+
+    @property
+    def _rows_in_a_step(self) -> int:
+        return (self.batch_size or 1) * self.sampler.num_replicas
+
+    @property
+    def _rows_in_an_epoch(self) -> int:
+        return len(self) * self._rows_in_a_step
 
 
 def loader(
@@ -108,6 +146,7 @@ def loader(
     seed: int = 0,
     epoch: int = 0,
     mesh: DeviceMesh | None = None,
+    check_order: bool = True,
     **dataloader_kwargs: Any,
 ) -> GangLoader[Any]:
     """This rank's part of `dataset`, in batches of `batch_size` rows a rank.
@@ -118,22 +157,28 @@ def loader(
     """
     _check(dataset, train, split, dataloader_kwargs)
     part, parts = _mesh_part(topology, split, mesh) if mesh is not None else _part(topology, split)
-    padded_rows = -(-_longest(topology, len(dataset), split) // parts) if train else None
+    shuffle, seed, epoch = train if shuffle is None else shuffle, operator.index(seed), operator.index(epoch)
+    by_node, together = split == "node", train and topology.world_size > 1
+    padded_rows = _longest(topology, len(dataset), split) if train else None
+    if together and shuffle:
+        _require_same_shuffle(topology, seed, epoch, by_node)
+    if check_order and _part(topology, split)[1] > 1 and len(dataset) and topology.main_port:
+        rows = row_order.Rows(dataset, dataloader_kwargs)
+        row_order.check_order(topology, rows, by_node=by_node, together=together)
+    passes = Passes(epoch, Peers(topology) if together else None)
+    shard = topology.node_rank if by_node else None
     sampler = GangSampler(
-        dataset,
-        part,
-        parts,
-        shuffle=train if shuffle is None else shuffle,
-        seed=seed,
-        padded_rows=padded_rows,
+        dataset, part, parts, shuffle=shuffle, seed=seed, padded_rows=padded_rows, passes=passes, shard=shard
     )
-    sampler.set_epoch(epoch)
-    # Left alone, a DataLoader draws from the global generator and so shifts dropout after a resume.
-    generator = torch.Generator()
-    dataloader_kwargs.setdefault("generator", generator)
+    # Left alone, a DataLoader draws from the global generator and so shifts dropout after a resume. The
+    # user's generator is seeded alike on all ranks, so it only adds to the seed of ours.
+    given = dataloader_kwargs.pop("generator", None)
     dataloader_kwargs.setdefault("pin_memory", topology.device != "cpu")
-    result = GangLoader(dataset, batch_size, sampler=sampler, **dataloader_kwargs)
-    result._own_generator = generator
+    result = GangLoader(
+        dataset, batch_size, sampler=sampler, generator=torch.Generator(), **dataloader_kwargs
+    )
+    part_in_gang = part + parts * (shard or 0)
+    result._augmentation_seed = f"{part_in_gang}/{given.initial_seed()}" if given else str(part_in_gang)
     return result
 
 
@@ -191,3 +236,14 @@ def _longest(topology: Topology, rows: int, split: str) -> int:
             "If each node holds a shard of its own, pass split='node'."
         )
     return max(lengths)
+
+
+def _require_same_shuffle(topology: Topology, seed: int, epoch: int, by_node: bool) -> None:
+    given = gather(topology, f"seed={seed}, epoch={epoch}")
+    for rank, own in enumerate(given):
+        first = rank - rank % topology.local_world_size if by_node else 0
+        if own != given[first]:
+            raise GangError(
+                f"loader() got {given[first]} on rank {first} and {own} on rank {rank}. Ranks divide one "
+                "shuffled order, so give all the same values. Augmentation in workers differs by rank anyway."
+            )

@@ -1,9 +1,11 @@
 """Ways to spread a model over the gang: DDP, device meshes and FSDP2."""
 
+import hashlib
 import itertools
 import math
+import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -36,6 +38,11 @@ def ddp(
     _check_model("ddp", model)
     check_compression(compress, powersgd_rank, powersgd_start)
     ensure_process_group(topology)
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    given_mesh = ddp_kwargs.get("device_mesh")
+    _require_same_names(
+        model, given_mesh.get_group(0) if given_mesh else ddp_kwargs.get("process_group"), ignored
+    )
     device = torch.device(topology.device)
     if device.type == "cuda":
         ddp_kwargs.setdefault("device_ids", [device])
@@ -106,6 +113,8 @@ def shard(
     if mesh is None:
         mesh = init_device_mesh(torch.device(topology.device).type, (topology.world_size,))
     data_mesh = _data_mesh(mesh)
+    for group in data_mesh.get_all_groups():
+        _require_same_names(model, group)
     _copy_first_weights(topology, model, mesh, data_mesh)
     if cpu_offload:
         fsdp_kwargs.setdefault("offload_policy", CPUOffloadPolicy(pin_memory=topology.device != "cpu"))
@@ -154,6 +163,33 @@ def _check_model(helper: str, model: object) -> None:
         raise GangError(f"{helper}() takes an instance of torch.nn.Module, not {model!r}.")
     if isinstance(model, DistributedDataParallel):
         raise GangError(f"{helper}() got a model that DDP wraps already. Pass the plain model.")
+
+
+def _require_same_names(
+    model: nn.Module, group: dist.ProcessGroup | None, ignored: Collection[str] = ()
+) -> None:
+    """torch pairs the ranks' tensors by position, and would average unrelated ones of the same shape."""
+    tensors = (("parameter", model.named_parameters()), ("buffer", model.named_buffers()))
+    names = [f"{kind} {name!r}" for kind, named in tensors for name, _ in named if name not in ignored]
+
+    def from_all(value: object) -> list[Any]:
+        values = [None] * dist.get_world_size(group)
+        dist.all_gather_object(values, value, group=group)
+        return values
+
+    if len(set(from_all(hashlib.sha256(repr(names).encode()).digest()))) == 1:
+        return
+    everyone = from_all((dist.get_rank(), tuple(names)))
+    usual = statistics.mode(own for _, own in everyone)
+    usual_rank = next(rank for rank, own in everyone if own == usual)
+    odd_rank, odd = next((rank, own) for rank, own in everyone if own != usual)
+    pairs = itertools.zip_longest(odd, usual, fillvalue="nothing more")
+    found, expected = next(pair for pair in pairs if pair[0] != pair[1])
+    raise GangError(
+        f"The ranks' models differ in the names or the order of their tensors: rank {odd_rank} has {found} "
+        f"where rank {usual_rank} has {expected}. Build the model alike on all ranks, and sort any set or "
+        "file listing that it is built from."
+    )
 
 
 def _data_mesh(mesh: DeviceMesh) -> DeviceMesh:

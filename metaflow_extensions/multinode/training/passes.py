@@ -1,0 +1,181 @@
+"""Which passes over a loader are epochs, and where in its epoch the loop stands.
+
+All ranks must shuffle by the same epoch, or they lose some rows and double others. Yet one rank may look at
+a batch, or go through the loader alone. So a pass counts only once it is known to be the whole gang's:
+because the ranks communicated during it, or because all of them say afterwards that they made it.
+"""
+
+import itertools
+import logging
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from ..gang.errors import GangError
+from ..gang.topology import Topology
+from .group import shared_store
+
+# How long a rank that made a pass without communicating waits to hear that the others made it too.
+PATIENCE_SECONDS = 10.0
+_loaders = itertools.count()
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Pass:
+    epoch: int
+    rows: int  # taken by all ranks together, since the start of the epoch
+    collectives: tuple[int, ...] = ()  # as it began
+    generation: int = 0
+    batches: int = 0
+    is_open: bool = True
+    is_finished: bool = False
+    is_look: bool = False
+    is_counted: bool = False
+
+
+class Peers:
+    """Asks the other ranks about a pass. Through the store, since they may never make the same call."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._number = next(_loaders)
+        self._asked: Counter[str] = Counter()
+
+    def all_made_a_pass(self) -> bool:
+        store, key = shared_store(self._topology, "passes"), self._key(f"pass/{_collectives()[:1]}")
+        everyone = store.add(f"{key}/ranks", 1) == self._topology.world_size
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not everyone and not store.check([key]) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        # The first answer stands, so a rank that comes late does as the others did.
+        if store.compare_set(key, "", str(everyone)) == b"True":
+            return True
+        _log.warning(
+            "A pass over this loader is not counted as an epoch, because other ranks did not make it. "
+            f"Call set_epoch() before each epoch to save the {PATIENCE_SECONDS:.0f} s spent waiting for them."
+        )
+        return False
+
+    def require_same_epoch(self, current: Pass) -> None:
+        began, now = current.collectives[:1], _collectives()[:1]
+        if began == now:
+            return
+        store, key = shared_store(self._topology, "passes"), self._key(f"epoch/{began}/{now}")
+        epoch, rank = store.compare_set(key, "", f"{current.epoch} {self._topology.rank}").decode().split()
+        if int(epoch) != current.epoch:
+            raise GangError(
+                f"Rank {self._topology.rank} shuffles this loader for epoch {current.epoch} and rank {rank} "
+                f"for epoch {epoch}, so some rows would be lost and others doubled. "
+                "Call set_epoch(epoch) on all ranks, with the same number, before each pass."
+            )
+
+    def _key(self, moment: str) -> str:
+        self._asked[moment] += 1
+        return f"{self._number}/{moment}/{self._asked[moment]}"
+
+
+class Passes:
+    def __init__(self, epoch: int, peers: Peers | None) -> None:
+        self.next_epoch = epoch
+        self._peers = peers
+        self._generation = 0  # how many passes have counted
+        self._counted: Pass | None = None
+        self._doubtful: Pass | None = None
+        self._restored: Pass | None = None
+        self._left_at: int | None = None  # where the loop left the epoch before the counted one
+        self._follows_a_look = False
+        self._is_chosen = False
+        self._is_guess = False
+
+    def choose(self, epoch: int) -> None:
+        self.next_epoch, self._doubtful = epoch, None
+        self._follows_a_look, self._is_chosen, self._is_guess = False, True, False
+        if self._counted and not self._counted.is_open:
+            self._counted = None
+
+    def begin(self) -> Pass:
+        # Looks that follow each other are a loop that takes each batch with next(iter(batches)).
+        doubtful = self._doubtful
+        is_kept = doubtful and doubtful.is_open and doubtful.batches == 1
+        is_look = bool(doubtful and (doubtful.is_look or (is_kept and self._restored)))
+        if not is_look or self._follows_a_look:
+            self._settle()
+        self._doubtful, self._follows_a_look = None, is_look
+        if self._is_guess:
+            self._is_guess = False
+            _log.warning(
+                f"The loader was saved after a break in epoch {self.next_epoch}, and carries on with the "
+                "rest of it. If the break ended the epoch, call set_epoch(epoch) before each pass."
+            )
+        return Pass(self.next_epoch, self._rows_done(), _collectives(), self._generation)
+
+    def follow(self, current: Pass) -> None:
+        """Call for each batch, and when there is none left."""
+        if current.is_counted:
+            self._counted, self._doubtful = current, None
+        elif current.generation != self._generation:
+            return  # An iterator that was kept while other epochs went by.
+        elif not current.batches:
+            self._count(current)  # What is left of an epoch that was saved on its last batch.
+        elif (current.batches > 1 or current.is_finished) and _collectives() != current.collectives:
+            if self._peers:
+                self._peers.require_same_epoch(current)
+            self._count(current)
+        else:
+            self._doubtful = current
+
+    def end(self, current: Pass) -> None:
+        current.is_open = False
+        current.is_look = (
+            current.batches == 1 and not current.is_finished and _collectives() == current.collectives
+        )
+
+    def state(self, rows_in_epoch: int) -> dict[str, int]:
+        doubtful, counted = self._doubtful, self._counted
+        is_inside_a_loop = counted and counted.is_open and counted.batches > 1
+        if (
+            doubtful
+            and (doubtful.is_open or not is_inside_a_loop)
+            and (self._is_chosen or not doubtful.is_look)
+        ):
+            self._settle()
+        if (last := self._counted) is None or last.is_finished:
+            return {"epoch": self.next_epoch, "rows": self._rows_done()}
+        state = {"epoch": last.epoch, "rows": last.rows}
+        if not last.is_open:
+            # A break stops the training, unless it is how this loop ends its epochs.
+            state["ends_epoch"] = last.rows >= rows_in_epoch or last.rows == self._left_at
+        return state
+
+    def restore(self, state: dict[str, int], rows_in_epoch: int) -> None:
+        epoch, rows = state["epoch"], state["rows"]
+        self.choose(epoch + state.get("ends_epoch", 0))
+        self._generation, self._counted, self._is_chosen = self._generation + 1, None, False
+        # A loop that saved after a pass, under that pass's number, finds nothing left of it.
+        self._restored = Pass(epoch, rows) if rows else Pass(epoch - 1, rows_in_epoch)
+        self._is_guess = state.get("ends_epoch") is False
+
+    def _rows_done(self) -> int:
+        return self._restored.rows if self._restored and self._restored.epoch == self.next_epoch else 0
+
+    def _settle(self) -> None:
+        doubtful, self._doubtful = self._doubtful, None
+        if doubtful and (self._peers is None or self._peers.all_made_a_pass()):
+            self._count(doubtful)
+
+    def _count(self, current: Pass) -> None:
+        before = self._counted or self._restored
+        self._left_at = before.rows if before and before.epoch < current.epoch else None
+        current.is_counted = True
+        self.next_epoch, self._generation = current.epoch + 1, self._generation + 1
+        self._counted, self._doubtful, self._restored, self._is_chosen = current, None, None, False
+
+
+def _collectives() -> tuple[int, ...]:
+    """How many collectives each process group has started, the default group first."""
+    groups: Any = dist.distributed_c10d._world.pg_map
+    return tuple(group._get_sequence_number_for_group() for group in groups)

@@ -1,0 +1,162 @@
+"""Checks that ranks which split one data set by index have the same row at each index."""
+
+import ctypes
+import hashlib
+import itertools
+import json
+import logging
+import pickle
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ..gang.errors import GangError
+from ..gang.topology import Topology
+from .group import gather, shared_store
+
+SAMPLE_ROWS = 32
+SEARCH_SECONDS = 5.0
+MAX_FIELDS = 32
+CURE = (
+    "Ranks take rows by index, so some would be lost and others doubled. Sort file listings, and give "
+    "random_split or a shuffle one seed on all ranks. If each node has a shard of its own, pass "
+    "split='node'. To skip this check, pass check_order=False."
+)
+Row = dict[str, str]  # a digest of each field, such as the image and the label
+_evaluations: Counter[int] = Counter()
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Rows:
+    """Reads rows where the loader will: a data set may open its files in the first process that reads."""
+
+    dataset: Any
+    options: Mapping[str, Any]
+
+    def digests(self, indices: Iterable[int]) -> Iterator[Row]:
+        names = ("worker_init_fn", "multiprocessing_context", "timeout")
+        worker: dict[str, Any] = {name: self.options[name] for name in names if name in self.options}
+        reader = DataLoader(
+            self.dataset,
+            sampler=itertools.chain([0], indices),  # The first row is read before anything is seeded.
+            collate_fn=_digest_and_seed,
+            generator=torch.Generator(),
+            **(worker | {"num_workers": 1} if self.options.get("num_workers") else {}),
+        )
+        with _random_generators_kept():
+            yield from itertools.islice(reader, 1, None)
+
+
+def check_order(topology: Topology, rows: Rows, *, by_node: bool, together: bool) -> None:
+    """Raise if another rank has these rows in another order, and warn if it has other rows.
+
+    Unless all ranks call this `together`, each compares its rows with those of the first to have called.
+    """
+    length = len(rows.dataset)
+    indices = sorted({0, length - 1, *random.Random(0).sample(range(length), min(length, SAMPLE_ROWS))})
+    twice = list(rows.digests(indices * 2))
+    sample = twice[: len(indices)]
+    # A field that differs between two readings is augmented from a generator of the data set's own.
+    pairs = zip(sample, twice[len(indices) :], strict=True)
+    unsteady = sorted({name for one, other in pairs for name, _ in one.items() ^ other.items()})
+    mine: list[Any] = [topology.rank, sample, unsteady]
+    if together:
+        theirs = gather(topology, mine)[topology.rank - topology.local_rank if by_node else 0]
+    else:
+        _evaluations[length] += 1
+        key = f"{topology.node_rank if by_node else ''}/{length}/{_evaluations[length]}"
+        theirs = json.loads(shared_store(topology, "rows").compare_set(key, "", json.dumps(mine)))
+    finding = _compare(rows, indices, mine, theirs)
+    findings = list(filter(None, gather(topology, finding) if together else [finding]))
+    for is_certain, text in findings:
+        if is_certain:
+            raise GangError(f"{text} {CURE}")
+    if findings and (topology.is_main or not together):
+        _log.warning(f"Warning: {findings[0][1]} {CURE}")
+
+
+def _compare(rows: Rows, indices: list[int], mine: list[Any], theirs: list[Any]) -> tuple[bool, str] | None:
+    (rank, here, unsteady_here), (other_rank, there, unsteady_there) = mine, theirs
+    steady = {name for row in here + there for name in row} - {*unsteady_here, *unsteady_there}
+    unequal = [name for name in steady if [row.get(name) for row in here] != [row.get(name) for row in there]]
+    if not unequal:
+        return None
+
+    def identity(row: Row) -> tuple[str | None, ...]:
+        return tuple(map(row.get, unequal))
+
+    # A label that many rows share proves nothing by turning up at another index.
+    tells_rows_apart = len(set(map(identity, there))) > 0.75 * len(there)
+    moved = {
+        identity(other): index
+        for index, own, other in zip(indices, here, there, strict=True)
+        if identity(own) != identity(other) and tells_rows_apart
+    }
+    deadline = time.monotonic() + SEARCH_SECONDS
+    search = itertools.takewhile(lambda _: time.monotonic() < deadline, range(len(rows.dataset)))
+    for index, row in enumerate(rows.digests(search) if moved else ()):
+        if identity(row) in moved:
+            return True, (
+                f"The ranks' data sets are in different orders: row {moved[identity(row)]} on rank "
+                f"{other_rank} is row {index} on rank {rank}."
+            )
+    # Where a field such as the label agrees, the rest is augmentation that is seeded by rank.
+    if any(len({row.get(name) for row in here}) > 1 for name in steady.difference(unequal)):
+        return None
+    return False, f"The data sets of ranks {other_rank} and {rank} differ in their order or their rows."
+
+
+@contextmanager
+def _random_generators_kept() -> Iterator[None]:
+    numpy_random = sys.modules.get("numpy.random")
+    python, cpu, numpy = random.getstate(), torch.get_rng_state(), numpy_random and numpy_random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        torch.set_rng_state(cpu)
+        if numpy_random:
+            numpy_random.set_state(numpy)
+        elif imported_meanwhile := sys.modules.get("numpy.random"):
+            imported_meanwhile.seed()
+
+
+def _digest_and_seed(batch: list[Any]) -> Row:
+    """Every rank then reads the next row with the same random numbers, and so augments it alike."""
+    random.seed(0)
+    torch.default_generator.manual_seed(0)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(0)
+    (row,) = batch
+    if isinstance(row, list | tuple):
+        row = dict(enumerate(row))
+    fields = row if isinstance(row, Mapping) and len(row) <= MAX_FIELDS else {"": row}
+    return {str(name): _digest(value) for name, value in fields.items()}
+
+
+class _ValuePickler(pickle.Pickler):
+    def persistent_id(self, value: object) -> object:
+        # A pickled tensor holds an address, and all of the storage that it is a view of.
+        if isinstance(value, torch.Tensor):
+            plain = value.detach().cpu().to_dense().clone(memory_format=torch.contiguous_format)
+            return tuple(value.shape), ctypes.string_at(plain.data_ptr(), plain.nbytes)
+        return None
+
+
+def _digest(value: object) -> str:
+    digest = hashlib.sha1(usedforsecurity=False)
+    try:
+        _ValuePickler(SimpleNamespace(write=digest.update), protocol=5).dump(value)
+    except Exception:
+        return ""  # A row may hold an open file, which only its collate_fn reads.
+    return digest.hexdigest()

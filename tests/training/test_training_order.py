@@ -1,0 +1,127 @@
+"""Ranks whose data sets or models are in different orders are told, and no others."""
+
+import logging
+import logging.handlers
+import os
+import random
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset, random_split
+from training.ranks import run_ranks
+
+from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.training.group import barrier
+from metaflow_extensions.multinode.training.loader import loader
+from metaflow_extensions.multinode.training.parallel import ddp, mesh, shard
+
+IMAGES = torch.arange(600.0).reshape(200, 3)
+
+
+class Images:
+    def __init__(self, order=range(200), augment=lambda image, row: image):
+        self.order, self.augment, self.readers = order, augment, set()
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, index):
+        self.readers.add(os.getpid())
+        row = self.order[index]
+        return {"image": self.augment(IMAGES[row], row), "label": row % 10}
+
+
+def listing(topology, count=200):
+    return random.Random(topology.node_rank).sample(range(count), count)
+
+
+def warnings_of(call):
+    handler = logging.handlers.BufferingHandler(100)
+    logging.getLogger().addHandler(handler)
+    call()
+    return [record.getMessage() for record in handler.buffer]
+
+
+def jitter(image, row):
+    return image + torch.rand(3) + random.random() + numpy.random.rand()
+
+
+def other_orders(topology):
+    torch.manual_seed(topology.rank)
+    within_labels = sorted(listing(topology), key=lambda row: row % 10)
+    for dataset, options in [
+        ([f"{row}.jpg" for row in listing(topology, 20_000)], {}),
+        (Images(listing(topology), jitter), {}),
+        (Images(listing(topology), jitter), {"num_workers": 2}),
+        (Images(within_labels), {"shuffle": False}),
+        (random_split(TensorDataset(IMAGES), [0.8, 0.2])[0], {}),
+    ]:
+        with pytest.raises(
+            GangError, match=r"different orders: row \d+ on rank 0 is row \d+ on rank 1.*Sort"
+        ):
+            loader(topology, dataset, 4, **options)
+    loader(topology, listing(topology), 4, split="node")
+    loader(topology, listing(topology), 4, check_order=False)
+    if topology.is_main:
+        loader(topology, listing(topology), 4, train=False)
+    barrier(topology)
+    if not topology.is_main:
+        with pytest.raises(GangError, match="different orders"):
+            loader(topology, listing(topology), 4, train=False)
+    own = numpy.random.default_rng()
+    noisy = Images(listing(topology), lambda image, row: image + own.random())
+    return warnings_of(lambda: [loader(topology, rows, 4) for rows in (noisy, torch.randn(50, 2))])
+
+
+def test_data_sets_in_other_orders_are_refused_and_other_rows_draw_a_warning():
+    told, _ = run_ranks(other_orders)
+    assert len(told) == 2 and all("differ in their order or their rows" in text for text in told)
+
+
+def augmented(topology):
+    own = numpy.random.default_rng()
+    augmentations = [
+        jitter,
+        lambda image, row: image.flip(0) if own.random() < 0.5 else image,
+        lambda image, row: image + random.Random(row + 1000 * topology.rank).random(),
+    ]
+    before = random.getstate(), torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist()
+    told = warnings_of(lambda: [loader(topology, Images(augment=each), 4) for each in augmentations])
+    assert before == (random.getstate(), torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist())
+    lazy = Images()
+    loader(topology, lazy, 4, num_workers=1)
+    assert not lazy.readers
+    return told
+
+
+def test_random_augmentation_is_no_alarm_and_the_check_leaves_no_trace():
+    assert run_ranks(augmented) == [[], []]
+
+
+def heads(names, buffers=""):
+    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in names})
+    for name in buffers:
+        model.register_buffer(name, torch.zeros(2))
+    return model
+
+
+def other_models(topology):
+    is_odd = topology.rank == 0
+    for wrap in ddp, shard:
+        for odd, expected in [
+            (heads("ba", "xy"), "rank 0 has parameter 'b.weight' where rank 1 has parameter 'a.weight'"),
+            (heads("ac", "xy"), "rank 0 has parameter 'c.weight' where rank 1 has parameter 'b.weight'"),
+            (heads("ab", "yx"), "rank 0 has buffer 'y' where rank 1 has buffer 'x'"),
+            (heads("ab", "x"), "rank 0 has nothing more where rank 1 has buffer 'y'"),
+        ]:
+            with pytest.raises(GangError, match=expected):
+                wrap(topology, odd if is_odd else heads("ab", "xy"))
+    stages, own = mesh(topology, pp=3, dp=1), "abc"[topology.rank]
+    ddp(topology, heads(own), process_group=stages.get_group("dp"))
+    shard(topology, nn.Sequential(*heads("abc"[: topology.rank + 1]).values()), mesh=stages)
+
+
+def test_models_whose_tensors_differ_in_name_or_order_are_refused():
+    run_ranks(other_models, nodes=3)
