@@ -51,7 +51,8 @@ class Rows:
             sampler=itertools.chain([0], indices),  # The first row is read before anything is seeded.
             collate_fn=_digest_and_seed,
             generator=torch.Generator(),
-            **(worker | {"num_workers": 1} if self.options.get("num_workers") else {}),
+            num_workers=min(self.options.get("num_workers", 0), 1),
+            **worker,
         )
         with _random_generators_kept():
             yield from itertools.islice(reader, 1, None)
