@@ -1,3 +1,4 @@
+import io
 import itertools
 import random
 import re
@@ -5,6 +6,7 @@ import re
 import psutil
 import pytest
 from gang_flow import gang_flow
+from tqdm import tqdm
 
 from metaflow_extensions.multinode.gang.lines import LineAssembler
 
@@ -96,3 +98,37 @@ def test_full_disk_loses_no_line_and_hangs_nothing(local):
     run.finish()
     stored = local.ask('answer = Flow("GangFlow").latest_run["train"].task.stdout')
     assert stored.count("a long line") == 2000 and "the last line" in stored
+
+
+def assembled(data, size, **limit):
+    assembler = LineAssembler(**limit)
+    pieces = (data[start : start + size] for start in range(0, len(data), size))
+    return [line for piece in pieces for line in assembler.feed(piece, now=0)] + assembler.flush()
+
+
+@pytest.mark.parametrize("size", [1, 7, 100_000])
+def test_no_message_is_lost_under_nested_progress_bars(size):
+    screen = io.StringIO()
+    for epoch in tqdm(range(2), file=screen):
+        for batch in tqdm(range(200), mininterval=0, file=screen, leave=bool(epoch)):
+            if batch % 20 == 0:
+                print(f"printed {epoch}/{batch}.", file=screen)
+            if batch % 20 == 10:
+                tqdm.write(f"written {epoch}/{batch}.", file=screen)
+    lines = assembled(screen.getvalue().encode() + b"before\rafter\n", size)
+    messages = re.compile(rb"(?:printed|written) \d/\d+\.")
+    assert messages.findall(b"\n".join(lines)) == messages.findall(screen.getvalue().encode())
+    assert lines[-2:] == [b"before", b"after"] and len(lines) < 150
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 64])
+def test_endless_line_is_cut_between_characters(size):
+    text = "aé€😀" * 50
+    lines = assembled(f"{text}\n".encode(), size, max_line_bytes=16)
+    assert "".join(line.decode() for line in lines) == text and len(lines) > 5 and all(lines)
+
+
+def test_long_line_is_stored_with_all_its_characters(local):
+    local.run(gang_flow(local, "print('€' * 800_000)", nodes=1), "run")
+    stored = local.ask('answer = Flow("GangFlow").latest_run["train"].task.stdout')
+    assert stored.count("€") == 800_000 and all(line.startswith("[rank 0] €") for line in stored.splitlines())

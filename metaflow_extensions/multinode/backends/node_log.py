@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..gang.lines import pump_lines
+from ..gang.lines import MAX_LINE_BYTES, pump_lines
 from ..gang.output import FLUSH_REQUEST, STDERR, STDOUT, STORE_ONLY
 from . import log_format
 from .console import Console
@@ -54,7 +54,8 @@ class NodeLog:
 
     def follow(self, stream: int, pipe: int, beginning: bytes = b"") -> None:
         self._spools[stream].append(beginning)
-        self._pumps.append(pump_lines(pipe, lambda lines: self._take(stream, lines)))
+        # A rank's lines are cut already, and have grown by their tag and by replaced characters.
+        self._pumps.append(pump_lines(pipe, lambda lines: self._take(stream, lines), 4 * MAX_LINE_BYTES))
 
     def wait_for_end(self) -> None:
         for pump in self._pumps:
