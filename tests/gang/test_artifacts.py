@@ -63,3 +63,44 @@ def test_artifact_that_cannot_be_stored_fails_the_gang(local):
 def test_artifact_called_name_is_stored_as_in_any_step(local):
     local.run(gang_flow(local, "self.name = 'resnet'", nodes=1, above=["@card"]), "run")
     assert local.ask('answer = Flow("GangFlow").latest_run["train"].task["name"].data') == "resnet"
+
+
+def test_sharded_model_on_self_costs_no_other_result_and_passes_for_nothing(local):
+    body = """
+        from torch.distributed.tensor import DTensor, Replicate
+        model = gang.shard(self.model)
+        self.optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.ones(2, 4)).sum().backward()
+        self.optimizer.step()
+        weights = gang.full_state_dict(model)
+        if gang.is_main:
+            self.weights = weights
+            self.norm = DTensor.from_local(torch.ones(3), model[0].weight.device_mesh, [Replicate()])
+    """
+    join = """
+        self.merge_artifacts(inputs)
+        report([list(self.weights["0.weight"].shape), type(self.norm).__name__, self.norm.tolist()])
+        for use in lambda: self.model(1), lambda: self.model.state_dict(), lambda: self.optimizer.state:
+            try:
+                use()
+            except Exception as error:
+                report(str(error), "REFUSED")
+    """
+    start = "self.model = torch.nn.Sequential(torch.nn.Linear(4, 8))"
+    run = local.run(
+        gang_flow(local, body, top="import torch", start=start, join=join, framework="torch"), "run"
+    )
+    assert run.result == [[8, 4], "Tensor", [1, 1, 1]]
+    assert ["full_state_dict" in text for text in run.reports("REFUSED")] == [True] * 3
+    assert "Warning: self.model was not stored" in run.output
+
+
+def test_shard_of_a_tensor_is_not_stored_as_the_whole(local):
+    body = """
+        import torch
+        model = gang.shard(torch.nn.Linear(4, 8))
+        if gang.is_main:
+            self.result = {"weights": [model.state_dict()]}
+    """
+    cause = local.run(gang_flow(local, body, framework="torch"), "run", ok=False).root_cause
+    assert "self.result holds only this rank's shard" in cause and "full_state_dict" in cause

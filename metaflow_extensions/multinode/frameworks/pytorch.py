@@ -1,7 +1,5 @@
 """PyTorch: torchrun's environment and store."""
 
-import copyreg
-import operator
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,7 +12,7 @@ from ..gang.framework import Framework
 from ..gang.placement import Placement
 from ..gang.stalls import Activity
 from ..gang.topology import Topology
-from . import lightning, torch_build, torch_health, torch_store
+from . import lightning, torch_artifacts, torch_build, torch_health, torch_store
 from .torch_activity import CollectiveWatch, recorder_environment
 
 NEVER_SYNCED = (
@@ -127,14 +125,8 @@ class Torch(Framework):
             dist.destroy_process_group()
             backends.clear()
 
-    def make_artifacts_portable(self) -> None:
-        """Pickle GPU tensors as CPU tensors and DDP as its module, so that they open in any later step."""
-        import torch
-
-        # Every tensor, however deeply it is held, is rebuilt on the device of its storage.
-        for storage_type in (torch.TypedStorage, torch.UntypedStorage):
-            copyreg.pickle(storage_type, _reduce_on_cpu)
-        copyreg.pickle(torch.nn.parallel.DistributedDataParallel, _reduce_to_module)
+    def portable(self, name: str, artifact: Any) -> Any:
+        return torch_artifacts.portable(name, artifact)
 
 
 def _backends(dist: Any) -> list[Any]:
@@ -143,11 +135,3 @@ def _backends(dist: Any) -> list[Any]:
     """
     groups = dist.distributed_c10d._world.pg_map
     return [group._get_backend(device) for group in groups for device in group._device_types]
-
-
-def _reduce_on_cpu(storage: Any) -> Any:
-    return storage.cpu().__reduce__()
-
-
-def _reduce_to_module(ddp: Any) -> Any:
-    return operator.getitem, ([ddp.module], 0)

@@ -71,5 +71,6 @@ class Framework:
         It may be called again.
         """
 
-    def make_artifacts_portable(self) -> None:
-        """Called before the rank's artifacts are serialised."""
+    def portable(self, name: str, artifact: Any) -> Any:
+        """What to store for an artifact of the rank's."""
+        return artifact

@@ -105,8 +105,8 @@ class RankRole(Role):
         if self.topology.backend != "nccl":
             self._framework.shut_down()
         names = self._link.receive()["artifacts"]
-        self._framework.make_artifacts_portable()
-        stored = internals.store_values(self._datastore, ((name, vars(flow).pop(name)) for name in names))
+        artifacts = ((name, self._framework.portable(name, vars(flow).pop(name))) for name in names)
+        stored = internals.store_values(self._datastore, artifacts)
         cards = internals.export_cards() if self.topology.local_rank == 0 else {}
         self._link.send("stored", artifacts=stored, cards=cards)
         self._has_reported = True
