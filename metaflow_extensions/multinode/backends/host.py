@@ -95,6 +95,8 @@ class Host:
         """Whether the nodes here succeeded. No process that they started is left."""
         step, site = self._spec.step, self._site
         plans = plan_nodes(step, len(site.node_ranks), os.environ, site.ignore_gpus, site.in_container)
+        # One order for sets on all nodes, and in every retry and resumed run, which share checkpoints.
+        os.environ["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
         reaping.adopt_orphans()
         warm = WarmProcess(
             framework=get_framework(step.options.framework),
