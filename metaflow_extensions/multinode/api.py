@@ -28,9 +28,9 @@ def multinode(
     instance_type: str | Sequence[str] | None = None,
     framework: Literal["torch", "tensorflow", "ray", "dask", "none"] = "torch",
     max_restarts: int = 0,
-    queue_timeout: float | None = None,
-    start_timeout: float = 1800,
-    hang_timeout: float | None = None,
+    queue_timeout: float | str | None = None,
+    start_timeout: float | str = 1800,
+    hang_timeout: float | str | None = None,
     gpu_memory: float | str | None = None,
     pin_cores: bool = False,
 ) -> Callable[[Step], Step]: ...

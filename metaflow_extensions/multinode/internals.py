@@ -131,6 +131,24 @@ def top_level_options(state: Any, step: Any) -> dict[str, Any]:
 # Decorators
 
 
+def merge_with_options(decorator_name: str) -> None:
+    """Metaflow drops a `--with` decorator from a step that has one of that name. Have its options win."""
+    from metaflow import decorators
+
+    attach = decorators._attach_decorators_to_step
+
+    def attach_or_merge(step: Any, specs: Iterable[str]) -> None:
+        for spec in specs:
+            present = [decorator for decorator in step.decorators if decorator.name == decorator_name]
+            if present and spec.partition(":")[0] == decorator_name:
+                given, _ = decorators.extract_step_decorator_from_decospec(spec)
+                present[0].override({name: given.attributes[name] for name in user_defined(given)})
+            else:
+                attach(step, [spec])
+
+    decorators._attach_decorators_to_step = attach_or_merge
+
+
 def mute(decorator: Any, hooks: Collection[str] = TASK_HOOKS) -> None:
     """Make some of a decorator's task hooks do nothing."""
     for hook in hooks:
@@ -215,15 +233,16 @@ def transition_to(step_name: str) -> dict[str, Any]:
     return {"_transition": ([step_name], None)}
 
 
-def clone_whole_gangs_only(flow_datastore: Any, step_name: str, on_origin: Callable[[str], None]) -> None:
+def clone_whole_gangs_only(
+    flow_datastore: Any, step_name: str, on_origin: Callable[[str, list[Any]], None]
+) -> None:
     """Have `resume` see a gang as finished only if all its nodes are, also after an earlier `resume`.
 
-    No hook tells a decorator which run is being resumed, so `on_origin` does.
+    No hook tells a decorator which run is being resumed, so `on_origin` gets its id and its tasks.
     """
     list_tasks = flow_datastore.get_task_datastores
 
     def list_with_whole_gangs(run_id: str, *args: Any, **kwargs: Any) -> list[Any]:
-        on_origin(run_id)
         tasks = list(list_tasks(run_id, *args, **kwargs))
         nodes = {task.task_id: task for task in tasks if task.step_name == step_name}
         for control in [task for task in nodes.values() if "_control_mapper_tasks" in task]:
@@ -235,9 +254,31 @@ def clone_whole_gangs_only(flow_datastore: Any, step_name: str, on_origin: Calla
                 # A cloned control task still lists the tasks of the run that it came from.
                 paths = [member.pathspec for member in members]
                 adopt(control, store_values(flow_datastore, control_artifacts(paths).items()))
+        on_origin(run_id, tasks)
         return tasks
 
     flow_datastore.get_task_datastores = list_with_whole_gangs
+
+
+def steps_to_rerun(graph: Any) -> set[str]:
+    """Those that `resume STEP` runs again although they have finished."""
+    steps = {click.get_current_context().params["step_to_rerun"]} - {None}
+    while following := {name for step in steps for name in graph[step].out_funcs} - steps:
+        steps |= following
+    return steps
+
+
+def finished_foreaches(tasks: Iterable[Any], step_name: str) -> set[tuple[int, ...]]:
+    """The positions, as `gang_position` gives them, of the gangs that the step's finished tasks lead to."""
+    finished = (task for task in tasks if task.step_name == step_name and task["_task_ok"])
+    return {tuple(frame.index for frame in task["_foreach_stack"]) for task in finished}
+
+
+def finished_gangs(tasks: Iterable[Any], step_name: str) -> set[tuple[int, ...]]:
+    """Their positions. A gang whose failure @catch has handled did not finish."""
+    controls = (task for task in tasks if task.step_name == step_name and "_control_mapper_tasks" in task)
+    finished = (task for task in controls if task["_success"])
+    return {tuple(frame.index for frame in task["_foreach_stack"][:-1]) for task in finished}
 
 
 # Artifacts

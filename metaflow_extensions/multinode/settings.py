@@ -1,55 +1,61 @@
 """The METAFLOW_MULTINODE_* settings, read like any other Metaflow configuration."""
 
-import math
+import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from . import internals
-from .gang.errors import GangError
+from .gang import values
 from .gang.spec import Tuning
 
 
-def setting(name: str, default: Any = None) -> Any:
-    try:
-        return internals.configured(f"MULTINODE_{name}", default)
-    except ValueError as error:
-        raise GangError(f"{error}. Correct it in the environment or the Metaflow profile.") from error
-
-
-def positive(name: str, default: float) -> float:
-    value: float = setting(name, default)
-    if not 0 < value < math.inf:
-        raise GangError(f"METAFLOW_MULTINODE_{name} must be above 0, not {value!r}.")
-    return value
-
-
-def _choice(name: str, choices: tuple[str, ...], default: str | None) -> Any:
-    value = setting(name, default)
-    if value != default and value not in choices:
-        raise GangError(f"METAFLOW_MULTINODE_{name} must be one of {', '.join(choices)}, not {value!r}.")
-    return value
+def setting(name: str, default: Any = None, read: Callable[[str, Any], Any] | None = None) -> Any:
+    """An empty setting is no setting."""
+    value = internals.configured(f"MULTINODE_{name}", None)
+    if value is None or not values.word(value):
+        return default
+    return read(f"METAFLOW_MULTINODE_{name}", value) if read else str(value).strip()
 
 
 def tuning(on_terminal: bool = False) -> Tuning:
+    progress_interval = 3.0 if on_terminal else Tuning.progress_interval
     return Tuning(
-        stop_grace=positive("STOP_GRACE", Tuning.stop_grace),
-        exit_grace=positive("EXIT_GRACE", Tuning.exit_grace),
-        silence_limit=positive("SILENCE_LIMIT", Tuning.silence_limit),
-        hang_warning=positive("HANG_WARNING", Tuning.hang_warning),
-        start_method=_choice("START_METHOD", ("fork", "spawn"), Tuning.start_method),
-        backend=_choice("BACKEND", ("nccl", "gloo"), None),
-        keep_checkpoints=int(positive("KEEP_CHECKPOINTS", Tuning.keep_checkpoints)),
-        progress_interval=positive("PROGRESS_INTERVAL", 3.0 if on_terminal else Tuning.progress_interval),
+        stop_grace=setting("STOP_GRACE", Tuning.stop_grace, values.seconds),
+        exit_grace=setting("EXIT_GRACE", Tuning.exit_grace, values.seconds),
+        silence_limit=setting("SILENCE_LIMIT", Tuning.silence_limit, values.seconds),
+        hang_warning=setting("HANG_WARNING", Tuning.hang_warning, values.seconds),
+        start_method=setting("START_METHOD", "fork", partial(values.choice, choices=("fork", "spawn"))),
+        backend=setting("BACKEND", None, partial(values.choice, choices=("nccl", "gloo"))),
+        keep_checkpoints=setting("KEEP_CHECKPOINTS", Tuning.keep_checkpoints, values.whole_number),
+        progress_interval=setting("PROGRESS_INTERVAL", progress_interval, values.seconds),
     )
 
 
 def max_local_ranks() -> int:
-    return int(positive("MAX_LOCAL_RANKS", 64))
+    return int(setting("MAX_LOCAL_RANKS", 64, values.whole_number))
+
+
+def launcher_cpu() -> float:
+    return float(setting("LAUNCHER_CPU", 1.0, values.number))
+
+
+def launcher_memory() -> int:
+    return int(setting("LAUNCHER_MEMORY", 2048, values.mebibytes))
 
 
 def queues() -> dict[str, str]:
     """Instance type to Batch queue."""
-    return dict(setting("QUEUES", {}))
+    return dict(setting("QUEUES", {}, _queues))
 
 
 def is_rehearsal() -> bool:
-    return bool(setting("REHEARSAL", False))
+    return bool(setting("REHEARSAL", False, values.flag))
+
+
+def _queues(name: str, value: Any) -> dict[str, str]:
+    try:
+        found = json.loads(value) if isinstance(value, str) else value
+        return {values.word(instance_type): queue.strip() for instance_type, queue in found.items()}
+    except (ValueError, AttributeError):
+        raise values.refusal(name, value, 'JSON such as {"p4d.24xlarge": "my-queue"}') from None

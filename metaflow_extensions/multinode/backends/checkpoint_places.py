@@ -1,6 +1,6 @@
-"""Where a gang's checkpoints lie in the flow's datastore, and those of the runs that it resumes."""
+"""Where a gang's checkpoints lie in the flow's datastore, and those of the executions that it continues."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import internals
@@ -10,21 +10,24 @@ if TYPE_CHECKING:
     from ..training.checkpoint import BlobStore
 
 METADATA_FIELD = "multinode-checkpoints"
-VERSION = 1
+VERSION = 2
 
 
-def record_origin(flow_datastore: Any, run_id: str, origin_run_id: str) -> None:
-    origins = [origin_run_id, *_origins(flow_datastore, origin_run_id)]
-    record = {"version": VERSION, "origins": origins}
-    internals.put_json(flow_datastore, f"{_run_folder(run_id)}/origins.json", record)
+def record_origin(
+    flow_datastore: Any, run_id: str, step_name: str, origin_run_id: str, positions: Collection[Sequence[int]]
+) -> None:
+    """Note that the step's gangs at `positions` continue those of the origin. Any other starts afresh."""
+    earlier = _read_origins(flow_datastore, origin_run_id, step_name, list(map(_gang_name, positions)))
+    record = {"version": VERSION, "origins": {gang: [origin_run_id, *runs] for gang, runs in earlier.items()}}
+    internals.put_json(flow_datastore, f"{_run_folder(run_id)}/{step_name}/origins.json", record)
 
 
 def checkpoint_urls(flow_datastore: Any, run_id: str, step_name: str, position: Sequence[int]) -> list[str]:
     """The gang's own place first. `position` keeps the gangs of an outer foreach apart."""
-    gang = "-".join(["gang", *map(str, position)])
+    gang = _gang_name(position)
     return [
         internals.datastore_url(flow_datastore, f"{_run_folder(run)}/{step_name}/{gang}")
-        for run in (run_id, *_origins(flow_datastore, run_id))
+        for run in (run_id, *_read_origins(flow_datastore, run_id, step_name, [gang])[gang])
     ]
 
 
@@ -42,9 +45,19 @@ def open_store(url: str) -> "BlobStore":
     return DirectoryStore(url)
 
 
-def _origins(flow_datastore: Any, run_id: str) -> list[str]:
+def _read_origins(flow_datastore: Any, run_id: str, step_name: str, gangs: list[str]) -> dict[str, list[str]]:
+    """For each gang, the runs that it continues, newest first."""
+    if record := internals.get_json(flow_datastore, f"{_run_folder(run_id)}/{step_name}/origins.json"):
+        if record["version"] > VERSION:
+            raise GangError(f"A newer metaflow-multinode resumed run {run_id}. Upgrade to read it.")
+        return {gang: record["origins"].get(gang, []) for gang in gangs}
+    # Version 1 has one list for all the gangs of a run.
     record = internals.get_json(flow_datastore, f"{_run_folder(run_id)}/origins.json")
-    return list(record["origins"]) if record else []
+    return dict.fromkeys(gangs, record["origins"] if record else [])
+
+
+def _gang_name(position: Sequence[int]) -> str:
+    return "-".join(["gang", *map(str, position)])
 
 
 def _run_folder(run_id: str) -> str:

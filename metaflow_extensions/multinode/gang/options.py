@@ -1,12 +1,13 @@
 """The options of `@multinode`, checked."""
 
 import difflib
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
+from . import values
 from .errors import GangError
 
 FRAMEWORKS = ("torch", "tensorflow", "ray", "dask", "none")
@@ -27,16 +28,19 @@ class Options:
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
+LIMITS = ("queue_timeout", "hang_timeout", "gpu_memory")  # which are off unless given
 BATCH_OPTIONS = ("image", "queue", "cpu", "gpu", "memory", "shared_memory", "efa", "iam_role")
 NODE_COUNT_OPTIONS = ("num_nodes", "nodes", "nnodes", "num_parallel", "world_size")
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
-    """Check what the user wrote. None stands for an option's default."""
+    """Check what the user wrote. None and empty text stand for an option's default."""
     for name in given:
         if name not in OPTION_NAMES:
             raise GangError(f"there is no option {name!r}. {_cure_for_unknown(name)}")
-    checked = {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
+    checked = {
+        name: _CHECKS[name](name, value) for name, value in given.items() if not _is_unset(name, value)
+    }
     options = Options(**checked)
     _refuse_what_has_no_effect(options)
     return options
@@ -62,58 +66,35 @@ def _cure_for_unknown(name: str) -> str:
     return f"The options are {', '.join(OPTION_NAMES)}."
 
 
-def _refuse(name: str, value: Any, expected: str) -> GangError:
-    return GangError(f"{name} must be {expected}, not {value!r}.")
-
-
-def _whole_number(name: str, value: Any) -> int:
-    least = 1 if name == "procs_per_node" else 0
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise _refuse(name, value, f"a whole number of at least {least}")
-    return value
-
-
-def _seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise _refuse(name, value, "a number of seconds above 0")
-    return value
+def _is_unset(name: str, value: Any) -> bool:
+    nothing = ("", "none", "no", "off", "false") if name in LIMITS else ("",)
+    return value is None or (isinstance(value, str) and values.word(value) in nothing)
 
 
 def _instance_types(name: str, value: Any) -> tuple[str, ...]:
-    types = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not types or not all(isinstance(one, str) and INSTANCE_TYPE.fullmatch(one) for one in types):
-        raise _refuse(name, value, "an EC2 instance type such as 'p4d.24xlarge', or a list of them")
+    # A set has no order of preference.
+    is_list = isinstance(value, Collection) and not isinstance(value, str | Set | Mapping)
+    types = tuple(map(values.word, value if is_list else str(value).split(",")))
+    if not types or not all(map(INSTANCE_TYPE.fullmatch, types)):
+        raise values.refusal(name, value, "an EC2 instance type such as 'p4d.24xlarge', or a list of them")
     return types
 
 
-def _framework(name: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in FRAMEWORKS:
-        raise _refuse(name, value, f"one of {', '.join(map(repr, FRAMEWORKS))}")
-    return value
-
-
-def _gpu_memory(name: str, value: Any) -> Any:
+def _gpu_memory(name: str, value: Any) -> float | str:
     from .placement import parse_gpu_memory
 
-    parse_gpu_memory(value)
-    return value
+    cap = parse_gpu_memory(value)
+    return cap.fraction if cap and cap.fraction else str(value).strip()
 
 
-def _flag(name: str, value: Any) -> bool:
-    # Metaflow hands `--with` options to its subprocesses as text.
-    if isinstance(value, bool) or value in ("True", "False"):
-        return value in (True, "True")
-    raise _refuse(name, value, "True or False")
-
-
-_CHECKS = {
-    "procs_per_node": _whole_number,
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "procs_per_node": values.whole_number,
     "instance_type": _instance_types,
-    "framework": _framework,
-    "max_restarts": _whole_number,
-    "queue_timeout": _seconds,
-    "start_timeout": _seconds,
-    "hang_timeout": _seconds,
+    "framework": partial(values.choice, choices=FRAMEWORKS),
+    "max_restarts": partial(values.whole_number, least=0),
+    "queue_timeout": values.seconds,
+    "start_timeout": values.seconds,
+    "hang_timeout": values.seconds,
     "gpu_memory": _gpu_memory,
-    "pin_cores": _flag,
+    "pin_cores": values.flag,
 }

@@ -1,5 +1,6 @@
 """Refuses a flow that misuses `@multinode`, before anything starts."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -58,7 +59,9 @@ def refuse_unsupported_scheduler(command: list[str]) -> None:
         )
 
 
-def install_lint() -> None:
+@functools.cache
+def install_hooks() -> None:
+    internals.merge_with_options("multinode")
     # Ahead of Metaflow's linter, whose advice for `num_parallel` is to add @parallel.
     internals.lint_first(_lint)
     internals.refuse_under_spin("multinode")

@@ -59,7 +59,13 @@ class MultinodeDecorator(StepDecorator):
         self.defaults = self.defaults | dict.fromkeys(set(attributes or ()) - set(self.defaults))
         super().__init__(attributes, *args, **kwargs)
         self._launch: Launch | None = None
-        checks.install_lint()
+        self.overridden: dict[str, Any] = {}
+        checks.install_hooks()
+
+    def override(self, options: dict[str, Any]) -> None:
+        """Take the options of `--with multinode:...`."""
+        self.attributes.update(options)
+        self.overridden.update(options)
 
     def step_init(
         self,
@@ -77,7 +83,7 @@ class MultinodeDecorator(StepDecorator):
 
     def runtime_init(self, flow: Any, graph: Any, package: Any, run_id: str) -> None:
         if self._launch:
-            self._launch.prepare(run_id)
+            self._launch.prepare(run_id, self.overridden)
 
     def runtime_step_cli(self, cli_args: Any, retry_count: int, max_retries: int, ubf_context: Any) -> None:
         if self._launch:

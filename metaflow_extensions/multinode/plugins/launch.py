@@ -31,15 +31,18 @@ class Launch:
         self._step, self._next_step, self._options = step, next_step, options
         self._directory: tempfile.TemporaryDirectory[str] | None = None
         self._batch_gangs: dict[str, tuple[JobPlan, GangSpec]] = {}
-        self._origin_run_id: str | None = None
+        self._origin: tuple[str, list[Any]] | None = None
 
-    def resumes(self, origin_run_id: str) -> None:
-        self._origin_run_id = origin_run_id
+    def resumes(self, origin_run_id: str, origin_tasks: list[Any]) -> None:
+        self._origin = origin_run_id, origin_tasks
 
-    def prepare(self, run_id: str) -> None:
+    def prepare(self, run_id: str, overridden: dict[str, Any]) -> None:
         """Refuse now, before the flow's first step, what is sure to fail later."""
         self._state = internals.command_state()
         self._batch = find_decorator(self._step.decorators, "batch")
+        if overridden:
+            given = ", ".join(f"{name}={value!r}" for name, value in sorted(overridden.items()))
+            self._say(f"Step {self._step.__name__} takes {given} from --with, over its own @multinode.")
         with blaming(self._step.__name__):
             settings.tuning()
             if self._batch:
@@ -52,8 +55,8 @@ class Launch:
             elif self._state.environment.TYPE == "local":
                 require_library(self._options.framework)
         internals.leave_items_unread(self._step.__name__)
-        if self._origin_run_id:
-            record_origin(self._state.flow_datastore, str(run_id), self._origin_run_id)
+        if self._origin:
+            self._record_continued_gangs(str(run_id), *self._origin)
         self._directory = tempfile.TemporaryDirectory(prefix="multinode-")
 
     def redirect(self, cli_args: Any) -> None:
@@ -68,6 +71,16 @@ class Launch:
         self._end_jobs(self._batch_gangs.values(), "the run has ended")
         if self._directory:
             self._directory.cleanup()
+
+    def _record_continued_gangs(self, run_id: str, origin_run_id: str, tasks: list[Any]) -> None:
+        """A gang keeps its checkpoints unless its inputs are computed anew, or it finished and runs again."""
+        name, rerun = self._step.__name__, internals.steps_to_rerun(self._state.graph)
+        (foreach,) = self._state.graph[name].in_funcs
+        continued = set() if foreach in rerun else internals.finished_foreaches(tasks, foreach)
+        if name in rerun:
+            continued -= internals.finished_gangs(tasks, name)
+        with blaming(name):
+            record_origin(self._state.flow_datastore, run_id, name, origin_run_id, continued)
 
     def _end_jobs(self, gangs: "Collection[tuple[JobPlan, GangSpec]]", reason: str) -> None:
         if not gangs:

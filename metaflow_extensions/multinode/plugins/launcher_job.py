@@ -20,7 +20,7 @@ def launcher_decorator(compiler: Any, step: Any, warn: Callable[[str], None]) ->
         raise GangError(f"the gang's launcher has no queue. {CHOOSE_A_QUEUE}")
     if not (role := settings.setting("LAUNCHER_ROLE", config.ECS_S3_ACCESS_IAM_ROLE)):
         raise GangError("the gang's launcher has no role. Set METAFLOW_MULTINODE_LAUNCHER_ROLE")
-    cpu = settings.positive("LAUNCHER_CPU", 1.0)
+    cpu = settings.launcher_cpu()
     try:
         check_launcher_queue(Catalogue(), queue, cpu, warn)
     except (AccessDenied, Throttled) as error:
@@ -33,6 +33,6 @@ def launcher_decorator(compiler: Any, step: Any, warn: Callable[[str], None]) ->
         image=settings.setting("LAUNCHER_IMAGE", f"python:{python}-slim"),
         iam_role=role,
         cpu=cpu,
-        memory=settings.positive("LAUNCHER_MEMORY", 2048),
+        memory=settings.launcher_memory(),
         aws_batch_tags=find_decorator(step.decorators, "batch").attributes["aws_batch_tags"],
     )

@@ -94,7 +94,7 @@ def launcher_role(setup: Setup, queues: Sequence[Queue], check: str) -> Finding:
 
 def launcher_queue(setup: Setup, catalogue: Catalogue, check: str) -> Finding:
     assert setup.launcher_queue
-    cpu, doubts = settings.positive("LAUNCHER_CPU", 1.0), list[str]()
+    cpu, doubts = settings.launcher_cpu(), list[str]()
     try:
         check_launcher_queue(catalogue, setup.launcher_queue, cpu, doubts.append)
     except (AccessDenied, Unavailable):
