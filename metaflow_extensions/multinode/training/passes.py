@@ -178,4 +178,8 @@ class Passes:
 def _collectives() -> tuple[int, ...]:
     """How many collectives each process group has started, the default group first."""
     groups: Any = dist.distributed_c10d._world.pg_map
-    return tuple(group._get_sequence_number_for_group() for group in groups)
+    # From the backends, since on torch 2.6 a group with one for each device cannot tell.
+    return tuple(
+        sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
+        for group in groups
+    )
