@@ -71,8 +71,9 @@ def test_put_get_list_delete(store):
     for key in "a/1", "a/2", "ab/1":
         store.put(key, io.BytesIO(b"0123456789"))
     store.put("empty", io.BytesIO())
-    spans = [(), (3,), (0, 2), (3, 4), (3, 0), (8, 5)]
-    assert [read(store, "a/1", *s) for s in spans] == [b"0123456789", b"3456789", b"01", b"3456", b"", b"89"]
+    spans = [(), (3,), (0, 2), (3, 4), (3, 0), (8, 5), (10, 2)]
+    parts = [b"0123456789", b"3456789", b"01", b"3456", b"", b"89", b""]
+    assert [read(store, "a/1", *span) for span in spans] == parts
     assert read(store, "empty") == b""
     store.delete("a/1")
     assert store.list() == ["a/2", "ab/1", "empty"]

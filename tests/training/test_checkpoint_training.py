@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from training.ranks import KILLED, adam, assert_same, make_model, needs_gpus, run_ranks, train, trained_alone
 
-from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.gang.errors import GangError, PeerError
 from metaflow_extensions.multinode.training.checkpoint import (
     Checkpoints,
     DirectoryStore,
@@ -248,9 +248,10 @@ def fail_in_storage(topology, path, background):
     checkpoints.save(step=1, own=topology.rank)
     for culprit, ending in (1, ".data"), (0, "manifest.json"):
         store.ending, store.fault = (ending, disk_full) if topology.rank == culprit else (None, None)
-        with pytest.raises(GangError, match=f"failed on rank {culprit}: OSError: No space left"):
+        with pytest.raises(GangError, match=f"failed on rank {culprit}: OSError: No space left") as raised:
             checkpoints.save(step=2, own=topology.rank, background=background)
             checkpoints.wait()
+        assert isinstance(raised.value, PeerError) == (topology.rank != culprit)
         assert checkpoints.restore()["step"] == 1
     store.ending = None
     checkpoints.save(step=3)
@@ -267,9 +268,11 @@ def disagree(topology, path):
     checkpoints = Checkpoints(topology, DirectoryStore(path))
     with pytest.raises(GangError, match=r"Rank 0 called checkpoint\(a\) while rank 1 called checkpoint\(b\)"):
         checkpoints.save(**{"ab"[topology.rank]: 1})
-    model = ddp(topology, make_model())
+    model = shard(topology, make_model())
     with pytest.raises(GangError, match="do not make up one tensor"):
-        checkpoints.save(model=model.module if topology.is_main else model)
+        checkpoints.save(model=make_model() if topology.is_main else model)
+    with pytest.raises(GangError, match=r"only a term of 'total'.*full_tensor"):
+        checkpoints.save(total=model[0].weight.detach().sum())
     if topology.is_main:
         exchange._ARRIVAL_TIMEOUT_S = 0.05
         with pytest.raises(GangError, match=r"among them \[1\]. Every rank must call it"):

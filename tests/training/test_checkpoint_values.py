@@ -1,9 +1,6 @@
 """Checkpoints in a gang of one: what can be stored, the layout, pruning and errors."""
 
-import json
-import shutil
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,8 +15,6 @@ from metaflow_extensions.multinode.training.checkpoint import (
     load_checkpoint,
     reading,
 )
-
-VERSION_1 = Path(__file__).parent / "checkpoint_v1"
 
 
 @pytest.fixture
@@ -166,35 +161,6 @@ def test_a_background_error_surfaces_once_at_the_next_call(tmp_path, then):
         then(checkpoints)
     assert isinstance(raised.value.__cause__, NotADirectoryError)
     checkpoints.wait()
-
-
-def test_version_1_stays_readable():
-    """Two FSDP2 ranks wrote it: `make_model()` with `adam`, after step 0 of `train`."""
-    model = make_model(seed=99)
-    optimizer = adam(model)
-    assert load_checkpoint(DirectoryStore(VERSION_1), model=model, optimizer=optimizer) == {"step": 1}
-    train(model, optimizer, [1])
-    assert_same(dict(model.state_dict()), trained_alone(2), 1e-9)
-
-
-def make_newer(folder):
-    (folder / "manifest.json").write_text(json.dumps({"version": 2}))
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (make_newer, "layout version 2.*Upgrade"),
-        (lambda folder: (folder / "manifest.json").write_text("{"), "manifest cannot be read"),
-        (lambda folder: (folder / "rank-00001.data").unlink(), "rank-00001.data is missing"),
-        (lambda folder: (folder / "rank-00001.data").write_bytes(b"x"), "too short"),
-    ],
-)
-def test_an_unreadable_checkpoint_is_never_taken_for_a_first_start(checkpoints, tmp_path, damage, message):
-    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
-    damage(next(tmp_path.iterdir()))
-    with pytest.raises(GangError, match=message):
-        checkpoints.restore(model=make_model())
 
 
 @pytest.mark.parametrize(

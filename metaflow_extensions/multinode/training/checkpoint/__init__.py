@@ -1,7 +1,8 @@
 """Sharded checkpoints in a blob store, planned by torch.distributed.checkpoint.
 
-A value goes from `objects` (its state) through `packing` (named tensors) to `writing` (bytes), and comes
-back through `reading`. `layout` says where the bytes lie, and `exchange` keeps the ranks in step.
+A value goes from `objects` (its state) through `packing` (named tensors) and `sharing` (who writes what) to
+`writing` (bytes). It comes back through `reading` and `restoring`. `layout` says where the bytes lie,
+`history` which checkpoints to take and to keep, and `exchange` keeps the ranks in step.
 """
 
 from .checkpoints import Checkpoints, load_checkpoint

@@ -3,29 +3,29 @@
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...gang.errors import GangError
 from ...gang.topology import Topology
-from . import layout, writing
+from . import layout
 from .exchange import Exchange
-from .objects import check_target, is_stateful
+from .history import History
+from .matching import Namer
 from .randomness import GlobalRandomness
-from .reading import Reader
+from .restoring import Restoration, check_target
+from .saving import Saving
 from .store import BlobStore
-
-# Not an identifier, so no value of the user's can have this name.
-_RANDOMNESS = "@random"
 
 
 class Checkpoints:
     """One rank's handle on its gang's checkpoints. All ranks make the same calls, in the same order.
 
-    The newest `keep` checkpoints stay in `store`. `fallbacks` are the stores of the runs that this one
-    resumes, newest first, and are only read. `runs` names the run of `store` and of each fallback, for the
-    line that a restore prints. No process group is needed or created.
+    The newest `keep` checkpoints of each set of names stay in `store`. `fallbacks` are the stores of the runs
+    that this one resumes, newest first, and are only read. `runs` names the run of `store` and of each
+    fallback, for the line that a restore prints. No process group is needed or created.
     """
 
     def __init__(
@@ -40,10 +40,12 @@ class Checkpoints:
         if type(keep) is not int or keep < 1:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
         self._topology = topology
-        self._store = store
         self._sources = (store, *fallbacks)
         self._keep = keep
         self._runs = runs
+        self._history = History(self._sources)
+        self._namer = Namer()
+        self._awaited: set[str] = set()
         self._exchange = Exchange(topology)
         self._randomness = GlobalRandomness(topology.device)
         self._pending: Future[None] | None = None
@@ -51,27 +53,30 @@ class Checkpoints:
     def save(self, /, background: bool = False, **values: Any) -> None:
         """Store stateful objects and plain values, after any save that is still running.
 
-        In the `background`, this returns once the rank has copied its share to host memory.
+        In the `background`, this returns once the rank has copied what it holds to host memory.
         """
         _check_values(background, values)
         self.wait()
-        kinds = {name: is_stateful(values[name]) for name in sorted(values)}
-        everything = {name: values[name] for name in kinds} | {_RANDOMNESS: self._randomness}
-        pieces, delegated = writing.plan(self._topology, everything)
-        if not background:
+        values = dict(sorted(values.items()))
+        call = f"checkpoint({', '.join(values)})"
+        with self._exchange.guard(call):
+            values[layout.RANDOMNESS] = self._randomness
+            saving = Saving(self._topology, values, self._namer, self._awaited)
             self._settle_gpu()
-            self._write(kinds, pieces, delegated)
-            return
-        pieces = [piece.snapshot() for piece in pieces]
+            for piece in saving.pieces if background else ():
+                piece.snapshot()
+        finish = partial(saving.finish, call, self._exchange, self._history, self._sources[0], self._keep)
+        if not background:
+            return finish()
         done: Future[None] = Future()
 
         def write() -> None:
             try:
                 try:
-                    self._write(kinds, pieces, delegated)
+                    finish()
                 finally:
                     # Before wait() returns, or the next snapshot could be taken beside this one.
-                    pieces.clear()
+                    saving.pieces.clear()
             except BaseException as error:
                 done.set_exception(error)
             else:
@@ -90,89 +95,80 @@ class Checkpoints:
                 raise error
 
     def restore(self, /, **objects: Any) -> dict[str, Any]:
-        """Load `objects` in place from the newest complete checkpoint, and return its plain values.
+        """Load `objects` in place from the newest checkpoint that has them all, and return its plain values.
 
         With any object, and at the same world size, the global random generators are restored too.
         Without a checkpoint nothing changes and the result is {}.
         """
-        for name, target in objects.items():
-            check_target(name, target)
         self.wait()
+        call, topology = "restore()", self._topology
+
+        def report() -> list[str]:
+            for name, target in objects.items():
+                check_target(name, target)
+            return list(objects)
+
+        def choose(names: list[list[str]]) -> list[tuple[int, str]]:
+            wanted = set[str]().union(*names)
+            if not (chosen := self._history.choose(wanted)):
+                self._awaited |= wanted
+            return [(each.source, each.folder) for each in chosen]
+
         # One rank chooses, so that all read the same checkpoint whatever each would have listed.
-        found = self._exchange.run("restore()", lambda: None, lambda _: self._find_latest(), opens=True)
-        if found is None:
-            return {}
-        topology, (source, folder) = self._topology, found
-        reader = Reader(self._sources[source], folder, topology.rank, topology.world_size, topology.device)
-        self._settle_gpu()
-        plain = reader.restore(objects)
-        self._settle_gpu()
-        if objects and reader.same_size:
-            reader.load_into(_RANDOMNESS, self._randomness)
-        if topology.is_main:
-            origin = f"of run {self._runs[source]}" if self._runs else f"in {self._sources[source]}"
-            print(f"Restored checkpoint {folder} {origin}. To start afresh, use `run` instead of `resume`.")
-        return plain
+        found = self._exchange.run(call, report, choose, opens=True)
+        place, restorations = (topology.rank, topology.world_size, topology.device), []
+
+        def prepare() -> None:
+            self._settle_gpu()
+            for source, folder in found:
+                restoration = Restoration(self._sources[source], folder, *place)
+                restoration.prepare(objects, self._namer, self._randomness if objects else None)
+                restorations.append(restoration)
+
+        def apply() -> None:
+            for restoration in restorations:
+                restoration.apply()
+            self._settle_gpu()
+
+        if found:
+            self._exchange.together(call, prepare)
+            self._exchange.together(call, apply)
+            if topology.is_main:
+                self._say_restored(found)
+        return {name: value for restoration in restorations for name, value in restoration.plain.items()}
+
+    def _say_restored(self, found: list[tuple[int, str]]) -> None:
+        taken = " and ".join(
+            f"{folder} of run {self._runs[source]}" if self._runs else f"{folder} in {self._sources[source]}"
+            for source, folder in found
+        )
+        print(f"Restored checkpoint {taken}. To start afresh, use `run` instead of `resume`.", flush=True)
 
     def _settle_gpu(self) -> None:
         """Threads copy the tensors on the default stream, which does not wait for the caller's own."""
         if self._topology.device != "cpu":
             torch.cuda.synchronize(self._topology.device)
 
-    def _find_latest(self) -> tuple[int, str] | None:
-        for source, store in enumerate(self._sources):
-            if folder := layout.latest(store):
-                return source, folder
-        return None
-
-    def _write(self, kinds: Mapping[str, bool], pieces: list[writing.Piece], delegated: list[str]) -> None:
-        topology, store = self._topology, self._store
-        call = f"checkpoint({', '.join(kinds)})"
-        digests: dict[str, str] = {}
-
-        def hash_private() -> None:
-            if topology.world_size > 1:
-                digests.update((piece.key, piece.digest()) for piece in pieces if piece.private)
-
-        folder, main_digests = self._exchange.run(
-            call, hash_private, lambda _: (layout.begin(store), digests), opens=True
-        )
-
-        def write_data() -> layout.Tables:
-            # What equals rank 0's is stored once, by rank 0.
-            same = (
-                set()
-                if topology.is_main
-                else {key for key in digests if digests[key] == main_digests.get(key)}
-            )
-            return writing.write(store, folder, topology.rank, [p for p in pieces if p.key not in same])
-
-        def commit(reports: list[layout.Tables]) -> None:
-            manifest = layout.Manifest(
-                version=layout.VERSION,
-                world_size=topology.world_size,
-                objects=[name for name, stateful in kinds.items() if stateful],
-                plain=[name for name, stateful in kinds.items() if not stateful],
-                tables=writing.merge(reports, delegated),
-            )
-            layout.commit(store, folder, manifest)
-            layout.prune(store, self._keep)
-
-        self._exchange.run(call, write_data, commit, opens=False)
-
 
 def load_checkpoint(store: BlobStore, /, *fallbacks: BlobStore, **objects: Any) -> dict[str, Any]:
-    """Load the newest complete checkpoint into `objects`, in one process, and return rank 0's plain values.
+    """Load `objects` from the newest checkpoint that has them all, and return rank 0's plain values.
 
-    The stores are searched in order. Unlike `restore`, this raises when there is no checkpoint, and leaves
-    the random generators alone.
+    This needs no gang. The stores are searched in order. Unlike `restore`, it raises when there is no
+    checkpoint, and leaves the random generators alone.
     """
     for name, target in objects.items():
         check_target(name, target)
-    for source in (store, *fallbacks):
-        if folder := layout.latest(source):
-            return Reader(source, folder).restore(objects)
-    raise GangError(f"There is no complete checkpoint in {store}. Did that step call checkpoint()?")
+    stores = (store, *fallbacks)
+    chosen = History(stores).choose(objects, must_exist=True)
+    if not chosen:
+        raise GangError(f"There is no complete checkpoint in {store}. Did that step call checkpoint()?")
+    plain: dict[str, Any] = {}
+    for each in chosen:
+        restoration = Restoration(stores[each.source], each.folder)
+        restoration.prepare(objects, Namer())
+        restoration.apply()
+        plain |= restoration.plain
+    return plain
 
 
 def _check_values(background: object, values: Mapping[str, object]) -> None:

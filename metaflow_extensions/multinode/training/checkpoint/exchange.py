@@ -9,13 +9,15 @@ import json
 import logging
 import time
 import zlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from ...gang.errors import GangError
+from ...gang.errors import GangError, PeerError
 from ...gang.topology import Topology
 
 A = TypeVar("A")
@@ -42,34 +44,55 @@ class Exchange:
     def run(self, call: str, report: Callable[[], A], decide: Callable[[list[A]], B], *, opens: bool) -> B:
         """Run `report` here and `decide` on rank 0, and return the decision. Both results must be JSON.
 
-        A failure anywhere raises GangError everywhere. Only a round that `opens` a call has a deadline:
-        later ones wait for storage, however slow, and a dead rank is the supervisor's to notice.
+        A rank that fails raises GangError at once, and the others PeerError. Only a round that `opens` a
+        call has a deadline: later ones wait for storage, however slow, and a dead rank is the supervisor's to
+        notice.
         """
+        with self.guard(call):
+            message: dict[str, Any] = {"call": call, "value": report()}
         number = next(self._rounds)
-        message, cause = self._attempt(call, report)
-        if self._topology.world_size > 1:
-            self._store.set(f"{number}/{self._topology.rank}", _encode(message))
-            self._store.add(f"{number}/count", 1)
+        self._post(number, message)
         if self._topology.is_main:
             messages = self._collect(call, number, opens) if self._topology.world_size > 1 else [message]
-            verdict = _objection(call, messages)
-            if verdict is None:
-                verdict, cause = self._attempt(call, lambda: decide([each["value"] for each in messages]))
-            if self._topology.world_size > 1:
-                self._store.set(f"{number}/verdict", _encode(verdict))
+            try:
+                verdict = _objection(messages) or {"value": decide([each["value"] for each in messages])}
+            except Exception as error:
+                raise self._announce(call, number, error) from error
+            self._publish(number, verdict)
         else:
             self._wait(call, number, opens, lambda: self._store.check([f"{number}/verdict"]))
             verdict = _decode(self._store.get(f"{number}/verdict"))
         if "error" in verdict:
-            raise GangError(verdict["error"]) from cause
+            raise (GangError if self._topology.rank in verdict["culprits"] else PeerError)(verdict["error"])
         return cast(B, verdict["value"])
 
-    def _attempt(self, call: str, work: Callable[[], object]) -> tuple[dict[str, Any], Exception | None]:
+    def together(self, call: str, work: Callable[[], None]) -> None:
+        """Return once `work` has succeeded on every rank."""
+        self.run(call, work, lambda _: None, opens=False)
+
+    @contextmanager
+    def guard(self, call: str) -> Iterator[None]:
+        """A failure inside is this rank's report for the next round, so that the others hear of it."""
         try:
-            return {"call": call, "value": work()}, None
+            yield
         except Exception as error:
-            reason = str(error) if isinstance(error, GangError) else f"{type(error).__name__}: {error}"
-            return {"call": call, "error": f"{call} failed on rank {self._topology.rank}: {reason}"}, error
+            raise self._announce(call, next(self._rounds), error) from error
+
+    def _announce(self, call: str, number: int, error: Exception) -> GangError:
+        rank = self._topology.rank
+        reason = str(error) if isinstance(error, GangError) else f"{type(error).__name__}: {error}"
+        failure = {"error": f"{call} failed on rank {rank}: {reason}", "culprits": [rank]}
+        (self._publish if self._topology.is_main else self._post)(number, failure)
+        return GangError(failure["error"])
+
+    def _post(self, number: int, message: dict[str, Any]) -> None:
+        if self._topology.world_size > 1:
+            self._store.set(f"{number}/{self._topology.rank}", _encode(message))
+            self._store.add(f"{number}/count", 1)
+
+    def _publish(self, number: int, verdict: dict[str, Any]) -> None:
+        if self._topology.world_size > 1:
+            self._store.set(f"{number}/verdict", _encode(verdict))
 
     def _collect(self, call: str, number: int, opens: bool) -> list[dict[str, Any]]:
         size = self._topology.world_size
@@ -106,14 +129,18 @@ class Exchange:
         )
 
 
-def _objection(call: str, messages: list[dict[str, Any]]) -> dict[str, Any] | None:
-    for rank, message in enumerate(messages):
-        if message["call"] != call:
-            return {
-                "error": f"Rank 0 called {call} while rank {rank} called {message['call']}. "
-                "All ranks must make the same calls, with the same names, in the same order."
-            }
-    return next((message for message in messages if "error" in message), None)
+def _objection(messages: list[dict[str, Any]]) -> dict[str, Any] | None:
+    if failure := next((message for message in messages if "error" in message), None):
+        return failure
+    calls = [message["call"] for message in messages]
+    [(usual, _)] = Counter(calls).most_common(1)
+    if odd := [rank for rank, call in enumerate(calls) if call != usual]:
+        return {
+            "error": f"Rank {calls.index(usual)} called {usual} while rank {odd[0]} called {calls[odd[0]]}. "
+            "All ranks must make the same calls, with the same names, in the same order.",
+            "culprits": odd,
+        }
+    return None
 
 
 def _encode(message: dict[str, Any]) -> Any:

@@ -2,27 +2,36 @@
 
 import io
 import json
-import logging
 import os
 import re
+import zlib
 from typing import TypedDict, cast
 
 from ...gang.errors import GangError
 from .store import BlobStore
 
-VERSION = 1
+VERSION = 2
+CHECKED_BYTES = 1 << 20
+# No value of the user's can have these names, which are not identifiers.
+RANDOMNESS = "@random"
+PLAIN_NAMES = "@plain"
+
 _MANIFEST = "manifest.json"
 _KEY = re.compile(r"(?P<folder>\d{8}-[0-9a-f]{8})/(?P<name>.+)")
-_log = logging.getLogger(__name__)
+_SEAL = re.compile(rb'\{"checksum":"(?P<checksum>[0-9a-f]{8})",')
 
 
 class Chunk(TypedDict):
-    """A box of a tensor, whose row-major bytes begin at `start` in the data file of `rank`."""
+    """A box of a tensor, whose row-major bytes begin at `start` in the data file of `rank`.
+
+    `checksums` has one for every CHECKED_BYTES of them. Version 1 has none.
+    """
 
     offsets: list[int]
     sizes: list[int]
     rank: int
     start: int
+    checksums: list[str]
 
 
 class StoredTensor(TypedDict):
@@ -31,9 +40,9 @@ class StoredTensor(TypedDict):
     chunks: list[Chunk]
 
 
-# Tensors by table and key. Table "0" serves all ranks; table "n" has what differs on rank n, or on the
-# device mesh whose lowest rank is n.
-Tables = dict[str, dict[str, StoredTensor]]
+# Tensors by table and key. Table "0" serves all ranks, and table "n" has what differs on rank n: a tensor, or
+# the number of the table that has it.
+Tables = dict[str, dict[str, StoredTensor | int]]
 
 
 class Manifest(TypedDict):
@@ -41,24 +50,43 @@ class Manifest(TypedDict):
     world_size: int
     objects: list[str]
     plain: list[str]
+    differing: dict[str, str]  # for each object on which the ranks disagreed, where
+    nan: list[str]  # the keys of weights that hold NaN
+    awaited: list[str]  # what the gang had asked restore() for, in vain
     tables: Tables
+
+
+def checksum(data: bytes | bytearray | memoryview) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def name_of(key: str) -> str:
+    """The name of the value that a tensor belongs to."""
+    return re.split(r"[/#.]", key, maxsplit=1)[0]
 
 
 def data_key(folder: str, rank: int) -> str:
     return f"{folder}/rank-{rank:05d}.data"
 
 
+def folders(store: BlobStore) -> dict[str, bool]:
+    """Whether each checkpoint folder is complete, newest first. Other keys are not ours."""
+    found: dict[str, bool] = {}
+    for key in sorted(store.list(), reverse=True):
+        if match := _KEY.fullmatch(key):
+            found[match["folder"]] = found.get(match["folder"], False) or match["name"] == _MANIFEST
+    return found
+
+
 def latest(store: BlobStore) -> str | None:
     """The folder of the newest complete checkpoint."""
-    return max((folder for folder, complete in _folders(store).items() if complete), default=None)
+    return next((folder for folder, complete in folders(store).items() if complete), None)
 
 
-def begin(store: BlobStore) -> str:
-    """Clear away unfinished checkpoints, and open a folder for a new one."""
-    number = 1 + max((int(folder[:8]) for folder in _folders(store)), default=0)
-    prune(store, keep=None)
+def begin(store: BlobStore, after: str | None) -> str:
+    """Open a folder for the checkpoint that follows the folder `after`."""
     # The random part keeps this write apart from one by a node that is cut off but still alive.
-    folder = f"{number:08d}-{os.urandom(4).hex()}"
+    folder = f"{int(after[:8]) + 1 if after else 1:08d}-{os.urandom(4).hex()}"
     # Unfinished puts are not listed, so without this their folder could not be found and pruned.
     store.put(f"{folder}/started", io.BytesIO())
     return folder
@@ -66,23 +94,38 @@ def begin(store: BlobStore) -> str:
 
 def commit(store: BlobStore, folder: str, manifest: Manifest) -> None:
     """Make the checkpoint visible. All its data must be stored."""
-    store.put(f"{folder}/{_MANIFEST}", io.BytesIO(json.dumps(manifest, separators=(",", ":")).encode()))
+    rest = json.dumps(manifest, separators=(",", ":")).removeprefix("{").encode()
+    store.put(f"{folder}/{_MANIFEST}", io.BytesIO(f'{{"checksum":"{checksum(rest)}",'.encode() + rest))
+
+
+def delete(store: BlobStore, folder: str) -> None:
+    # The manifest goes first, so that a half-deleted checkpoint is not complete.
+    store.delete(f"{folder}/{_MANIFEST}")
+    store.delete(f"{folder}/")
 
 
 def read_manifest(store: BlobStore, folder: str) -> Manifest:
     buffer = io.BytesIO()
     try:
         store.get(f"{folder}/{_MANIFEST}", buffer)
-        manifest = json.loads(buffer.getvalue())
-        version = int(manifest["version"])
+        data = buffer.getvalue()
+        seal = _SEAL.match(data)
+        if seal and seal["checksum"].decode() != checksum(data[seal.end() :]):
+            raise damaged(store, folder, "its manifest does not match its checksum")
+        manifest = json.loads(data)
+        if (version := manifest["version"]) > VERSION:
+            raise GangError(
+                f"Checkpoint {folder} in {store} has layout version {version}, and this metaflow-multinode "
+                f"reads up to version {VERSION}. Upgrade metaflow-multinode."
+            )
+        if version == 1:
+            manifest |= {"differing": {}, "nan": [], "awaited": []}
+        elif not seal:
+            raise KeyError("checksum")
+        return cast(Manifest, {field: manifest[field] for field in Manifest.__annotations__})
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise damaged(store, folder, f"its manifest cannot be read ({error!r})") from error
-    if version > VERSION:
-        raise GangError(
-            f"Checkpoint {folder} in {store} has layout version {version}, and this metaflow-multinode "
-            f"reads up to version {VERSION}. Upgrade metaflow-multinode."
-        )
-    return cast(Manifest, manifest)
+        reason = f"its manifest cannot be read ({type(error).__name__}: {error})"
+        raise damaged(store, folder, reason) from error
 
 
 def damaged(store: BlobStore, folder: str, reason: str) -> GangError:
@@ -90,26 +133,3 @@ def damaged(store: BlobStore, folder: str, reason: str) -> GangError:
         f"Checkpoint {folder} in {store} is damaged, or was pruned while being read: {reason}. "
         "If this happens again, delete that folder to use the checkpoint before it."
     )
-
-
-def prune(store: BlobStore, keep: int | None) -> None:
-    """Delete unfinished checkpoints, and all but the newest `keep` complete ones. No write may be running."""
-    try:
-        folders = _folders(store)
-        complete = sorted(folder for folder in folders if folders[folder])
-        for folder in sorted(folders.keys() - (complete[-keep:] if keep else complete)):
-            # The manifest goes first, so that a half-deleted checkpoint is not complete.
-            store.delete(f"{folder}/{_MANIFEST}")
-            store.delete(f"{folder}/")
-    except Exception as error:
-        # Wasted space is no reason to stop a gang, and the next save tries again.
-        _log.warning("Old checkpoints in %s could not be deleted: %s", store, error)
-
-
-def _folders(store: BlobStore) -> dict[str, bool]:
-    """Whether each checkpoint folder is complete. Other keys are not ours."""
-    folders: dict[str, bool] = {}
-    for key in store.list():
-        if found := _KEY.fullmatch(key):
-            folders[found["folder"]] = folders.get(found["folder"], False) or found["name"] == _MANIFEST
-    return folders

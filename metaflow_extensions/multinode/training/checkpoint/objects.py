@@ -1,24 +1,45 @@
-"""Get and set the state of models, optimizers and whatever else is restored in place."""
+"""What is saved of models, optimizers, other objects with a state, and plain values."""
 
-from collections.abc import Callable, Iterator, Mapping
+import hashlib
+import pickle
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_model_state_dict,
-    set_model_state_dict,
-)
-from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ...gang.errors import GangError
-from .packing import named_tensors
+from . import layout, models, optimizers
+from .matching import Namer
+from .packing import Packer, named_tensors, outline_key
 
-# Where to load a stored tensor, given its key, shape, dtype and whether it was a DTensor. None: anywhere.
-Destinations = Callable[[str, torch.Size, torch.dtype, bool], torch.Tensor | None]
+# Each rank gathers these from its own batches, and by custom rank 0's stand for all.
+_STATISTIC = re.compile(r"[./](running_mean|running_var|num_batches_tracked)$")
+_WEIGHT = re.compile(r"[./](weight|bias)$")
+
+
+@dataclass
+class Contents:
+    """One rank's checkpoint, as views of the live tensors."""
+
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    weights: list[str] = field(default_factory=list)  # the keys in which NaN means that training diverged
+    may_differ: set[str] = field(default_factory=set)  # the keys in which ranks need not agree
+    forms: dict[str, str] = field(default_factory=dict)  # for each object, a digest of all but tensors' data
+
+    def add(self, packer: Packer, name: str, state: object, holder: object = None) -> None:
+        apart = models.copied_tensors(state) if isinstance(holder, nn.Module) else {}  # type: ignore[arg-type]
+        packer.pack(name, state, apart.values())
+        self.tensors |= packer.tensors
+        self.may_differ.add(outline_key(name))
+        for path, tensor in named_tensors(name, state):
+            is_trained = tensor.requires_grad and tensor.is_leaf
+            is_weight = is_trained or isinstance(holder, nn.Module | Optimizer) or _WEIGHT.search(path)
+            if is_weight and (key := packer.key_of(tensor)):
+                self.weights.append(key)
 
 
 def is_stateful(value: object) -> bool:
@@ -26,121 +47,89 @@ def is_stateful(value: object) -> bool:
     return isinstance(value, torch.Generator) or (has_state_dict and not isinstance(value, type))
 
 
+def is_statistic(key: str) -> bool:
+    return _STATISTIC.search(key) is not None
+
+
+def parameters_part(name: str) -> str:
+    """The name under which the parameters of an optimizer, or of a scheduler's optimizer, are described."""
+    return f"{name}.parameters"
+
+
+def state_part(name: str, position: int) -> str:
+    """The name under which a divided optimizer's state for one parameter is stored."""
+    return f"{name}/state/{position}"
+
+
 def get_state(value: Any) -> Any:
-    """What to store for `value`. A model's names are those it has without DDP or torch.compile."""
     if isinstance(value, nn.Module):
-        return get_model_state_dict(value, options=StateDictOptions(strict=False))
-    if isinstance(value, Optimizer):
-        # Not torch's get_optimizer_state_dict: that takes a step on a fresh optimizer, which Adam counts.
-        return value.state_dict() | {"param_shapes": _shapes(value)}
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    return value.state_dict() if is_stateful(value) else value
+        return models.get_state(value)
+    return value.get_state() if isinstance(value, torch.Generator) else value.state_dict()
 
 
-def set_state(name: str, target: Any, state: Any) -> None:
-    try:
-        # torch's function refuses the empty state of a module without parameters.
-        if isinstance(target, nn.Module) and state:
-            set_model_state_dict(target, state)
-        elif isinstance(target, Optimizer):
-            if state.pop("param_shapes", _shapes(target)) != _shapes(target):
-                raise ValueError("its parameters differ in number, order or shape")
-            target.load_state_dict(state)
-        elif isinstance(target, torch.Generator):
-            target.set_state(state)
-        else:
-            target.load_state_dict(state)
-    except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise GangError(
-            f"'{name}' does not fit the checkpoint: {error}\n"
-            "Build it as it was when saved, or start a new run instead of resuming."
-        ) from error
+def set_state(target: Any, state: Any) -> None:
+    if isinstance(target, nn.Module):
+        models.set_state(target, state)
+    elif isinstance(target, Optimizer):
+        optimizers.set_state(target, state)
+    elif isinstance(target, torch.Generator):
+        target.set_state(state)
+    else:
+        target.load_state_dict(state)
 
 
-def check_target(name: str, target: object) -> None:
-    if not is_stateful(target):
-        raise GangError(
-            f"'{name}' ({type(target).__name__}) cannot be restored in place, as it has no "
-            f"load_state_dict(). Plain values are returned: write restore(...).get('{name}', default)."
-        )
-    if isinstance(target, nn.Module) and any(parameter.is_meta for parameter in target.parameters()):
-        raise GangError(f"'{name}' is on the meta device, which holds no data. Call its to_empty() first.")
-
-
-def destinations(name: str, target: object) -> Destinations:
-    """Choose tensors to load into, so that a sharded `target` reads and holds only its own shard."""
-    if isinstance(target, Optimizer):
-        return _optimizer_destinations(name, target)
-    current = dict(named_tensors(name, get_state(target)))
-
-    def choose(key: str, shape: torch.Size, dtype: torch.dtype, was_dtensor: bool) -> torch.Tensor | None:
-        tensor = current.get(key)
-        if type(tensor) not in (torch.Tensor, DTensor) or tensor is None or tensor.shape != shape:
-            return None
-        if isinstance(target, nn.Module):
-            return tensor.detach() if tensor.layout == torch.strided else None
-        return torch.empty_like(tensor, dtype=dtype)
-
-    return choose
-
-
-def _optimizer_destinations(name: str, optimizer: Optimizer) -> Destinations:
-    # A fresh optimizer has no state to go by, but state is laid out like its parameter.
-    parameters = {f"{name}/state/{index}": p for index, p in enumerate(_parameters(optimizer))}
-
-    def choose(key: str, shape: torch.Size, dtype: torch.dtype, was_dtensor: bool) -> torch.Tensor | None:
-        parameter = parameters.get("/".join(key.split("/")[:3]))
-        if parameter is None or not (shape or was_dtensor):
-            return None
-        if parameter.shape == shape:
-            return torch.empty_like(parameter.detach(), dtype=dtype)
-        if was_dtensor and isinstance(parameter, DTensor):  # such as a statistic for each row
-            mesh = parameter.device_mesh
-            return DTensor.from_local(torch.empty(shape, dtype=dtype), mesh, [Replicate()] * mesh.ndim)
-        return None
-
-    return choose
-
-
-def replicated_keys(
-    values: Mapping[str, object], tensors: Mapping[str, torch.Tensor], world_size: int
-) -> set[str]:
-    """The keys of those `tensors` that DDP keeps equal on all ranks, so that any rank may write them."""
-    equal: list[torch.Tensor] = []
-    optimizers = [value for value in values.values() if isinstance(value, Optimizer)]
-    for model in _ddp_models(values):
-        if model.process_group.size() != world_size or model.parameters_to_ignore:
-            continue
-        trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
-        equal += trained
-        for optimizer in optimizers:
-            # One that has only some of the parameters may be a rank's own part of a ZeRO optimizer.
-            if trained <= set(_parameters(optimizer)):
-                equal += (t for p in trained for _, t in named_tensors("", optimizer.state.get(p)))
-    # A state dict holds new tensor objects on the same memory.
-    addresses = {_address(tensor) for tensor in equal} - {0}
-    return {
-        key
-        for key, tensor in tensors.items()
-        if isinstance(values.get(key.partition("/")[0]), nn.Module | Optimizer)
-        and _address(tensor) in addresses
-    }
-
-
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() if tensor.layout == torch.strided and not isinstance(tensor, DTensor) else 0
-
-
-def _ddp_models(values: Mapping[str, object]) -> Iterator[DistributedDataParallel]:
-    for value in values.values():
+def collect(values: Mapping[str, Any], namer: Namer) -> Contents:
+    contents = Contents()
+    for name, value in values.items():
         if isinstance(value, nn.Module):
-            yield from (module for module in value.modules() if isinstance(module, DistributedDataParallel))
+            _add_object(contents, name, value)
+    namer.meet(values)
+    for name, value in values.items():
+        if is_stateful(value) and not isinstance(value, nn.Module):
+            _add_object(contents, name, value)
+            if optimizer := value if isinstance(value, Optimizer) else optimizers.steered_by(value):
+                described = {
+                    "parameters": namer.describe(optimizer),
+                    "groups": len(optimizer.param_groups),
+                    "divided": optimizers.is_divided(value),
+                }
+                contents.add(Packer(), parameters_part(name), described)
+    plain, packer = [name for name, value in values.items() if not is_stateful(value)], Packer()
+    for name in plain:
+        contents.add(packer, name, values[name])
+    contents.add(Packer(), layout.PLAIN_NAMES, plain)
+    contents.may_differ.update(filter(is_statistic, contents.tensors))
+    return contents
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def _add_object(contents: Contents, name: str, value: object) -> None:
+    state, own = optimizers.get_state(value) if isinstance(value, Optimizer) else (get_state(value), {})
+    contents.add(Packer(), name, state, value)
+    contents.forms[name] = _Form(state).hexdigest
+    for position, part in own.items():
+        contents.add(Packer(), state_part(name, position), part, value)
+    if isinstance(value, nn.Module):
+        contents.may_differ.update(f"{name}/{buffer}" for buffer in models.broadcast_buffers(value))
 
 
-def _shapes(optimizer: Optimizer) -> list[list[int]]:
-    return [list(parameter.shape) for parameter in _parameters(optimizer)]
+class _Form(pickle.Pickler):
+    """A digest of a state. Its outline would not do: equal values can have different pickles."""
+
+    def __init__(self, state: object) -> None:
+        digest = hashlib.sha256()
+        super().__init__(SimpleNamespace(write=digest.update), 4)
+        self._texts: dict[str, str] = {}
+        self.dump(state)
+        self.hexdigest = digest.hexdigest()[:16]
+
+    def persistent_id(self, value: object) -> str | None:
+        if isinstance(value, torch.Tensor | torch.TypedStorage | torch.UntypedStorage):
+            text = type(value).__name__
+        elif type(value) is str:
+            text = repr(value)
+        elif type(value) in (set, frozenset):
+            text = repr(sorted(map(repr, value)))  # type: ignore[call-overload]
+        else:
+            return None
+        # pickle tells equal strings apart unless they are one object.
+        return self._texts.setdefault(text, text)

@@ -1,5 +1,6 @@
 """Blobs in S3, through a boto3 client that the caller provides."""
 
+import io
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -75,6 +76,10 @@ class S3Store:
             return self._client.get_object(**request)["Body"]
         except self._client.exceptions.NoSuchKey:
             raise FileNotFoundError(f"{self}{key}") from None
+        except self._client.exceptions.ClientError as error:
+            if error.response["Error"]["Code"] != "InvalidRange":
+                raise
+            return io.BytesIO()  # past the end, as in a file
 
     def list(self) -> list[str]:
         found = self._entries("list_objects_v2", "Contents", "")

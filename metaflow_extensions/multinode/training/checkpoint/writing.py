@@ -1,12 +1,11 @@
-"""Decide which pieces of a checkpoint this rank writes, and stream them to the store."""
+"""Cut a rank's tensors into pieces, take their checksums, and stream those that it writes to the store."""
 
 import bisect
-import hashlib
 import io
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,115 +13,81 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.tensor import DTensor
 
 from ...gang.errors import GangError
-from ...gang.topology import Topology
-from . import layout, objects
-from .packing import lowest_rank, pack
-from .store import BLOCK_BYTES, BlobStore
+from . import layout
+from .packing import ranks_of_copy
+from .sharing import Claim
+from .store import BlobStore
+
+_THREADS = 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class Piece:
-    """A box of the tensor `key`. A `private` one may differ among ranks; the others have one writer."""
+    """A box of the tensor `key`, in the copy of it whose lowest rank is `copy`."""
 
-    table: int
     key: str
+    copy: int
     shape: Sequence[int]
     offsets: Sequence[int]
     data: torch.Tensor
-    private: bool = False
+    checksums: list[str] = field(default_factory=list)
 
-    def snapshot(self) -> "Piece":
-        """A copy in host memory, which training can no longer change."""
-        return replace(self, data=self.data.to("cpu", copy=True, memory_format=torch.contiguous_format))
+    def snapshot(self) -> None:
+        """Move to a copy in host memory, which training can no longer change."""
+        self.data = self.data.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
-    def digest(self) -> str:
-        digest = hashlib.sha256(f"{self.data.dtype}{list(self.shape)}".encode())
-        file = _TensorFile([self.data])
-        while block := file.read(min(BLOCK_BYTES, self.data.nbytes)):
-            digest.update(block)
-        return digest.hexdigest()
+    def has_nan(self) -> bool:
+        data = self.data
+        if data.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            # NaN wins a maximum, which needs no mask as large as the tensor.
+            return bool(data.numel() and data.amax().isnan())
+        return (data.is_complex() or "float8" in str(data.dtype)) and bool(data.isnan().any())
+
+    def claim(self) -> Claim:
+        """Read the data once, for its checksums and for a digest to compare with other ranks'."""
+        nbytes, file = self.data.nbytes, _TensorFile([self.data])
+        block = memoryview(bytearray(min(layout.CHECKED_BYTES, nbytes + 8 - nbytes % 8)))
+        words = torch.frombuffer(block, dtype=torch.int64)
+        # Among many ranks' different pieces two could have one checksum, but not the same sum as well.
+        total = 0
+        while length := file.readinto(block):
+            self.checksums.append(layout.checksum(block[:length]))
+            total += int(words.sum())
+        digest = f"{layout.checksum(''.join(self.checksums).encode())}{total:x}"
+        dtype = str(self.data.dtype).removeprefix("torch.")
+        box = list(self.shape), list(self.offsets), list(self.data.shape)
+        return Claim(self.key, self.copy, dtype, *box, nbytes, digest)
 
 
-def plan(topology: Topology, values: Mapping[str, object]) -> tuple[list[Piece], list[str]]:
-    """This rank's pieces, as views of the live tensors, and the keys that it counts on others to write.
-
-    No rank needs to hear from another for this, so a background save does not wait for the slowest.
-    """
-    tensors: dict[str, torch.Tensor] = {}
-    for name, value in values.items():
-        tensors |= pack(name, objects.get_state(value))
-    replicated = objects.replicated_keys(values, tensors, topology.world_size)
-    pieces: list[Piece] = []
-    delegated = []
-    load = [0] * topology.world_size
-    for turn, (key, tensor) in enumerate(tensors.items()):
-        if isinstance(tensor, DTensor):
-            pieces += _own_shard(key, tensor, turn)
+def cut(rank: int, tensors: Mapping[str, torch.Tensor]) -> Iterator[Piece]:
+    """All that this rank holds of `tensors`, as views."""
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, DTensor):
+            yield Piece(key, rank, tensor.shape, [0] * tensor.ndim, tensor.detach())
             continue
-        whole = Piece(0, key, tensor.shape, [0] * tensor.ndim, tensor.detach())
-        if key not in replicated:
-            pieces.append(replace(whole, table=topology.rank, private=True))
-            continue
-        writer = load.index(min(load))
-        load[writer] += tensor.nbytes
-        if writer == topology.rank:
-            pieces.append(whole)
-        else:
-            delegated.append(key)
-    return pieces, delegated
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise GangError(
+                f"Each rank has only a term of '{key}', a partial DTensor. Save its full_tensor()."
+            )
+        for item in create_default_local_save_plan({key: tensor}, is_coordinator=False).items:
+            if item.tensor_data:
+                local = tensor.detach().to_local()  # type: ignore[attr-defined]
+                yield Piece(
+                    key, min(ranks_of_copy(tensor)), tensor.shape, item.tensor_data.chunk.offsets, local
+                )
 
 
-def _own_shard(key: str, tensor: DTensor, turn: int) -> Iterator[Piece]:
-    mesh = tensor.device_mesh
-    for item in create_default_local_save_plan({key: tensor}, is_coordinator=False).items:
-        # Ranks that hold the same shard take turns.
-        copies = [dim for dim, placement in enumerate(tensor.placements) if placement.is_replicate()]
-        if item.tensor_data and all(mesh.get_local_rank(dim) == turn % mesh.size(dim) for dim in copies):
-            local = tensor.detach().to_local()  # type: ignore[attr-defined]
-            yield Piece(lowest_rank(tensor), key, tensor.shape, item.tensor_data.chunk.offsets, local)
+def claims(pieces: Sequence[Piece]) -> list[Claim]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(Piece.claim, pieces))
 
 
-def write(store: BlobStore, folder: str, rank: int, pieces: Sequence[Piece]) -> layout.Tables:
-    """Store `pieces` as the rank's data file, and say where each lies."""
-    tables: layout.Tables = {}
-    start = 0
-    for piece in pieces:
-        chunk = layout.Chunk(
-            offsets=list(piece.offsets), sizes=list(piece.data.shape), rank=rank, start=start
-        )
-        tables.setdefault(str(piece.table), {})[piece.key] = layout.StoredTensor(
-            dtype=str(piece.data.dtype).removeprefix("torch."),
-            shape=list(piece.shape),
-            chunks=[chunk] if piece.data.numel() else [],
-        )
-        start += piece.data.nbytes
-    if start:
+def write(store: BlobStore, folder: str, rank: int, pieces: Sequence[Piece]) -> list[tuple[int, list[str]]]:
+    """Store `pieces` as the rank's data file, and return the start and the checksums of each."""
+    if pieces:
         store.put(layout.data_key(folder, rank), io.BufferedReader(_TensorFile([p.data for p in pieces])))
-    return tables
-
-
-def merge(reports: Sequence[layout.Tables], delegated: Sequence[str]) -> layout.Tables:
-    """Join the ranks' tables, and refuse the result unless their chunks make up every tensor."""
-    merged: layout.Tables = {"0": {}}
-    faulty = []
-    for report in reports:
-        for table, tensors in report.items():
-            for key, part in tensors.items():
-                whole = merged.setdefault(table, {}).setdefault(key, {**part, "chunks": []})
-                whole["chunks"] += part["chunks"]
-                if (whole["dtype"], whole["shape"]) != (part["dtype"], part["shape"]):
-                    faulty.append(key)
-    faulty += (key for key in delegated if key not in merged["0"])
-    for tensors in merged.values():
-        for key, whole in tensors.items():
-            if sum(math.prod(chunk["sizes"]) for chunk in whole["chunks"]) != math.prod(whole["shape"]):
-                faulty.append(key)
-    if faulty:
-        raise GangError(
-            f"The ranks' parts of '{faulty[0]}' do not make up one tensor. "
-            "Every rank must pass the same model, wrapped and sharded in the same way."
-        )
-    return merged
+    starts = itertools.accumulate((piece.data.nbytes for piece in pieces), initial=0)
+    return [(start, piece.checksums) for start, piece in zip(starts, pieces, strict=False)]
 
 
 class _TensorFile(io.RawIOBase):

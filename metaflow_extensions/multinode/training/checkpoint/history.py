@@ -1,0 +1,135 @@
+"""The checkpoints of a gang as a series: which to restore from, and which to keep."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...gang.errors import GangError
+from . import layout
+from .store import BlobStore
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A complete checkpoint in the store numbered `source`."""
+
+    source: int
+    folder: str
+    names: frozenset[str]
+    plain: frozenset[str]
+    nan: frozenset[str]
+    awaited: frozenset[str]
+
+
+class History:
+    """The first of `stores` is the gang's own. The others hold older checkpoints, and are only read."""
+
+    def __init__(self, stores: Sequence[BlobStore]) -> None:
+        self._stores = stores
+        self._summaries: dict[tuple[int, str], Summary] = {}
+
+    def choose(self, wanted: Collection[str], must_exist: bool = False) -> list[Summary]:
+        """The newest checkpoint that has all the `wanted` names, or none if they are yet to be saved."""
+        if not wanted:
+            return self._with_plain_values()
+        others = []
+        for source, folder in self._complete():
+            summary = self._summary(source, folder)
+            if summary.names.issuperset(wanted):
+                return [summary]
+            others.append(summary)
+        if not others:
+            return []
+        # A gang may save its best model and die before its first full checkpoint.
+        is_early = all(each.names.isdisjoint(wanted) and each.awaited.issuperset(wanted) for each in others)
+        if must_exist or not is_early:
+            raise GangError(self._lack(wanted, others))
+        _log.warning("%s Starting afresh.", self._lack(wanted, others))
+        return []
+
+    def turned_to_nan(self, keys: Sequence[str]) -> tuple[str, Summary] | None:
+        """The first of these tensors with NaN that had none when last saved, and that checkpoint."""
+        last: dict[str, Summary | None] = {}
+        for key in keys:
+            if (name := layout.name_of(key)) not in last:
+                last[name] = next((each for each in self._readable() if name in each.names), None)
+            if (summary := last[name]) and key not in summary.nan:
+                return key, summary
+        return None
+
+    def begin(self) -> str:
+        """Clear away unfinished checkpoints, and open a folder for a new one. No write may be running."""
+        folders = layout.folders(self._stores[0])
+        self._delete(folder for folder, complete in folders.items() if not complete)
+        return layout.begin(self._stores[0], after=max(folders, default=None))
+
+    def commit(self, folder: str, manifest: layout.Manifest, keep: int) -> None:
+        """Complete a checkpoint, and delete each one whose names are all in `keep` newer ones."""
+        layout.commit(self._stores[0], folder, manifest)
+        self._remember(0, folder, manifest)
+        self._delete(self._superseded(keep))
+
+    def _with_plain_values(self) -> list[Summary]:
+        """The newest checkpoint with plain values, and older ones whose values it would hide."""
+        for newest in self._complete():
+            self._summary(*newest)  # raises if it is damaged
+            break
+        chosen, newer = [], set[str]()
+        summaries = list(self._readable())
+        for summary in summaries:
+            if summary.plain and newer.isdisjoint(summary.plain):
+                chosen.append(summary)
+            newer |= summary.plain
+        return chosen or summaries[:1]
+
+    def _superseded(self, keep: int) -> Iterator[str]:
+        kept: list[Summary] = []
+        for summary in self._readable(sources=1):
+            if sum(newer.names >= summary.names for newer in kept) < keep:
+                kept.append(summary)
+            else:
+                yield summary.folder
+
+    def _delete(self, folders: Iterator[str]) -> None:
+        try:
+            for folder in folders:
+                layout.delete(self._stores[0], folder)
+                self._summaries.pop((0, folder), None)
+        except Exception as error:
+            # Wasted space is no reason to stop a gang, and the next save tries again.
+            _log.warning("Old checkpoints in %s could not be deleted: %s", self._stores[0], error)
+
+    def _complete(self, sources: int | None = None) -> Iterator[tuple[int, str]]:
+        for source, store in enumerate(self._stores[:sources]):
+            yield from ((source, folder) for folder, complete in layout.folders(store).items() if complete)
+
+    def _readable(self, sources: int | None = None) -> Iterator[Summary]:
+        for source, folder in self._complete(sources):
+            try:
+                yield self._summary(source, folder)
+            except GangError as error:
+                _log.warning("%s", error)
+
+    def _summary(self, source: int, folder: str) -> Summary:
+        if (source, folder) not in self._summaries:
+            self._remember(source, folder, layout.read_manifest(self._stores[source], folder))
+        return self._summaries[source, folder]
+
+    def _remember(self, source: int, folder: str, manifest: layout.Manifest) -> None:
+        sets = (
+            manifest["objects"] + manifest["plain"],
+            manifest["plain"],
+            manifest["nan"],
+            manifest["awaited"],
+        )
+        self._summaries[source, folder] = Summary(source, folder, *map(frozenset, sets))
+
+    def _lack(self, wanted: Collection[str], others: list[Summary]) -> str:
+        closest = max(others, key=lambda summary: len(summary.names.intersection(wanted)))
+        return (
+            f"No checkpoint has all of {sorted(wanted)}: {closest.folder} in {self._stores[closest.source]} "
+            f"has no '{min(set(wanted) - closest.names)}', only {sorted(closest.names)}. "
+            "Restore under the names that one call of checkpoint() was given."
+        )

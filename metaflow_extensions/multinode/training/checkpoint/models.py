@@ -1,0 +1,82 @@
+"""A model's state under the names that it has without DDP, torch.compile and other wrappers."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .packing import is_dense
+
+# These wrappers take their own name out of state_dict(), and put it back in load_state_dict().
+_HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def get_state(model: nn.Module) -> dict[str, Any]:
+    with torch.no_grad():
+        wrapped = model.state_dict()
+    state = OrderedDict((plain_name(model, key), value) for key, value in wrapped.items())
+    # Tells each module which version of it was saved. A wrapped module comes after its wrapper, and wins.
+    versions = {plain_name(model, path): item for path, item in getattr(wrapped, "_metadata", {}).items()}
+    vars(state)["_metadata"] = versions
+    return state
+
+
+def set_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+    wrapped = OrderedDict((_wrapped_name(model, key), value) for key, value in state.items())
+    versions = getattr(state, "_metadata", {})
+    vars(wrapped)["_metadata"] = {
+        # Version 1 has the paths of the wrapped model.
+        path: versions.get(path) or versions.get(plain_name(model, path), {})
+        for path, _ in model.named_modules(remove_duplicate=False)
+    }
+    model.load_state_dict(wrapped)
+
+
+def copied_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The entries that load_state_dict() copies into the model, rather than hands over."""
+    return {
+        key: value for key, value in state.items() if is_dense(value) and not key.endswith("_extra_state")
+    }
+
+
+def broadcast_buffers(model: nn.Module) -> Iterator[str]:
+    """The buffers that DDP overwrites with rank 0's before each forward pass."""
+    for path, module in model.named_modules():
+        if isinstance(module, DistributedDataParallel) and module.broadcast_buffers:
+            for name, _ in module.module.named_buffers(remove_duplicate=False):
+                if name not in module.parameters_to_ignore:
+                    yield plain_name(model, f"{path}.module.{name}".lstrip("."))
+
+
+def is_buffer(model: object, key: str) -> bool:
+    buffers = model.named_buffers(remove_duplicate=False) if isinstance(model, nn.Module) else ()
+    return any(plain_name(cast(nn.Module, model), path) == key for path, _ in buffers)
+
+
+def plain_name(model: nn.Module, path: str) -> str:
+    """The path of a module, parameter or buffer as it would be without wrappers."""
+    first, dot, rest = path.partition(".")
+    if inner := _wrapped_child(model):
+        return plain_name(getattr(model, inner), rest if first == inner else path)
+    if dot and (child := model._modules.get(first)) is not None:
+        return f"{first}.{plain_name(child, rest)}".removesuffix(".")
+    return path
+
+
+def _wrapped_name(model: nn.Module, key: str) -> str:
+    if inner := _wrapped_child(model):
+        rest = _wrapped_name(getattr(model, inner), key)
+        return rest if inner in _HIDDEN else f"{inner}.{rest}"
+    first, dot, rest = key.partition(".")
+    if dot and (child := model._modules.get(first)) is not None:
+        return f"{first}.{_wrapped_name(child, rest)}"
+    return key
+
+
+def _wrapped_child(module: nn.Module) -> str | None:
+    if isinstance(module, DistributedDataParallel):
+        return "module"
+    return next((name for name in ("_orig_mod", *_HIDDEN) if name in module._modules), None)

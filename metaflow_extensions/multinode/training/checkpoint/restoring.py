@@ -1,0 +1,197 @@
+"""Restore from one checkpoint in two steps, so that one that is damaged or refused changes nothing."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from ...gang.errors import GangError
+from . import layout, matching, models, objects, optimizers, reading
+from .packing import Reference, named_tensors, ranks_of_copy
+from .store import BlobStore
+
+_log = logging.getLogger(__name__)
+
+
+def check_target(name: str, target: object) -> None:
+    if not objects.is_stateful(target):
+        raise GangError(
+            f"'{name}' ({type(target).__name__}) cannot be restored in place, as it has no "
+            f"load_state_dict(). Plain values are returned: write restore(...).get('{name}', default)."
+        )
+    if isinstance(target, nn.Module) and any(parameter.is_meta for parameter in target.parameters()):
+        raise GangError(f"'{name}' is on the meta device, which holds no data. Call its to_empty() first.")
+
+
+class Restoration:
+    """`prepare` reads and checks everything, and `apply` changes the objects."""
+
+    def __init__(
+        self, store: BlobStore, folder: str, rank: int = 0, world_size: int = 1, device: str = "cpu"
+    ) -> None:
+        self._reader = reading.Reader(store, folder, rank, world_size)
+        self._manifest = self._reader.manifest
+        self._rank, self._world_size, self._device = rank, world_size, device
+        self._states: dict[str, tuple[object, Any]] = {}
+        # A model is loaded in place, as there may be no room for a second one. So its bytes are read twice.
+        self._in_place: list[reading.Slab] = []
+        self._live: dict[str, torch.Tensor] = {}
+        self._sharded: dict[str, torch.Tensor] = {}
+        self._parameters: dict[str, torch.Tensor] = {}
+        self.plain: dict[str, Any] = {}
+
+    def prepare(self, targets: Mapping[str, Any], namer: matching.Namer, randomness: object = None) -> None:
+        reader, is_version_1 = self._reader, self._manifest["version"] == 1
+        plain = self._manifest["plain"] if is_version_1 else self._load([layout.PLAIN_NAMES])[0]
+        for name, target in targets.items():
+            if not reader.same_size and (where := self._manifest["differing"].get(name)):
+                raise self._not_whole(name, where)
+            self._find_destinations(name, target, in_place=name not in plain)
+        namer.meet(targets)
+        described = {name: self._described(name) for name in targets}
+        matches = {name: self._match(name, targets[name], described[name], namer) for name in targets}
+        for names in [[name] for name in plain] if is_version_1 else [plain]:
+            self.plain.update(zip(names, self._load(names, targets), strict=True))
+        for name, target in targets.items():
+            state = self.plain.pop(name) if name in plain else self._load([name], targets)[0]
+            with _fitting(name):
+                self._states[name] = (
+                    target,
+                    self._rearrange(name, target, state, described[name], matches[name]),
+                )
+        # The generators' states are tiny and end each data file, so a missing or short file always shows.
+        others = range(self._rank, self._manifest["world_size"], self._world_size)
+        reader.check([slab.span for slab in self._in_place] + reader.spans_of(layout.RANDOMNESS, others))
+        if randomness and reader.same_size:
+            self._states[layout.RANDOMNESS] = randomness, self._load([layout.RANDOMNESS])[0]
+
+    def apply(self) -> None:
+        self._reader.load(self._in_place)
+        # Models first, because loading a lazy layer creates the parameters that an optimizer needs.
+        for name in sorted(self._states, key=lambda name: not isinstance(self._states[name][0], nn.Module)):
+            with _fitting(name, " Some of the objects may be partly loaded."):
+                objects.set_state(*self._states.pop(name))
+
+    def _find_destinations(self, name: str, target: object, in_place: bool) -> None:
+        if isinstance(target, Optimizer):
+            return
+        state = objects.get_state(target)
+        self._sharded |= {key: each for key, each in named_tensors(name, state) if isinstance(each, DTensor)}
+        if isinstance(target, nn.Module) and in_place:
+            self._live |= {f"{name}/{key}": each for key, each in models.copied_tensors(state).items()}
+
+    def _described(self, name: str) -> Any:
+        part = objects.parameters_part(name)
+        return self._load([part])[0] if self._reader.has(part) else None
+
+    def _match(self, name: str, target: object, saved: Any, namer: matching.Namer) -> matching.Match | None:
+        optimizer = target if isinstance(target, Optimizer) else optimizers.steered_by(target)
+        if optimizer is None:
+            return None
+        present, match = namer.describe(optimizer), None
+        # A scheduler that is loaded by itself may well have another optimizer.
+        with _fitting(name) if optimizer is target else suppress(ValueError):
+            match = saved and matching.match(saved["parameters"], present, len(optimizer.param_groups))
+        if optimizer is target:
+            if match and match.guessed and self._rank == 0:
+                doubt = matching.ambiguity(present, match.guessed)
+                _log.warning("'%s' is restored on trust that its order is the same: %s.", name, doubt)
+            for index, parameter in enumerate(optimizers.parameters(optimizer)):
+                self._parameters[objects.state_part(name, match.positions[index] if match else index)] = (
+                    parameter
+                )
+        return match
+
+    def _rearrange(
+        self, name: str, target: object, state: Any, saved: Any, match: matching.Match | None
+    ) -> Any:
+        if not isinstance(target, Optimizer):
+            return optimizers.regroup_schedule(state, match, saved["groups"]) if match else state
+        held = optimizers.held_here(target)
+        if not match:
+            return self._by_position(name, target, state)
+        if saved["divided"]:
+            for position in (match.positions[index] for index in held):
+                if (part := self._load([objects.state_part(name, position)])[0]) is not None:
+                    state["state"][position] = part
+        return optimizers.regroup(target, state, match)
+
+    def _by_position(self, name: str, optimizer: Optimizer, state: Any) -> Any:
+        """For version 1, and for a state_dict() that was saved in place of its optimizer."""
+        members = optimizers.parameters(optimizer)
+        shapes = [tuple(each.shape) for each in members if not nn.parameter.is_lazy(each)]
+        if len(shapes) == len(members) and list(map(tuple, state.get("param_shapes", shapes))) != shapes:
+            raise ValueError("its parameters differ in number, order or shape")
+        if len(set(shapes)) < len(shapes) and self._rank == 0:
+            _log.warning(
+                "'%s' is restored on trust that its order is the same: checkpoint %s does not name its "
+                "parameters. Pass checkpoint() the optimizer itself, together with its model.",
+                *(name, self._reader.folder),
+            )
+        return {key: value for key, value in state.items() if key != "param_shapes"}
+
+    def _load(self, names: Sequence[str], targets: Mapping[str, object] = {}) -> list[Any]:
+        """The values of one packer. What is loaded in place still has its old content."""
+        outlines = self._reader.outlines(names)
+        stored, staged, live = {}, {}, {}
+        for key, reference in outlines.references.items():
+            entry = stored[key] = self._reader.find(key, reference.table)
+            like = torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="meta")
+            if key in self._live and self._live[key].shape == like.shape and not reference.viewed:
+                tensor = live[key] = self._live[key].detach()
+            else:
+                tensor = staged[key] = self._allocate(key, like, reference)
+            if key in self._reader.uneven_keys and reference.table is None:
+                self._check_one_copy(key, tensor, targets.get(layout.name_of(key)))
+        self._reader.load(list(reading.slabs(stored, staged)))
+        self._in_place += reading.slabs(stored, live)
+        return outlines.fill(staged | live)
+
+    def _allocate(self, key: str, like: torch.Tensor, reference: Reference) -> torch.Tensor:
+        """A sharded object gets, and so reads, only its own shard. All else lies as it did when saved."""
+        if key in self._sharded and self._sharded[key].shape == like.shape and not reference.viewed:
+            return torch.empty_like(self._sharded[key].detach(), dtype=like.dtype)
+        parameter: Any = None if reference.viewed else self._parameters.get("/".join(key.split("/")[:3]))
+        follows = parameter is not None and (isinstance(parameter, DTensor) or reference.strides is None)
+        if follows and (tensor := optimizers.destination(parameter, like, reference.sharded)) is not None:
+            return tensor
+        strides = like.stride() if reference.strides is None else reference.strides
+        device = self._device if reference.on_gpu else "cpu"
+        return torch.empty_strided(like.shape, strides, dtype=like.dtype, device=device)
+
+    def _check_one_copy(self, key: str, tensor: torch.Tensor, target: object) -> None:
+        """The ranks had different copies of this tensor. Refuse to mix them, or to take one for all."""
+        name = layout.name_of(key)
+        if self._reader.same_size:
+            ranks = ranks_of_copy(tensor) if isinstance(tensor, DTensor) else []
+            is_wrong = len({self._reader.table_of(key, rank) for rank in ranks}) > 1
+        elif target is None or (self._manifest["version"] > 1 and name in self._manifest["objects"]):
+            is_wrong = False  # a plain value is rank 0's, and of an object the manifest has spoken
+        else:
+            is_wrong = not (objects.is_statistic(key) or models.is_buffer(target, key.partition("/")[2]))
+        if is_wrong:
+            raise self._not_whole(name, f"they had different '{key}'")
+
+    def _not_whole(self, name: str, where: str) -> GangError:
+        size = self._manifest["world_size"]
+        return GangError(
+            f"'{name}' differs between the {size} ranks that saved {self._reader.folder}: {where}. "
+            f"No rank's part can stand for the whole. Leave '{name}' out, or restore it with {size} ranks, "
+            "divided as when saved. To load it anywhere, average or gather it before checkpoint()."
+        )
+
+
+@contextmanager
+def _fitting(name: str, warning: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise GangError(
+            f"'{name}' does not fit the checkpoint: {error}\n"
+            f"Build it as it was when saved, or start a new run instead of resuming.{warning}"
+        ) from error

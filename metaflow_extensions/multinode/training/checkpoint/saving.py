@@ -1,0 +1,98 @@
+"""One save, from a rank's values to the manifest."""
+
+import functools
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any, TypedDict
+
+from torch import nn
+
+from ...gang.topology import Topology
+from . import layout, objects, writing
+from .exchange import Exchange
+from .history import History
+from .matching import Namer
+from .sharing import Claim, Shares
+from .store import BlobStore
+
+_log = logging.getLogger(__name__)
+
+
+class _Report(TypedDict):
+    claims: list[Claim]
+    forms: dict[str, str]
+    nan: list[str]
+
+
+class Saving:
+    """Made when checkpoint() is called, without a word to other ranks. `finish` may run in a thread."""
+
+    def __init__(
+        self, topology: Topology, values: Mapping[str, Any], namer: Namer, awaited: Collection[str]
+    ) -> None:
+        self._topology = topology
+        contents = objects.collect(values, namer)
+        self.pieces = list(writing.cut(topology.rank, contents.tensors))
+        self._weights, self._may_differ = set(contents.weights), contents.may_differ
+        self._forms = contents.forms
+        names = [name for name in values if name.isidentifier()]
+        self._models = [name for name in names if isinstance(values[name], nn.Module)]
+        self._manifest = layout.Manifest(
+            version=layout.VERSION,
+            world_size=topology.world_size,
+            objects=[name for name in names if name in self._forms],
+            plain=[name for name in names if name not in self._forms],
+            differing={},
+            nan=[],
+            awaited=sorted(awaited),
+            tables={},
+        )
+
+    def finish(self, call: str, exchange: Exchange, history: History, store: BlobStore, keep: int) -> None:
+        rank = self._topology.rank
+        plan = exchange.run(
+            call, self._report, lambda reports: self._plan(call, reports, history), opens=True
+        )
+        if plan is None:
+            return
+        folder, duties = plan
+        self.pieces[:] = (piece for piece, duty in zip(self.pieces, duties[rank], strict=True) if duty == "1")
+
+        def commit(reports: list[list[tuple[int, list[str]]]]) -> None:
+            for chunks, written in zip(self._shares.chunks, reports, strict=True):
+                for index, (start, checksums) in zip(sorted(chunks), written, strict=True):
+                    chunks[index].update({"start": start, "checksums": checksums})
+            history.commit(folder, self._manifest, keep)
+
+        exchange.run(call, lambda: writing.write(store, folder, rank, self.pieces), commit, opens=False)
+
+    def _report(self) -> _Report:
+        nan = [piece.key for piece in self.pieces if piece.key in self._weights and piece.has_nan()]
+        return _Report(claims=writing.claims(self.pieces), forms=self._forms, nan=nan)
+
+    def _plan(self, call: str, reports: list[_Report], history: History) -> tuple[str, list[str]] | None:
+        """On rank 0: the folder and each rank's duties, or None if nothing is to be stored."""
+        nan = list(dict.fromkeys(key for report in reports for key in report["nan"]))
+        if turned := history.turned_to_nan(nan):
+            _log.warning(
+                "%s stored nothing, because '%s' has turned to NaN. Checkpoint %s, from before that, is "
+                "kept. Find out why training diverged: a lower learning rate or clipped gradients may help.",
+                *(call, turned[0], turned[1].folder),
+            )
+            return None
+        self._shares = Shares([[Claim(*claim) for claim in report["claims"]] for report in reports])
+        differing = self._shares.disagreements([report["forms"] for report in reports], self._may_differ)
+        self._manifest.update({"nan": nan, "differing": differing, "tables": self._shares.tables})
+        if nan:
+            _warn_once(f"'{nan[0]}' holds NaN. It is stored, as no earlier checkpoint has it without.")
+        for name in differing.keys() & self._models:
+            _warn_once(
+                f"'{name}' is not the same on all ranks: {differing[name]}. Only {self._topology.world_size} "
+                "ranks can restore it, each its own. To load it anywhere, average or gather it before saving."
+            )
+        return history.begin(), self._shares.duties()
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    _log.warning("%s", text)
