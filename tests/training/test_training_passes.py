@@ -204,6 +204,16 @@ def test_another_world_size_takes_exactly_the_rows_that_are_left():
     assert sorted(row for seen, _ in before + after for row in seen) == list(range(23))
 
 
+def loader_of_a_gang(topology):
+    return loader(topology, ROWS, 4)
+
+
+def test_a_loader_stored_as_an_artifact_works_without_its_gang():
+    first, second = run_ranks(loader_of_a_gang)
+    for _ in range(2):
+        assert sorted(read(first) + read(second)) == list(ROWS)
+
+
 class Noise:
     def __len__(self):
         return 24

@@ -47,6 +47,12 @@ class GangSampler(DistributedSampler[int]):
         self.epoch_shuffled_alike: int | None = None
         self.epoch, self.skip = passes.next_epoch, 0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release stored none of these."""
+        vars(self).update(
+            {"passes": Passes(state["epoch"], None), "shard": None, "epoch_shuffled_alike": None} | state
+        )
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A restored position holds only for its own epoch."""
         self.epoch, self.skip = operator.index(epoch), 0
@@ -82,7 +88,7 @@ class GangLoader(DataLoader[T]):
     """A DataLoader that counts its epochs, and whose position can go into a checkpoint."""
 
     sampler: GangSampler
-    _augmentation_seed: str
+    _augmentation_seed = "0"
     _open_passes = 0
 
     def set_epoch(self, epoch: int) -> None:

@@ -91,6 +91,10 @@ class Passes:
         self._is_chosen = False
         self._is_guess = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader that is stored as an artifact opens where its gang is gone."""
+        return vars(self) | {"_peers": None}
+
     def choose(self, epoch: int) -> None:
         self.next_epoch, self._doubtful = epoch, None
         self._follows_a_look, self._is_chosen, self._is_guess = False, True, False
