@@ -95,11 +95,11 @@ async def _play_nodes(size: int, port: int, main: multiprocessing.process.BasePr
     await answer("stop")
     seconds["abort"] = time.perf_counter() - began
     for channel in channels:
-        channel.send("stopped", states=[], failures=[failure] * (channel is channels[-1]), unwinding=[])
+        channel.send("stopped", states=[], failures=[failure] * (channel is channels[-1]))
     await start_round()
     began = time.perf_counter()
     for channel in channels:
-        channel.send("finished")
+        channel.send("finished", states=[])
     await answer("verdict", "stored")
     await asyncio.to_thread(main.join)
     seconds["commit"] = time.perf_counter() - began

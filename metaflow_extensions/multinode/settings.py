@@ -23,6 +23,7 @@ def tuning(on_terminal: bool = False) -> Tuning:
     return Tuning(
         stop_grace=setting("STOP_GRACE", Tuning.stop_grace, values.seconds),
         exit_grace=setting("EXIT_GRACE", Tuning.exit_grace, values.seconds),
+        store_timeout=setting("STORE_TIMEOUT", Tuning.store_timeout, values.seconds),
         silence_limit=setting("SILENCE_LIMIT", Tuning.silence_limit, values.seconds),
         hang_warning=setting("HANG_WARNING", Tuning.hang_warning, values.seconds),
         start_method=setting("START_METHOD", "fork", partial(values.choice, choices=("fork", "spawn"))),

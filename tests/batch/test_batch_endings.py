@@ -53,10 +53,10 @@ def test_batch_list_and_batch_kill_see_the_job(aws, cloud, on_batch):
 
 @slow
 def test_failing_child_rank_fails_the_job_and_is_the_root_cause(aws, cloud, on_batch):
-    body = "print('from', gang.rank)\nassert gang.rank != 1, 'bad shard'\nwait_for_ever()"
+    body = "print('from', gang.rank)\nassert gang.rank != 1, 'bad shard' + '\\nrow' * 500\nwait_for_ever()"
     run = on_batch(body, arguments=["--tag", "it's $(odd) `text`"]).finish(ok=False)
     assert "node 1, rank 1" in run.root_cause and "bad shard" in run.root_cause
-    assert run.output.count("Traceback") == 1
+    assert run.output.count("Traceback") == 1 and len(run.root_cause.splitlines()) < 24
     assert [job.status for job in aws.jobs()] == ["FAILED"]
     logs = cloud.ask('answer = {t.id[-1]: t.stdout for t in Flow("GangFlow").latest_run["train"]}')
     assert "[rank 1] from 1" in logs["1"]
@@ -70,6 +70,13 @@ def test_child_that_dies_in_bootstrap_ends_the_wait_with_its_log(aws, on_batch):
     assert aws.wait_for_job().status == "FAILED"
 
 
+def test_node_that_cannot_place_its_ranks_gives_a_report(aws, cloud, on_batch):
+    run = on_batch(procs_per_node=1000, pin_cores=True).finish(ok=False)
+    assert "pin_cores needs a core" in run.root_cause and "Traceback" not in run.output
+    stored = cloud.ask('answer = [t.metadata_dict for t in Flow("GangFlow").latest_run["train"]]')
+    assert any("pin_cores needs a core" in fields.get("multinode-root-cause", "") for fields in stored)
+
+
 @slow
 def test_nodes_missing_at_start_timeout_are_listed(aws, on_batch):
     for node in (1, 2):
@@ -79,12 +86,12 @@ def test_nodes_missing_at_start_timeout_are_listed(aws, on_batch):
 
 
 @slow
-@pytest.mark.parametrize("node", [0, 1])
-def test_lost_host_is_named_with_batchs_reason(aws, on_batch, node):
-    run = on_batch(UP_FOR_EVER, max_restarts=1)
-    run.wait_for(r"\[rank \d\] UP", 2)
-    aws.faults.lose_host(aws.jobs()[0].id, node)
-    assert f"node {node}" in run.finish(ok=False).root_cause
+@pytest.mark.parametrize(("node", "sigterm"), [(0, False), (1, False), (2, True)])
+def test_lost_host_is_named_with_batchs_reason(aws, on_batch, node, sigterm):
+    run = on_batch(UP_FOR_EVER, nodes=3, max_restarts=1)
+    run.wait_for(r"\[rank \d\] UP", 3)
+    aws.faults.lose_host(aws.jobs()[0].id, node, sigterm=sigterm)
+    assert f"Root cause: node {node}" in run.finish(ok=False).root_cause
     assert "Host EC2" in run.root_cause
     assert aws.wait_for_job().status == "FAILED"
 

@@ -13,6 +13,7 @@ from metaflow_extensions.multinode.backends.interrupts import StopRequest
 from metaflow_extensions.multinode.gang.options import Options
 
 JOB = {"jobId": "j", "jobName": "n", "jobQueue": "q", "jobDefinition": "d", "startedAt": 0}
+BY_QUEUE = "Canceled by JobStateTimeLimit action due to reason: "
 
 
 @pytest.fixture
@@ -73,6 +74,28 @@ def test_a_job_that_stays_queued_after_queue_timeout_does_not_hold_up_the_next_t
     watcher = launcher.Launcher(spec, None, Console(), StopRequest())
     job, _ = watcher._watch("j", None, None, is_inherited=True)
     assert endings.found_no_capacity(job)
+
+
+@pytest.mark.parametrize(
+    ("reason", "by_someone", "no_capacity", "kind"),
+    [
+        ("Job attempt duration exceeded timeout", False, False, "timeout"),
+        (f"{BY_QUEUE}CAPACITY:INSUFFICIENT_INSTANCE_CAPACITY", False, True, "setup"),
+        (f"{BY_QUEUE}MISCONFIGURATION:JOB_RESOURCE_REQUIREMENT", False, False, "setup"),
+        ("metaflow-multinode: no capacity within queue_timeout, 5 s.", False, True, "setup"),
+        ("stuck in an NCCL timeout", True, False, "stopped"),
+        ("the data loader exceeded timeout", True, False, "stopped"),
+        ("CAPACITY: needed for production", True, False, "stopped"),
+        ("tired of CAPACITY:INSUFFICIENT_INSTANCE_CAPACITY", True, False, "stopped"),
+        ("MISCONFIGURATION: wrong shared memory", True, False, "stopped"),
+        ("there is no capacity within queue_timeout anyway", True, False, "stopped"),
+    ],
+)
+def test_a_persons_reason_is_not_taken_for_batchs(reason, by_someone, no_capacity, kind):
+    job = JOB | {"status": "FAILED", "statusReason": reason, "isTerminated": True}
+    assert (endings.was_ended_by_someone(job), endings.found_no_capacity(job)) == (by_someone, no_capacity)
+    failure = endings.interruption(job)
+    assert failure.kind == kind and "Hint" not in failure.report()
 
 
 def test_a_child_that_the_jobs_timeout_ends_first_is_a_timeout():

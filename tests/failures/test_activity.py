@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from metaflow_extensions.multinode.frameworks import torch_activity
+from metaflow_extensions.multinode.frameworks import torch_activity, torch_trails
 
 
 def recorder(enqueued, completed, *entries):
@@ -12,8 +12,18 @@ def recorder(enqueued, completed, *entries):
     return {"pg_status": {"0": status}, "entries": list(entries)}
 
 
-def entry(name, is_p2p=False):
-    return {"profiling_name": f"nccl:{name}", "pg_id": 0, "is_p2p": is_p2p, "retired": False}
+def entry(name, number=1, backend="nccl", group="0", **fields):
+    return {
+        "profiling_name": f"{backend}:{name}",
+        "process_group": (group, ""),
+        "pg_id": int(group),
+        "collective_seq_id": number,
+        "time_created_ns": number,
+        "input_sizes": [[2, 3]],
+        "input_dtypes": ["BFloat16"],
+        "is_p2p": False,
+        "retired": False,
+    } | fields
 
 
 @pytest.fixture
@@ -26,15 +36,9 @@ def watching(monkeypatch):
     return watching
 
 
-def test_a_gloo_collective_counts_when_nccl_is_far_ahead(watching):
-    before = watching(recorder(1, 1), recorder(1000, 1000)).activity(None)
-    after = watching(recorder(2, 1, entry("all_gather")), recorder(1000, 1000)).activity(None)
-    assert after.collectives == before.collectives + 1
-
-
 def test_an_old_send_does_not_hide_a_pending_collective(watching):
     activity = watching(recorder(5, 4, entry("send", is_p2p=True), entry("all_reduce"))).activity(None)
-    assert (activity.waits_in, activity.needs_everyone) == ("all_reduce", True)
+    assert activity.waits_in == "all_reduce"
 
 
 def test_one_long_call_is_a_wait_and_many_short_ones_are_not(watching):
@@ -43,3 +47,33 @@ def test_one_long_call_is_a_wait_and_many_short_ones_are_not(watching):
     watch, call = watching(recorder(-1, -1)), torch["all_reduce"]
     assert [watch.activity(call()).waits_in for _ in range(3)] == [None] * 3
     assert [watch.activity(frame).waits_in for frame in [call()] * 3] == [None, "all_reduce", "all_reduce"]
+
+
+def test_a_function_of_the_users_called_init_process_group_is_no_wait(watching):
+    def init_process_group():
+        return sys._getframe()
+
+    assert watching().activity(init_process_group()).waits_in is None
+
+
+def test_a_trail_is_cut_around_the_call_that_the_gpu_is_in():
+    entries = [entry("all_reduce", number, retired=number < 500) for number in range(1, 1500)]
+    (trail,) = torch_trails.from_entries(entries, {"0": [0, 1]})
+    assert (trail.current, trail.is_pending, trail.entered) == (500, True, 1499)
+    assert [trail.call(n) for n in (1, 500, 1499)] == ["", "all_reduce of 6 bfloat16", ""]
+
+
+def test_backends_and_groups_count_apart_and_sends_not_at_all():
+    entries = [
+        entry("broadcast", 1, pg_id=7, time_created_ns=0, retired=True),  # in a group since destroyed
+        entry("all_to_all", 1, retired=True),
+        entry("send", 1, is_p2p=True),
+        entry("barrier", 2, backend="gloo", retired=True),
+        entry("scatter", 3, group="1", retired=True),
+    ]
+    trails = torch_trails.from_entries(entries, {"0": [0, 1, 2], "1": [1, 2]})
+    assert [(trail.group, trail.members, trail.calls, trail.current) for trail in trails] == [
+        ("nccl 0", [], ["all_to_all"], None),
+        ("gloo 0", [], ["barrier"], None),
+        ("nccl 1", [1, 2], ["scatter"], 3),
+    ]

@@ -62,6 +62,24 @@ def test_long_work_is_neither_a_hang_nor_a_death(local):
     assert "hang" not in run.output
 
 
+def test_rank_that_logs_while_the_others_wait_is_no_hang_until_it_stops(local):
+    body = """
+        gang.barrier()
+        for _ in range(70 * gang.is_main):
+            gang.log(evaluated=1)
+            time.sleep(0.1)
+        gang.barrier()
+        print("EVALUATED")
+        if gang.is_main:
+            threading.Thread(target=lambda: [gang.log(load=time.sleep(0.1)) for _ in iter(int, 1)]).start()
+            wait_for_ever()
+        gang.barrier()
+    """
+    run = local.run(gang_flow(local, body, framework="torch", hang_timeout=4), "run", env=IMPATIENT, ok=False)
+    assert "EVALUATED" in run.output.partition("Possible hang")[0]
+    assert "node 0, rank 0" in run.root_cause and "has not arrived" in run.root_cause
+
+
 def test_a_shutdown_that_blocks_as_nccls_can_costs_no_artifact(local):
     body = """
         import torch.distributed as dist
@@ -126,5 +144,5 @@ def test_exception_is_not_hidden_by_a_barrier_in_finally(local):
         finally:
             torch.distributed.barrier()
     """
-    cause = local.run(gang_flow(local, body, framework="torch", hang_timeout=4), "run", ok=False).root_cause
+    cause = local.run(gang_flow(local, body, framework="torch"), "run", ok=False).root_cause
     assert "node 1, rank 1" in cause and "AssertionError: bad shard" in cause

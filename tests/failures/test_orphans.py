@@ -90,6 +90,24 @@ def test_sigterm_reaches_user_code_and_the_grace_is_a_setting(local):
     assert "[rank 0] SAVED" in run.output and "node 1, rank 1" in run.root_cause
 
 
+def test_sigterm_spares_a_loaders_workers_so_that_a_handler_can_use_them(local):
+    body = """
+        import torch
+        told = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: told.set())
+        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=2))
+        next(batches)
+        gang.barrier()
+        assert gang.rank == 0, "a bad row"
+        told.wait()
+        report([int(next(batches)) for _ in range(200)][-1])
+        os._exit(0)  # and leave the workers behind
+    """
+    flow = gang_flow(local, body, framework="torch")
+    run = local.run(flow, "run", env={"METAFLOW_MULTINODE_STOP_GRACE": "60"}, ok=False)
+    assert run.result == 200 and "node 1, rank 1" in run.root_cause
+
+
 def test_work_that_outlasts_the_step_is_waited_for_and_never_killed_in_silence(local):
     body = "threading.Thread(target=wait_for_ever if gang.rank else time.time).start()"
     run = local.run(gang_flow(local, body), "run", env={"METAFLOW_MULTINODE_EXIT_GRACE": "2"})

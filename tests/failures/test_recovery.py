@@ -44,6 +44,14 @@ def test_restarts_have_one_budget_for_the_gang(local):
     assert run.output.count("Restarting all ranks") == 2
 
 
+def test_failure_to_store_uses_up_no_restart(local):
+    body = "print('TRAINED')\nself.lock = threading.Lock() if gang.rank else None"
+    run = local.run(gang_flow(local, body, max_restarts=3), "run", ok=False)
+    assert run.output.count("] TRAINED") == 2 and "Restarting" not in run.output
+    assert "node 1, rank 1" in run.root_cause and "could not store its artifacts" in run.root_cause
+    assert "not restarted" in run.root_cause
+
+
 def test_lost_node_falls_through_to_retry(local):
     body = """
         if current.retry_count == 0:

@@ -1,9 +1,5 @@
-import itertools
-
 import pytest
 from gang_flow import gang_flow
-
-from metaflow_extensions.multinode.gang.failure import Failure, root_cause
 
 IN_A_COLLECTIVE = """
     gang.barrier()
@@ -115,19 +111,43 @@ def test_flow_file_that_fails_to_load_in_a_rank(local):
     assert "node 1, rank 1" in cause and "not on this rank" in cause
 
 
-def test_culprit_does_not_depend_on_the_order_of_reports():
-    failures = [
-        Failure("raised", "raised RuntimeError: closed", node=0, rank=0, is_consequence=True),
-        Failure("ended", "was killed by SIGABRT", node=0, rank=1, is_consequence=True),
-        Failure("raised", "raised ValueError: x", node=1, rank=2),
-        Failure("raised", "raised ValueError: x", node=1, rank=3),
-    ]
-    causes = [root_cause(order) for order in itertools.permutations(failures)]
-    assert {cause.rank for cause in causes} == {2}
-    assert set(causes[0].aftermath.splitlines()) == {
-        "Ranks 0-1 then lost contact with the gang.",
-        "Rank 3 failed in the same way.",
-    }
+def test_root_cause_stays_on_the_screen_under_a_long_traceback_and_much_output(local):
+    top = """
+        def ping(depth):
+            return pong(depth - 1) if depth else {}["the key" + "x" * 2000]
+
+        def pong(depth):
+            return ping(depth)
+    """
+    run = fail(local, "print('chatter\\n' * 3000)\nif gang.rank:\n    ping(40)\nwait_for_ever()", top=top)
+    screen = run.root_cause
+    assert "node 1, rank 1" in screen and "KeyError: 'the key" in screen and "in ping" in screen
+    assert len(screen.splitlines()) < 24 and len(screen) < 2500 and "chatter" not in screen
+    assert run.output.count("in pong") >= 40
+
+
+def test_peers_error_blames_the_rank_that_it_names_though_that_rank_has_yet_to_fail(local):
+    top = "from metaflow_extensions.multinode.gang.errors import PeerError"
+    body = "if gang.rank == 0:\n    raise PeerError('the save failed on rank 2', 2)\nwait_for_ever()"
+    assert fail(local, body, top=top, nodes=3).root_cause.startswith("Root cause: node 2, rank 2")
+
+
+def test_node_that_never_finishes_storing_fails_the_gang(local):
+    top = """
+        class Stuck(metaflow.decorators.StepDecorator):
+            name = "stuck"
+
+            def task_post_step(self, step_name, flow, *_):
+                if flow.index == 1:
+                    wait_for_ever()
+
+        def stuck(step):
+            step.decorators.append(Stuck(statically_defined=True))
+            return step
+    """
+    env = {"METAFLOW_MULTINODE_EXIT_GRACE": "1", "METAFLOW_MULTINODE_STORE_TIMEOUT": "1"}
+    cause = local.run(gang_flow(local, top=top, above=["@stuck"]), "run", env=env, ok=False).root_cause
+    assert cause.startswith("Root cause: node 1") and "did not finish storing within 2 s" in cause
 
 
 def test_stack_of_a_killed_rank_is_not_that_of_a_process_that_it_forked(local):

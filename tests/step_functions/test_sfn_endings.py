@@ -52,6 +52,7 @@ def assert_ended_by_its_launcher(aws):
 def test_terminate_ends_a_running_gang(deployed, aws):
     run_id = start(deployed, aws)
     running_gang(aws)
+    assert aws.wait_for_job("guard-*", timeout=PATIENCE).status == "SUCCEEDED"
     deployed.run(FLOW, "step-functions", "terminate", run_id)
     wait(aws, run_id, "ABORTED")
     gang = assert_ended_by_its_launcher(aws)
@@ -76,6 +77,19 @@ def test_a_gang_stops_by_itself_once_its_launcher_has_ended(deployed, aws):
     assert "AWS denied batch:TerminateJob" in launcher.nodes[0].output
     assert f"its launcher, Batch job {launcher.id}, has ended" in gang.nodes[0].output
     assert not gang.description.get("isTerminated")
+
+
+def test_a_queued_gang_ends_with_an_execution_that_is_stopped_between_two_lives(deployed, aws):
+    run_id = start(deployed, aws, has_capacity=False)
+    launcher = aws.wait_for_job(LAUNCHER, output="Submitted Batch job", timeout=PATIENCE)
+    aws.faults.hold("STARTING", name=LAUNCHER)
+    aws.faults.lose_host(launcher.id)
+    aws.wait_for_job(launcher.id, node=0, status="FAILED", timeout=PATIENCE)
+    deployed.run(FLOW, "step-functions", "terminate", run_id)
+    launcher, gang = ended(aws)
+    assert len(launcher.attempts) == 1 and gang.attempts == []
+    assert gang.reason == f"metaflow-multinode: its launcher, Batch job {launcher.id}, has ended"
+    assert aws.wait_for_job("guard-*").status == "SUCCEEDED"
 
 
 def test_a_launcher_takes_its_gang_along_only_in_its_last_life(deployed, aws):
@@ -105,11 +119,11 @@ def test_queue_timeout_counts_the_wait_before_the_launcher_was_lost(deployed, aw
 def test_a_gang_that_someone_terminates_is_not_retried(deployed, aws):
     run_id = start(deployed, aws, has_capacity=False)
     gang = aws.wait_for_job(multinode=True, reason="CAPACITY", timeout=PATIENCE)
-    aws.client("batch").terminate_job(jobId=gang.id, reason="too dear")
+    aws.client("batch").terminate_job(jobId=gang.id, reason="stuck in a timeout")
     wait(aws, run_id, "FAILED")
     launcher, _ = ended(aws)
     ((only_life,),) = launcher.attempts
-    assert "terminated from outside: too dear" in only_life.output
+    assert "terminated from outside: stuck in a timeout" in only_life.output
 
 
 def test_a_launcher_that_may_not_watch_its_gang_ends_it(deployed, aws):

@@ -16,7 +16,8 @@ def run(session_sandbox, tmp_path_factory):
     aws = session_sandbox
     with module_workspace(aws, tmp_path_factory) as workspace:
         aws.faults.ignore_unhandled_sigterm()
-        aws.faults.lose_reply("batch:SubmitJob", role="*/sandbox-job")
+        # The replies for the first guard and the first gang.
+        aws.faults.lose_reply("batch:SubmitJob", times=2, role="*/sandbox-job")
         workspace.run(FLOW, "step-functions", "create")
         run_id = trigger(workspace, FLOW)
         second = aws.wait_for_job(multinode=True, node=1, output="in attempt 1", timeout=PATIENCE)

@@ -1,9 +1,11 @@
 """A launcher's last duties to a failed gang: name the root cause, and write the tasks for @catch."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from .. import internals
+from ..gang.culprit import Evidence, root_cause
 from ..gang.failure import Failure
 from .console import Console
 from .node_log import STREAM_NAMES
@@ -13,19 +15,22 @@ ROOT_CAUSE_FIELD = "multinode-root-cause"
 UNEXPLAINED = Failure("lost", "the gang ended without a result, and left no record of why")
 
 
-def find_root_cause(records: Records, noticed: Failure | None) -> Failure:
-    """Weigh the main node's record against what the backend `noticed` from outside."""
-    recorded = records.failure()
-    # "stopped" says only that the main node got a signal, and the backend knows why.
-    if noticed and (recorded is None or recorded.kind == "stopped"):
-        own_account = records.failure(noticed.node) if noticed.node else None
-        return own_account if own_account and own_account.kind != "stopped" else noticed
-    if recorded and recorded.kind == "lost" and recorded.node:
-        # The main node saw only a connection end.
-        closer = records.failure(recorded.node) or noticed
-        if closer and closer.node == recorded.node:
-            return replace(closer, host=recorded.host, aftermath=recorded.aftermath)
-    return recorded or UNEXPLAINED
+def find_root_cause(
+    records: Records,
+    end_of: Callable[[int], Failure | None],
+    first_end: int | None,
+    interruption: Failure | None,
+) -> Failure:
+    """Gather what is known of the few nodes that matter, however many the gang has."""
+    verdict = records.failure()
+    nodes = {node for node in (0, first_end, verdict.node if verdict else None) if node is not None}
+    evidence = Evidence(
+        records={node: record for node in nodes if (record := records.failure(node))},
+        ends={node: end for node in nodes if (end := end_of(node))},
+        first_end=first_end,
+        interruption=interruption,
+    )
+    return root_cause(evidence) or UNEXPLAINED
 
 
 def announce(records: Records, failure: Failure, console: Console) -> None:
@@ -39,6 +44,7 @@ def announce(records: Records, failure: Failure, console: Console) -> None:
             fields = {ROOT_CAUSE_FIELD: failure.report()}
             internals.register_metadata(records.metadata, spec.task_paths[0], spec.attempt, fields)
     finally:
+        console.flush()  # The runtime reads the two streams in any order.
         report = f"The gang of step {spec.step.name} failed.\n{failure.report()}"
         (console.repeat if is_in_task else console.say)(report)
 

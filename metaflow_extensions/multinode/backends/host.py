@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from ..frameworks import get_framework
 from ..gang import reaping
 from ..gang.devices import discover_machine
-from ..gang.failure import Failure, describe_exit
+from ..gang.failure import Failure, describe_exit, from_setup_error
 from ..gang.lines import write_all
 from ..gang.output import STDERR, STDOUT
 from ..gang.placement import NodePlan, plan_node
@@ -77,7 +77,8 @@ class Host:
         self._logs: dict[int, NodeLog] = {}
         self._is_over = threading.Event()
         self.stop_reason: str | None = None
-        self.first_end: Failure | None = None  # the first node to fail before we told any to stop
+        self.ends: dict[int, Failure] = {}  # of the nodes that failed before we told any to stop
+        self.first_end: int | None = None  # the first of them, if there was no verdict yet
 
     @cached_property
     def records(self) -> "Records":
@@ -94,7 +95,12 @@ class Host:
     def run(self) -> bool:
         """Whether the nodes here succeeded. No process that they started is left."""
         step, site = self._spec.step, self._site
-        plans = plan_nodes(step, len(site.node_ranks), os.environ, site.ignore_gpus, site.in_container)
+        try:
+            plans = plan_nodes(step, len(site.node_ranks), os.environ, site.ignore_gpus, site.in_container)
+        except Exception as error:
+            self.first_end = node = site.node_ranks[0]
+            self.ends[node] = from_setup_error(error, node, os.uname().nodename)
+            return False
         # One order for sets on all nodes, and in every retry and resumed run, which share checkpoints.
         os.environ["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
         reaping.adopt_orphans()
@@ -167,11 +173,13 @@ class Host:
             node, status = event or (None, None)
             if node is not None and status is not None:
                 statuses[node] = status
-                if status and not is_stopping and self.first_end is None:
-                    self.first_end = self._describe_end(node, status)
+                if status and not is_stopping:
+                    self.ends[node] = self._describe_end(node, status)
             if is_stopping or (node and status == 0):
                 continue
-            if node and self.records.failure():
+            if status and not self.records.failure():
+                self.first_end = node
+            elif node:
                 deadline = deadline or time.monotonic() + WIND_UP_SECONDS
                 continue
             is_stopping, deadline = True, time.monotonic() + self._spec.step.tuning.stop_grace + STOP_SECONDS

@@ -22,8 +22,9 @@ def run_gang(spec: GangSpec, console: Console) -> int:
         return 0
     from . import conclusion
 
-    noticed = Failure("stopped", host.stop_reason) if host.stop_reason else host.first_end
-    conclusion.announce(host.records, conclusion.find_root_cause(host.records, noticed), console)
+    interruption = Failure("stopped", host.stop_reason) if host.stop_reason else None
+    failure = conclusion.find_root_cause(host.records, host.ends.get, host.first_end, interruption)
+    conclusion.announce(host.records, failure, console)
     return 1
 
 

@@ -86,7 +86,15 @@ class Records:
     def failure(self, node: int = 0) -> Failure | None:
         """What a node knew when it failed."""
         found = self.get(f"failure_{self._launch_id}", node)
-        return Failure(**found) if found else None
+        return Failure.from_json(found) if found else None
+
+    def record_end(self, node: int, failure: Failure) -> None:
+        self.put(f"end_{self._launch_id}", asdict(failure), node)
+
+    def end(self, node: int) -> Failure | None:
+        """How a node ended, as its container's first process saw it."""
+        found = self.get(f"end_{self._launch_id}", node)
+        return Failure.from_json(found) if found else None
 
     def record_root_cause(self, failure: Failure) -> None:
         """The launcher's last word on the attempt."""
@@ -94,7 +102,7 @@ class Records:
 
     def root_cause(self) -> Failure | None:
         found = self.get("root_cause")
-        return Failure(**found) if found else None
+        return Failure.from_json(found) if found else None
 
 
 def _file_name(name: str) -> str:

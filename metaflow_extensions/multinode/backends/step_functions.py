@@ -17,6 +17,7 @@ from ..gang.errors import GangError
 from ..gang.spec import GangSpec, StepSpec
 from . import interrupts
 from .batch.api import DENIED_CODES, AccessDenied, BatchApi, Unavailable, aws_errors
+from .batch.guard import GUARD_VARIABLE, stand_guard
 from .batch.launcher import Launcher
 from .batch.orders import own_order
 from .batch.request import JobPlan
@@ -131,6 +132,10 @@ def launch(console: Console, stop: interrupts.StopRequest) -> bool:
 
 def main() -> int:
     console, stop = Console(), interrupts.StopRequest()
+    if GUARD_VARIABLE in os.environ:
+        interrupts.on_signals(lambda reason: sys.exit(reason))
+        stand_guard(console)
+        return 0
     interrupts.on_signals(stop.request)
     if _life() > 1:
         console.say(f"The launcher was lost. This is its life {_life()} of {LIVES}.")

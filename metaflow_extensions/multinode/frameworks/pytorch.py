@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from ..gang.collectives import Trail
 from ..gang.errors import GangError
 from ..gang.framework import Framework
 from ..gang.placement import Placement
@@ -106,6 +107,9 @@ class Torch(Framework):
 
     def activity(self, frame: FrameType | None) -> Activity:
         return self._watch.activity(frame)
+
+    def trails(self) -> list[Trail]:
+        return self._watch.trails()
 
     def explain(self, error: Exception, topology: Topology) -> Exception:
         if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:

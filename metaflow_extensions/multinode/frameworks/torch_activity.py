@@ -5,23 +5,25 @@ count the making of a group, nor NCCL's first collective, which connects before 
 The recorder is private, so a torch without it only loses part of the hang report.
 """
 
-import json
 import os
+import pickle
 import sys
 import time
 import traceback
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from ..gang.collectives import Trail
 from ..gang.stalls import JOINING, Activity
-from . import torch_build
+from . import torch_build, torch_trails
 
-RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
-DEFAULT_GROUP = "0"
+RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
 # Counters cost microseconds to read and entries tens of milliseconds, so entries wait for a stall.
 LOOK_CLOSER_AFTER = 0.9
+C10D = "torch.distributed.distributed_c10d"
 # A call that stays in one of these waits for other ranks. The second has DDP's first exchanges.
-WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.utils")
+WAITING_MODULES = (C10D, "torch.distributed.utils")
 
 
 def recorder_environment() -> dict[str, str]:
@@ -37,7 +39,9 @@ class CollectiveWatch:
         self._counters: list[Any] = []
         self._changed_at = 0.0
         self._pending: list[dict[str, Any]] | None = None
-        self._collectives: dict[int, int] = {}  # gloo and NCCL each count their own
+        self._world_size = int(os.environ.get("WORLD_SIZE", 0))
+        self._members: dict[str, list[int]] = {}  # of each group, which may be destroyed by the time we ask
+        self._groups: dict[str, Any] = {}
         self._has_joined = False
         self._call: FrameType | None = None
 
@@ -49,31 +53,41 @@ class CollectiveWatch:
         ]
         if counters != self._counters:
             self._counters, self._changed_at, self._pending = counters, time.monotonic(), None
-        for recorder, group, status in counters:
-            if group == DEFAULT_GROUP:
-                entered = int(status["last_enqueued_collective"])
-                self._collectives[recorder] = max(self._collectives.get(recorder, 0), entered)
-        self._has_joined = self._has_joined or bool(counters) or _is_initialized()
+        self._note_groups()
+        self._has_joined = self._has_joined or bool(counters or self._members)
         is_behind = any(
             status["last_enqueued_collective"] != status["last_completed_collective"]
             for *_, status in counters
         )
-        waits_in, needs_everyone = self._wait(frame, is_behind)
-        collectives = sum(self._collectives.values())
-        return Activity(waits_in, needs_everyone, collectives, str(counters), self._has_joined, is_behind)
+        waits_in, awaits_gang = self._wait(frame, is_behind)
+        return Activity(waits_in, awaits_gang, str(counters), self._has_joined, is_behind)
+
+    def trails(self) -> list[Trail]:
+        self._note_groups()
+        entries = [entry for dump in _dump(entries=True, finished=True) for entry in dump.get("entries", [])]
+        # The names of groups, and the ranks in them, mean something else in a world of another size.
+        is_gangs_world = len(self._members.get(torch_trails.DEFAULT_GROUP, ())) == self._world_size
+        return torch_trails.from_entries(entries, self._members) if is_gangs_world else []
+
+    def _note_groups(self) -> None:
+        # The main thread may be half-way through importing torch, or through making a group.
+        if world := getattr(sys.modules.get(C10D), "_world", None):
+            names, ranks = world.pg_names.copy(), world.pg_group_ranks.copy()
+            if (groups := {names[group]: ranks[group] for group in names if group in ranks}) != self._groups:
+                self._groups = groups
+                self._members |= {name: sorted(members) for name, members in groups.items()}
 
     def _wait(self, frame: FrameType | None, is_behind: bool) -> tuple[str | None, bool]:
         # A frame keeps its tensors alive, so it is held only during a stall, and from one look to the next.
         last_call, self._call = self._call, None
         stack = [each for each, _ in traceback.walk_stack(frame)] if frame else []
-        if any(each.f_code.co_name == JOINING for each in stack):
-            return JOINING, True
+        calls = [each for each in stack if each.f_globals.get("__name__") in WAITING_MODULES]
+        if joining := next((each for each in calls if each.f_code.co_name == JOINING), None):
+            return JOINING, _size_of_world(joining.f_locals) == self._world_size
         if time.monotonic() - self._changed_at <= LOOK_CLOSER_AFTER:
             return None, False
         if is_behind and (entry := self._pending_entry()):
-            on_default_group = str(entry["pg_id"]) == DEFAULT_GROUP and not entry["is_p2p"]
-            return entry["profiling_name"].rpartition(":")[2], on_default_group
-        calls = [each for each in stack if each.f_globals.get("__name__") in WAITING_MODULES]
+            return entry["profiling_name"].rpartition(":")[2], False
         if calls and calls[0] is frame:
             self._call = frame
             if frame is last_call:
@@ -89,13 +103,16 @@ class CollectiveWatch:
         return min(self._pending, key=lambda entry: bool(entry["is_p2p"]), default=None)
 
 
-def _dump(*, entries: bool) -> list[dict[str, Any]]:
+def _dump(*, entries: bool, finished: bool = False) -> list[dict[str, Any]]:
     c10d = sys.modules.get("torch._C._distributed_c10d")
     recorders = filter(None, (getattr(c10d, name, None) for name in RECORDERS))
-    return [json.loads(recorder(entries, True)) for recorder in recorders]
+    # Without the entries' stacks, which would take seconds.
+    return [pickle.loads(recorder(entries, False, not finished)) for recorder in recorders]
 
 
-def _is_initialized() -> bool:
-    # The main thread may be half-way through importing torch.
-    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())
+def _size_of_world(arguments: Mapping[str, Any]) -> int | None:
+    """Of a call to init_process_group. Some of a gang's ranks may form a world of their own."""
+    if (size := arguments.get("world_size") or -1) > 0:
+        return int(size)
+    from_environment = os.environ.get("WORLD_SIZE", "")
+    return int(from_environment) if arguments.get("init_method") == "env://" and from_environment else None

@@ -6,6 +6,7 @@ From the nodes: ready, loaded, failed, returned, waiting, progress, states, fini
 
 import asyncio
 import contextlib
+import math
 import socket
 import time
 from collections import defaultdict
@@ -13,11 +14,12 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from . import stalls
-from .failure import TIMEOUT_EXCEPTION, Failure, name_all, root_cause
+from .culprit import Evidence, is_consequence, root_cause
+from .failure import TIMEOUT_EXCEPTION, Failure, name_all
 from .journal import Journal
 from .roster import Roster
 from .spec import GangSpec
-from .stalls import Activity, RankState
+from .stalls import RankState
 from .wire import Message
 
 # Before it stops the gang, the coordinator lets other failures come in: briefly, so that ranks which
@@ -25,9 +27,14 @@ from .wire import Message
 SETTLE_SECONDS = 0.2
 CAUSE_SECONDS = 0.7
 SURVEY_SECONDS = 2.0
+MAX_SECONDS_BETWEEN_SURVEYS = 10.0
 CHECK_IN_NEWS_SECONDS = 15.0
 # Each update of a card runs the flow file once more, so they thin out as the gang ages.
 CARD_SECONDS = (5.0, 60.0)
+WHY_NO_RESTART = {
+    "unstored": "the step would only fail to store in the same way again",
+    "garbled": "its checkpoints may hold the wrong result",
+}
 
 
 class Coordinator:
@@ -48,7 +55,8 @@ class Coordinator:
         self._replies: dict[str, dict[int, Message]] = defaultdict(dict)
         self._failures: list[Failure] = []
         self._deadline: float | None = None
-        self._reported_hang: str | None = None
+        self._has_warned = self._has_compared = False  # in this stall
+        self._next_survey = 0.0
         self._verdict: Message | None = None
 
     async def run(self, listener: socket.socket) -> Failure | None:
@@ -67,12 +75,26 @@ class Coordinator:
         }
         self._failures.clear()
         self._roster.broadcast("verdict", **self._verdict)
-        stored = self._replies["stored"]
-        await self._until(lambda: self._roster.present - {0} <= stored.keys())
-        if failure is None and self._failures:
-            failure = root_cause(self._failures)
+        await self._wait_for_nodes_to_store()
+        if failure is None and (failure := root_cause(Evidence(self._failures))):
             await asyncio.to_thread(self._record, failure)
         return failure
+
+    async def _wait_for_nodes_to_store(self) -> None:
+        def late() -> list[int]:
+            return sorted(self._roster.present - {0} - self._replies["stored"].keys())
+
+        # A node first gives its ranks time to exit.
+        limit = self._step.tuning.exit_grace + self._step.tuning.store_timeout
+        if not await self._until(lambda: not late(), limit):
+            summary = (
+                f"{name_all('node', late())} did not finish storing within {limit:g} s of the step's end. "
+                "Look for a decorator or a datastore that hangs, or raise METAFLOW_MULTINODE_STORE_TIMEOUT"
+            )
+            node = late()[0]
+            self._failures.append(
+                Failure("unstored", summary, node=node, host=self._roster.members[node].host)
+            )
 
     def _say_progress(self) -> None:
         if line := self._journal.progress_line():
@@ -92,7 +114,7 @@ class Coordinator:
     def _handle(self, node: int, message: Message) -> None:
         kind = message["type"]
         if kind == "failed":
-            self._failures.append(Failure(**message["failure"]))
+            self._failures.append(Failure.from_json(message["failure"]))
         elif kind == "progress":
             self._journal.take(node, message)
         elif kind == "joined" and self._verdict is not None:
@@ -136,7 +158,7 @@ class Coordinator:
                 "If nodes are slow to come, raise it. If they are running, see that their security group "
                 "lets them reach each other",
             )
-        return root_cause(self._failures) if self._failures else roster.odd_node()
+        return root_cause(Evidence(self._failures)) or roster.odd_node()
 
     async def _run_rounds(self) -> Failure | None:
         if self._step.timeout:
@@ -146,6 +168,9 @@ class Coordinator:
             if await self._run_round(restarts):
                 return None
             failure = await self._stop_round()
+            if restarts < budget and (reason := WHY_NO_RESTART.get(failure.kind)):
+                note = f"The gang was not restarted in spite of max_restarts, because {reason}."
+                return replace(failure, details=f"{failure.details.rstrip()}\n{note}")
             if not failure.allows_restart or restarts == budget:
                 return failure
             restarts += 1
@@ -171,7 +196,12 @@ class Coordinator:
             return False
         self._roster.broadcast("go")
         self._journal.begin_training()
-        return await self._supervise_until("finished")
+        if not await self._supervise_until("finished"):
+            return False
+        # Collectives that do not fit together can end without an error.
+        if garbled := root_cause(Evidence(states=_states_in(self._replies["finished"]))):
+            self._failures.append(garbled)
+        return not garbled
 
     async def _supervise_until(self, kind: str) -> bool:
         """Wait for a message from every node; False as soon as anything has failed."""
@@ -185,27 +215,36 @@ class Coordinator:
         return not self._failures
 
     async def _examine_waits(self) -> Failure | None:
-        waited = max((reply["seconds"] for reply in self._replies["waiting"].values()), default=0)
-        limit = self._step.options.hang_timeout
-        is_overdue = limit is not None and waited >= limit
-        if waited < self._step.tuning.hang_warning:
-            self._reported_hang = None
-        needs_warning = waited >= self._step.tuning.hang_warning and self._reported_hang is None
-        may_be_abandoned = waited > stalls.ABANDONED_AFTER and self._replies["returned"]
-        if not (is_overdue or needs_warning or may_be_abandoned):
+        if not self._is_time_to_survey():
             return None
         states = await self._survey()
-        if abandoned := stalls.find_abandoned_wait(states):
-            return abandoned
         # A node that does not answer is the likely reason, and its silence will name it.
-        if not self._all_sent("states") or not (hang := stalls.explain_hang(states)):
+        if not self._all_sent("states"):
             return None
-        if is_overdue:
-            return replace(hang, summary=f"{hang.summary} (hang_timeout is {limit:g} s)")
-        if needs_warning:
-            self._reported_hang = hang.summary
+        failure = root_cause(Evidence(states=states, hang_timeout=self._step.options.hang_timeout))
+        if not (failure or self._has_warned) and (
+            hang := stalls.explain_hang(states, self._step.tuning.hang_warning)
+        ):
+            self._has_warned = True
             self._say(hang.report("Possible hang"))
-        return None
+        return failure
+
+    def _is_time_to_survey(self) -> bool:
+        waits, now = self._replies["waiting"].values(), time.monotonic()
+        waited = max((wait["seconds"] for wait in waits), default=0)
+        is_stall, is_long = waited >= stalls.ABANDONED_AFTER, waited >= self._step.tuning.hang_warning
+        self._has_warned &= is_long
+        self._has_compared &= is_stall
+        may_differ = is_stall and not self._has_compared and all(wait["all_ranks"] for wait in waits)
+        may_be_abandoned = self._replies["returned"] and (is_stall or any(w["for_gang"] for w in waits))
+        is_overdue = waited >= (self._step.options.hang_timeout or math.inf)
+        if now < self._next_survey or not (
+            may_differ or may_be_abandoned or is_overdue or (is_long and not self._has_warned)
+        ):
+            return False
+        self._has_compared |= may_differ
+        self._next_survey = now + min(waited / 20, MAX_SECONDS_BETWEEN_SURVEYS)
+        return True
 
     async def _survey(self) -> list[RankState]:
         self._replies["states"].clear()
@@ -216,30 +255,18 @@ class Coordinator:
     async def _stop_round(self) -> Failure:
         if all(failure.kind in ("raised", "ended") for failure in self._failures):
             await asyncio.sleep(SETTLE_SECONDS)
-        await self._until(lambda: not root_cause(self._failures).is_consequence, CAUSE_SECONDS)
+        await self._until(lambda: not all(map(is_consequence, self._failures)), CAUSE_SECONDS)
         self._roster.broadcast("stop")
         await self._until(lambda: self._all_sent("stopped"))
         reports = self._replies["stopped"]
         # A node's last word on its ranks replaces its first, which it sent before it had their output.
-        failures = [f for f in self._failures if f.kind not in ("raised", "ended") or f.node not in reports]
-        failures += [Failure(**failure) for report in reports.values() for failure in report["failures"]]
-        cause = root_cause(failures)
-        if not cause.is_consequence:
-            return cause
-        # Nobody failed on their own account. A rank left the group while failing or returning.
-        if unwinding := [
-            Failure(**failure) for report in reports.values() for failure in report["unwinding"]
-        ]:
-            return root_cause(failures + unwinding)
-        if returned := [state for state in _states_in(reports) if state.returned]:
-            stranded = [failure.rank for failure in failures if failure.rank is not None]
-            return stalls.returned_early(returned[0], stranded, f"Rank {cause.rank}: {cause.details}")
-        return stalls.explain_timeout(_states_in(reports), failures) or cause
+        last = [Failure.from_json(failure) for report in reports.values() for failure in report["failures"]]
+        replaced = {failure.rank for failure in last}
+        first = [f for f in self._failures if f.kind not in ("raised", "ended") or f.rank not in replaced]
+        cause = root_cause(Evidence(first + last, _states_in(reports)))
+        assert cause
+        return cause
 
 
 def _states_in(replies: dict[int, Message]) -> list[RankState]:
-    return [
-        RankState(**state | {"activity": Activity(**state["activity"])})
-        for _, reply in sorted(replies.items())
-        for state in reply["states"]
-    ]
+    return [RankState.from_json(state) for _, reply in sorted(replies.items()) for state in reply["states"]]

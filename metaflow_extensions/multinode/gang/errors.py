@@ -7,3 +7,7 @@ class GangError(Exception):
 
 class PeerError(GangError):
     """A call that all ranks share failed on another rank. That rank is the culprit, and not this one."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank  # where it failed

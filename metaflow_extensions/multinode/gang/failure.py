@@ -1,24 +1,25 @@
-"""What went wrong, and which of several failures caused the others."""
+"""What went wrong in one place, and how it is shown. `culprit.py` chooses among several."""
 
 import re
 import signal
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from .errors import GangError
 
-Kind = Literal["raised", "ended", "returned", "hang", "timeout", "lost", "setup", "stopped"]
+Kind = Literal[
+    "raised", "ended", "returned", "hang", "garbled", "unstored", "timeout", "lost", "setup", "stopped"
+]
 
 MAX_TEXT = 16_000
+MAX_STACK_FRAMES = 25
+# Details beyond this would push the root cause off a small screen.
+SCREEN_LINES, SCREEN_CHARACTERS = 14, 1500
+TAIL_LINES, TAIL_WIDTH = 10, 200
 GANG_FAILURE = "metaflow_extensions.multinode.GangFailure"
 TIMEOUT_EXCEPTION = "metaflow.plugins.timeout_decorator.TimeoutException"
-# How gloo, NCCL, torch's store and gRPC say that a peer has gone or is late.
-PEER_TROUBLE = re.compile(
-    r"gloo/transport|connectFullMesh|Dist(Network|Store)Error|ncclRemoteError|NCCL communicator was aborted"
-    r"|Watchdog caught collective operation timeout|remote process exited|errors_impl\.UnavailableError"
-)
 HINTS = (
     (
         r"CUDA out of memory|OutOfMemoryError",
@@ -55,8 +56,12 @@ class Failure:
     host: str | None = None
     exception_type: str = GANG_FAILURE
     exception_text: str | None = None
-    is_consequence: bool = False
     aftermath: str = ""  # what became of the other ranks
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Failure":
+        # Older records hold a judgement too, which is made afresh.
+        return cls(**{name: value for name, value in data.items() if name != "is_consequence"})
 
     @property
     def allows_restart(self) -> bool:
@@ -73,9 +78,19 @@ class Failure:
             if value is not None
         ]
         head = f"{title}: {', '.join(place)}: {self.summary}" if place else f"{title}: {self.summary}"
+        details, lines = self.details.rstrip(), self.details.rstrip().splitlines()
+        if len(lines) <= SCREEN_LINES and len(details) <= SCREEN_CHARACTERS:
+            parts = [self.aftermath, head, details]
+        else:
+            tail = [line[:TAIL_WIDTH] + "..." * (len(line) > TAIL_WIDTH) for line in lines[-TAIL_LINES:]]
+            parts = [details, self.aftermath, head, "[The end of the details above:]", *tail]
+        return "\n".join(filter(None, (*parts, self._hint())))
+
+    def _hint(self) -> str:
+        if self.kind == "stopped":
+            return ""  # Its text is a person's.
         evidence = f"{self.summary} {self.exception_text or ''}"
-        hint = next((f"Hint: {hint}" for pattern, hint in HINTS if re.search(pattern, evidence)), "")
-        return "\n".join(filter(None, (self.aftermath, head, self.details.rstrip(), hint)))
+        return next((f"Hint: {hint}" for pattern, hint in HINTS if re.search(pattern, evidence)), "")
 
 
 def from_exception(error: BaseException, hidden_directories: Sequence[str] = ()) -> Failure:
@@ -97,7 +112,6 @@ def from_exception(error: BaseException, hidden_directories: Sequence[str] = ())
         shorten(details),
         exception_type=f"{type(error).__module__}.{type(error).__name__}",
         exception_text=shorten(text),
-        is_consequence=bool(PEER_TROUBLE.search(details)),
     )
 
 
@@ -112,6 +126,13 @@ def from_user_code(
     if len(visible) > 1 and frames[visible[0]].name == "<module>" and visible[1] > visible[0] + 1:
         del visible[0]
     return list(frames[visible[0] if visible else 0 :])
+
+
+def format_stack(frames: Sequence[traceback.FrameSummary], hidden_directories: Sequence[str]) -> str:
+    shown = from_user_code(frames, hidden_directories)
+    if len(shown) > MAX_STACK_FRAMES:
+        shown = shown[: MAX_STACK_FRAMES // 2] + shown[-MAX_STACK_FRAMES // 2 :]
+    return "".join(traceback.format_list(shown))
 
 
 def from_setup_error(error: Exception, node: int | None = None, host: str | None = None) -> Failure:
@@ -133,26 +154,6 @@ def shorten(text: str) -> str:
     if len(text) <= MAX_TEXT:
         return text
     return f"{text[: MAX_TEXT // 2]}\n[... {len(text) - MAX_TEXT} characters ...]\n{text[-MAX_TEXT // 2 :]}"
-
-
-def root_cause(failures: Sequence[Failure]) -> Failure:
-    """Choose by what happened and where, never by when: clocks and the order of exits decide nothing."""
-
-    def precedence(failure: Failure) -> tuple[bool, bool, int, int]:
-        # Only a rank's own failure can be restarted, so anything else must not hide behind one.
-        return (failure.is_consequence, failure.allows_restart, failure.node or 0, failure.rank or 0)
-
-    cause = min(failures, key=precedence)
-    others = [other for other in failures if other.rank not in (None, cause.rank)]
-    groups: dict[str, set[int]] = {}
-    for other in others:
-        if other.summary == cause.summary:
-            fate = "failed in the same way"
-        else:
-            fate = "then lost contact with the gang" if other.is_consequence else f"also {other.summary}"
-        groups.setdefault(fate, set()).add(other.rank or 0)
-    fates = [f"{name_all('rank', ranks).capitalize()} {fate}." for fate, ranks in groups.items()]
-    return replace(cause, aftermath="\n".join(fates[:5]))
 
 
 def name_all(noun: str, numbers: Sequence[int] | set[int]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -54,8 +55,12 @@ class Figures:
         self._waits: deque[bool] = deque(maxlen=WINDOW)
         self._cpu = deque([(time.process_time(), time.monotonic())], maxlen=WINDOW)
         self._has_warned = False
+        self.logged_at: float | None = None  # the step's last sign of life
 
     def log(self, step: int | None, values: Mapping[str, Any]) -> None:
+        # A monitor's thread would go on logging beside a step that is stuck.
+        if threading.current_thread() is threading.main_thread():
+            self.logged_at = time.monotonic()
         previous = self._last[0] if self._last else 0
         step = previous + 1 if step is None else _whole(step)
         for name, given in values.items():

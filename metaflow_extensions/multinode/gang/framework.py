@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from .collectives import Trail
 from .errors import GangError
 from .placement import Placement
 from .stalls import Activity
@@ -60,6 +61,10 @@ class Framework:
     def activity(self, frame: FrameType | None) -> Activity:
         """Called twice a second from a thread of the rank, with the main thread's innermost frame."""
         return Activity()
+
+    def trails(self) -> list[Trail]:
+        """The rank's latest collectives. Called from any thread, at a stall, a failure or the return."""
+        return []
 
     def explain(self, error: Exception, topology: Topology) -> Exception:
         """What to report for an error of the body: itself, or one that names its cause and cure."""

@@ -50,7 +50,7 @@ class NodeRound:
         self.ranks: list[RankProcess] = []
         self._announced: set[str] = set()
         self._failed: list[RankProcess] = []
-        self._waited = 0.0
+        self._waiting: Message = {}
         self._is_over = False
         self._service: Child | None = None
         self._main_socket: socket.socket | None = None
@@ -107,21 +107,18 @@ class NodeRound:
         if self._node.spec.step.has_card and self._node.plan.gpu_count:
             self._reporters.append(asyncio.create_task(self._measure_gpus_periodically()))
 
-    def states(self) -> list[dict[str, Any]]:
-        return [asdict(rank.state()) for rank in self.ranks]
+    async def survey(self) -> list[dict[str, Any]]:
+        await asyncio.gather(*(rank.refresh() for rank in self.ranks))
+        return self._states()
 
     async def stop(self) -> Message:
-        """End the ranks, and return what they reported before we signalled: the rest is our doing."""
+        """End the ranks, and return what they reported before the order came: the rest is our doing."""
+        self._is_over = True
         self._report_progress()
-        states = self.states()
-        unwinding = [rank.unwinding() for rank in self.ranks if rank not in self._failed]
+        states = await self.survey()
         await self._end(signal.SIGTERM, self._node.spec.step.tuning.stop_grace)
         await self.drain_output(timeout=1.0)
-        return {
-            "states": states,
-            "failures": [asdict(rank.failure()) for rank in self._failed],
-            "unwinding": [asdict(failure) for failure in unwinding if failure],
-        }
+        return {"states": states, "failures": [asdict(rank.failure()) for rank in self._failed]}
 
     async def let_ranks_exit(self) -> None:
         """Exit handlers and threads may still be uploading, or may never end."""
@@ -153,6 +150,9 @@ class NodeRound:
         if self._service:
             self._service.send_signal(signal.SIGKILL)
         return killed
+
+    def _states(self) -> list[dict[str, Any]]:
+        return [asdict(rank.state()) for rank in self.ranks]
 
     def _signal_ranks(self, signal_number: int) -> None:
         for rank in self.ranks:
@@ -195,7 +195,7 @@ class NodeRound:
             self._assign_artifacts()
         if self._first_time("finished", self._all_said("stored")):
             self._report_progress()
-            self._channel.send("finished")
+            self._channel.send("finished", states=self._states())
         self._report_waiting()
 
     def _all_said(self, kind: str) -> bool:
@@ -235,8 +235,13 @@ class NodeRound:
             await asyncio.sleep(GPU_USE_SECONDS)
 
     def _report_waiting(self) -> None:
-        states = [rank.state() for rank in self.ranks]
-        waited = int(max((state.waited for state in states if state.is_waiting), default=0))
-        if waited != self._waited:
-            self._waited = waited
-            self._channel.send("waiting", seconds=waited)
+        running = [rank.wait for rank in self.ranks if "returned" not in rank.said]
+        waits = list(filter(None, running))
+        waiting = {
+            "seconds": int(max((seconds for seconds, _ in waits), default=0)),
+            "for_gang": any(awaits_gang for _, awaits_gang in waits),
+            "all_ranks": len(waits) == len(running),
+        }
+        if waiting != self._waiting:
+            self._waiting = waiting
+            self._channel.send("waiting", **waiting)

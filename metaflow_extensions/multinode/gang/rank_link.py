@@ -11,30 +11,29 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
-from . import memory
-from .failure import Failure, from_exception, from_user_code
+from . import last_words, memory
+from .errors import PeerError
+from .failure import Failure, format_stack, from_exception
 from .figures import Figures
 from .framework import Framework
 from .wire import Message
 
 STATUS_INTERVAL = 0.5
 REPORTS_BETWEEN_CURVES = 10
-MAX_STACK_FRAMES = 25
 
 
 class RankLink:
     def __init__(
-        self,
-        link_fd: int,
-        crash_fd: int,
-        framework: Framework,
-        figures: Figures,
-        hidden_directories: Sequence[str],
+        self, files: Sequence[int], framework: Framework, figures: Figures, hidden_directories: Sequence[str]
     ) -> None:
         """Stacks and tracebacks begin at the first frame outside `hidden_directories`."""
+        link_fd, questions_fd, crash_fd = files
+        self._questions = socket.socket(fileno=questions_fd)
+        self._questions.settimeout(STATUS_INTERVAL)
         self._socket = socket.socket(fileno=link_fd)
         # The supervisor made it, under any `socket.setdefaulttimeout` in the flow file.
         self._socket.setblocking(True)
@@ -43,8 +42,9 @@ class RankLink:
         self._pid = os.getpid()
         self._framework, self._figures = framework, figures
         self._hidden = tuple(hidden_directories)
-        self._is_over = threading.Event()
+        self._abort_watch = ExitStack()
         self._progress, self._progress_at = "", time.monotonic()
+        self.send("hidden", directories=self._hidden)
         faulthandler.enable(crash_fd, all_threads=False)
         faulthandler.register(signal.SIGTERM, crash_fd, all_threads=False, chain=True)
         os.register_at_fork(after_in_child=lambda: _disconnect(crash_fd, self._pid))
@@ -63,29 +63,54 @@ class RankLink:
         message: Message = json.loads(line)
         return message
 
+    def watch_for_aborts(self) -> None:
+        """Call once the framework is loaded."""
+        self._abort_watch.enter_context(last_words.before_abort(self._send_account))
+
     def report_return(self, artifacts: Sequence[str]) -> None:
         self._stop_reporting()
-        self.send("returned", artifacts=artifacts, activity=asdict(self._framework.activity(None)))
+        self.send("status", activity=asdict(self._framework.activity(None)), trails=self._trails())
+        self.send("returned", artifacts=artifacts)
 
     def report_failure(self, error: BaseException, is_setup: bool) -> None:
         failure = Failure("setup", str(error)) if is_setup else from_exception(error, self._hidden)
         self.send("failed", failure=asdict(failure))
         self._stop_reporting()
+        *later, first = chain = _chain(error)
+        self.send(
+            "status",
+            stack=format_stack(traceback.extract_tb(error.__traceback__), self._hidden),
+            trails=self._trails(),
+            unwinding=asdict(from_exception(first, self._hidden)) if later else None,
+            accuses=next((each.rank for each in chain if isinstance(each, PeerError)), None),
+        )
 
     def _stop_reporting(self) -> None:
-        self._is_over.set()
-        self._reporter.join()
+        if os.getpid() == self._pid and self._reporter.is_alive():
+            self._questions.shutdown(socket.SHUT_RD)
+            self._reporter.join()
+        self._abort_watch.close()
         self._send_figures(with_curves=True)
 
     def _report_status(self) -> None:
-        for count in itertools.count():
-            if self._is_over.wait(STATUS_INTERVAL):
-                return
-            try:
-                self.send("status", **self._status())
-                self._send_figures(with_curves=count % REPORTS_BETWEEN_CURVES == 0)
-            except ConnectionError:
-                return
+        with suppress(ConnectionError):
+            for count in itertools.count():
+                try:
+                    if not self._questions.recv(64):
+                        return
+                except TimeoutError:
+                    status = self._status()
+                    self._figures.sample(status["activity"]["in_collective"])
+                    self.send("status", **status)
+                    self._send_figures(with_curves=count % REPORTS_BETWEEN_CURVES == 0)
+                else:
+                    self._send_account()
+
+    def _send_account(self) -> None:
+        self.send("status", **self._status(), trails=self._trails())
+
+    def _trails(self) -> list[dict[str, Any]]:
+        return [asdict(trail) for trail in self._framework.trails()]
 
     def _send_figures(self, with_curves: bool) -> None:
         if with_curves and (curves := self._figures.curves()):
@@ -96,21 +121,28 @@ class RankLink:
         main_thread = threading.main_thread().ident or 0
         innermost = sys._current_frames()[main_thread]
         frames, activity = traceback.extract_stack(innermost), self._framework.activity(innermost)
-        self._figures.sample(activity.in_collective)
-        progress, now = f"{activity.waits_in} {activity.progress}", time.monotonic()
+        logged_at, now = self._figures.logged_at, time.monotonic()
+        # A rank that logs is at work, even with an asynchronous collective under way.
+        progress = f"{activity.waits_in} {activity.progress} {logged_at}"
         if progress != self._progress:
             self._progress, self._progress_at = progress, now
-        shown = from_user_code(frames, self._hidden)
-        if len(shown) > MAX_STACK_FRAMES:
-            shown = shown[: MAX_STACK_FRAMES // 2] + shown[-MAX_STACK_FRAMES // 2 :]
         error = _exception_in_flight(main_thread)
         return {
             "activity": asdict(activity),
             "waited": now - self._progress_at if activity.waits_in else 0.0,
-            "stack": "".join(traceback.format_list(shown)),
+            "logged_ago": None if logged_at is None else now - logged_at,
+            "stack": format_stack(frames, self._hidden),
             "memory": memory.resident(),
             "unwinding": asdict(from_exception(error, self._hidden)) if error else None,
         }
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """An exception, and those during whose handling it was raised."""
+    chain = [error]
+    while (earlier := chain[-1].__context__) is not None and not any(earlier is each for each in chain):
+        chain.append(earlier)
+    return chain
 
 
 def _disconnect(crash_fd: int, rank_pid: int) -> None:

@@ -5,25 +5,29 @@ import collections
 import contextlib
 import json
 import os
+import re
 import socket
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from . import memory
-from .failure import PEER_TROUBLE, Failure, describe_exit, shorten
+from .failure import Failure, describe_exit, format_stack, shorten
 from .lines import pump_lines
 from .output import STDERR, STDOUT, NodeOutput
 from .placement import Placement
 from .spawner import Child, Spawner
-from .stalls import Activity, RankState
+from .stalls import UNRESPONSIVE_AFTER, RankState
 from .topology import Topology
 from .wire import Message
 
 STDERR_TAIL_LINES = 25
+ANSWER_SECONDS = 1.0
 MAX_RANK_MESSAGE_BYTES = 1 << 30  # card components can hold pictures
+CRASH_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 SUBPROCESS_FAILURES = ("subprocess.CalledProcessError", "builtins.SystemExit")
 
 
@@ -46,7 +50,9 @@ class RankProcess:
         self._heard_at = time.monotonic()
         self._stderr_tail: collections.deque[bytes] = collections.deque(maxlen=STDERR_TAIL_LINES)
         self._crash_stack = ""
-        self._last_wait: Message | None = None
+        self._last_wait: Message = {}
+        self._trails: list[Any] = []
+        self._answered = asyncio.Event()
 
     async def start(
         self,
@@ -58,15 +64,17 @@ class RankProcess:
         output: NodeOutput,
     ) -> None:
         link, far_end = socket.socketpair()
+        self._questions, far_questions = socket.socketpair()
+        self._questions.setblocking(False)
         (stdout, rank_stdout), (stderr, rank_stderr) = os.pipe(), os.pipe()
         self._crash_file = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        with far_end, open(os.devnull) as nothing:
+        with far_end, far_questions, open(os.devnull) as nothing:
             self.child = spawner.spawn(
                 entry,
                 arguments,
                 env=env,
                 streams=(nothing.fileno(), rank_stdout, rank_stderr),
-                files=(far_end.fileno(), self._crash_file.fileno()),
+                files=(far_end.fileno(), far_questions.fileno(), self._crash_file.fileno()),
                 cores=placement.cores,
             )
         os.close(rank_stdout)
@@ -94,44 +102,60 @@ class RankProcess:
         tail = b"\n".join(self._stderr_tail.copy()).decode(errors="replace")
         last_output = f"Its last output on stderr:\n{shorten(tail)}\n" if tail else ""
         if "failed" in self.said:
-            failure = Failure(**self.said["failed"]["failure"])
-            if failure.exception_type not in SUBPROCESS_FAILURES:
-                return self._place(failure)
-            failure = replace(failure, details=failure.details + last_output)
+            failure = Failure.from_json(self.said["failed"]["failure"])
+            if failure.exception_type in SUBPROCESS_FAILURES:
+                failure = replace(failure, details=failure.details + last_output)
+            if "returned" in self.said:
+                summary = f"could not store its artifacts: {failure.summary}"
+                failure = replace(failure, kind="unstored", summary=summary)
         else:
             assert self.status is not None
             failure = Failure("ended", self._describe_end(self.status), last_output + self._last_stack())
-        # A script or a C++ library tells of a lost peer only on stderr. Nothing answers one with SIGKILL.
-        is_consequence = bool(PEER_TROUBLE.search(tail)) and "SIGKILL" not in failure.summary
-        return self._place(replace(failure, is_consequence=failure.is_consequence or is_consequence))
+        return replace(failure, node=self.topology.node_rank, rank=self.topology.rank, host=self._host)
 
-    def unwinding(self) -> Failure | None:
-        """The exception that the rank was cleaning up after when it last reported."""
-        failure = self.said.get("status", {}).get("unwinding")
-        return self._place(Failure(**failure)) if failure and "returned" not in self.said else None
+    async def refresh(self) -> None:
+        """Have the rank say where it is at this moment, and which collectives it has called."""
+        is_running = "loaded" in self.said and "returned" not in self.said and self.status is None
+        # A rank that has failed says it unasked, and one that has fallen silent would not answer.
+        has_said_all = "accuses" in self.said.get("status", {})
+        if is_running and not has_said_all and time.monotonic() - self._heard_at < UNRESPONSIVE_AFTER:
+            self._answered.clear()
+            with contextlib.suppress(OSError):
+                self._questions.send(b"?")
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._answered.wait(), ANSWER_SECONDS)
+
+    @property
+    def wait(self) -> tuple[float, bool] | None:
+        """For how long the rank has waited, and whether for the whole gang to form a group."""
+        status = self.said.get("status", {})
+        if time.monotonic() - self._heard_at >= UNRESPONSIVE_AFTER or status is not self._last_wait:
+            return None
+        return status["waited"], status["activity"]["awaits_gang"]
 
     def state(self) -> RankState:
-        # A rank may report once more between the timeout that ends its wait and its failure.
-        wait = self._last_wait if self.has_failed else None
-        status = self.said.get("returned") or wait or self.said.get("status", {})
-        return RankState(
-            self.topology.rank,
-            self.topology.node_rank,
-            self._host,
-            activity=Activity(**status.get("activity", {})),
-            waited=status.get("waited", 0.0),
-            silent_for=time.monotonic() - self._heard_at,
-            returned="returned" in self.said,
-            stack=status.get("stack", ""),
-            unwinding=(status.get("unwinding") or {}).get("summary", ""),
+        status, silent_for = self.said.get("status", {}), time.monotonic() - self._heard_at
+        # The timeout that fails a rank has also ended its wait.
+        wait = self._last_wait if self.has_failed and "returned" not in self.said else status
+        logged_ago = status.get("logged_ago")
+        return RankState.from_json(
+            {
+                "rank": self.topology.rank,
+                "node": self.topology.node_rank,
+                "host": self._host,
+                "silent_for": silent_for,
+                "logged_ago": None if logged_ago is None else logged_ago + silent_for,
+                "returned": "returned" in self.said,
+                "failed": self.has_failed,
+                "trails": self._trails,
+                **{name: wait[name] for name in ("activity", "waited") if name in wait},
+                **{name: status[name] for name in ("stack", "unwinding", "accuses") if name in status},
+            }
         )
 
     def figures(self) -> dict[str, Any]:
         place = {"rank": self.topology.rank, "node": self.topology.node_rank, "host": self._host}
         return {**place, **self.said.get("figures", {}).get("figures", {})}
-
-    def _place(self, failure: Failure) -> Failure:
-        return replace(failure, node=self.topology.node_rank, rank=self.topology.rank, host=self._host)
 
     def _describe_end(self, status: int) -> str:
         stage = "its artifacts were stored" if "returned" in self.said else "the step returned"
@@ -143,8 +167,10 @@ class RankProcess:
         return summary
 
     def _last_stack(self) -> str:
-        if self._crash_stack:
-            return f"Its last Python stack:\n{shorten(self._crash_stack)}"
+        # faulthandler writes the innermost frame first, and may have written once for SIGTERM already.
+        if found := CRASH_FRAME.findall(self._crash_stack.rpartition("most recent call first")[2]):
+            frames = [traceback.FrameSummary(file, int(line), name) for file, line, name in reversed(found)]
+            return f"Its last Python stack:\n{format_stack(frames, self.said['hidden']['directories'])}"
         stack = self.said.get("status", {}).get("stack")
         return f"Its last Python stack, from a moment before:\n{stack}" if stack else ""
 
@@ -155,11 +181,13 @@ class RankProcess:
         await asyncio.wait([listening], timeout=0.5)
         listening.cancel()
         self._writer.close()
+        self._questions.close()
         self.child.lease.close()
         with self._crash_file:
             self._crash_file.seek(0)
-            self._crash_stack = self._crash_file.read().partition("\nExtension modules:")[0].strip()
+            self._crash_stack = self._crash_file.read()
         self.status = status
+        self._answered.set()
         self._on_change()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
@@ -169,5 +197,8 @@ class RankProcess:
                 self.said[message["type"]] = message
                 if message.get("activity", {}).get("waits_in"):
                     self._last_wait = message
+                if "trails" in message:
+                    self._trails = message["trails"]
+                    self._answered.set()
                 self._heard_at = time.monotonic()
                 self._on_change()

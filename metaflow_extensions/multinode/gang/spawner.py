@@ -22,6 +22,7 @@ class Child:
         self.lease = lease
 
     def send_signal(self, signal_number: int) -> None:
+        """SIGKILL goes to the whole group, and any other signal to the process alone."""
         with contextlib.suppress(OSError):
             self.lease.send(bytes([signal_number]))
 

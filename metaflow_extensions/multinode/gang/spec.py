@@ -19,6 +19,7 @@ class Tuning:
     backend: str | None = None
     keep_checkpoints: int = 2
     progress_interval: float = 20.0
+    store_timeout: float = 600.0
 
 
 @dataclass(frozen=True)

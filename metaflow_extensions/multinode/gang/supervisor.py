@@ -197,7 +197,7 @@ class Supervisor:
         self._listening = asyncio.create_task(_listen_until_closed(channel))
         self._journal = order["journal"]
         if order["failure"]:
-            return Failure(**order["failure"])
+            return Failure.from_json(order["failure"])
         assert self._round
         await self._round.let_ranks_exit()
         return None
@@ -213,7 +213,7 @@ class Supervisor:
 
             self._stopping = self._start_vital(stop())
         elif order["type"] == "survey":
-            channel.send("states", states=self._round.states() if self._round else [])
+            channel.send("states", states=await self._round.survey() if self._round else [])
         elif order["type"] == "start" and self._round:
             await self._round.start(order)
         elif order["type"] == "go" and self._round:
@@ -221,7 +221,7 @@ class Supervisor:
 
     async def _stop_round(self) -> Message:
         if self._round is None:
-            return {"states": [], "failures": [], "unwinding": []}
+            return {"states": [], "failures": []}
         report = await self._round.stop()
         self._past_rounds.append(self._round)
         return report

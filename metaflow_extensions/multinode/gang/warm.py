@@ -95,7 +95,8 @@ class _Server:
         if not signal_numbers:
             self._selector.unregister(lease)
         for number in signal_numbers or [signal.SIGKILL]:
-            reaping.signal_group(pid, number)
+            # A rank that is asked to stop may need its loader's workers in order to save.
+            (reaping.signal_group if number == signal.SIGKILL else os.kill)(pid, number)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

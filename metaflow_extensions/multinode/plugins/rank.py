@@ -36,7 +36,7 @@ class RankRole(Role):
         self._card_ids = arguments["card_ids"]
         self._framework = get_framework(self.spec.step.options.framework)
         self._figures = Figures(keeps_curves=self.topology.is_main and self.spec.step.has_card)
-        self._link = RankLink(files[0], files[1], self._framework, self._figures, HIDDEN)
+        self._link = RankLink(files, self._framework, self._figures, HIDDEN)
         self._around_body = ExitStack()
         self._pid = os.getpid()
         self._has_reported = False
@@ -82,6 +82,7 @@ class RankRole(Role):
         self._runs_body = self._around_body.enter_context(
             self._framework.around_body(topology, self._placement)
         )
+        self._link.watch_for_aborts()
         if not self._runs_body:
             self._step.wrappers.clear()
         self._watch = ArtifactWatch(flow)

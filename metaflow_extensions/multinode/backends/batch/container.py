@@ -15,7 +15,8 @@ from ...gang.spec import GangSpec
 from .. import interrupts
 from ..console import Console
 from ..host import Host, Site
-from .api import ENDED, BatchApi, Unavailable
+from .api import BatchApi, Unavailable
+from .endings import is_over
 from .orders import own_order
 from .request import SETUP_LOG_VARIABLE
 
@@ -50,7 +51,7 @@ def watch_launcher(job_id: str, stop: Callable[[str], None], console: Console) -
     api = BatchApi()
     while True:
         try:
-            if (job := api.describe(job_id)) and job["status"] in ENDED:
+            if (job := api.describe(job_id)) and is_over(job):
                 stop(f"its launcher, Batch job {job_id}, has ended")
                 return
         except Unavailable:
@@ -76,8 +77,10 @@ def main() -> int:
         return 0
     if host.stop_reason:
         console.say(f"The node stopped: {host.stop_reason}.")
-    elif host.first_end and host.records.failure(node) is None:
-        host.records.record_failure(node, host.first_end)
+    elif end := host.ends.get(node):
+        if end.kind == "setup":
+            console.say(end.report("The node could not start"))
+        host.records.record_end(node, end)
     return 1
 
 

@@ -1,15 +1,21 @@
 """What Batch says of a job or a node that failed, as a Failure."""
 
+import re
 from typing import Any
 
 from ...gang.errors import GangError
 from ...gang.failure import TIMEOUT_EXCEPTION, Failure
-from .api import OUR_REASON, QUEUED, BatchApi, Job, aws_errors, connect
+from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job, aws_errors, connect
 from .status_line import explain
 
 LOG_TAIL_LINES = 30
 LOG_TAIL_PAGES = 10
-TIMED_OUT = "exceeded timeout"
+# Whoever ends a job gives any reason they like, so Batch's own are known only by their whole form.
+TIMED_OUT = "Job attempt duration exceeded timeout"
+QUEUE_LIMIT = re.compile(
+    r"((Cancell?ed|Terminated) by JobStateTimeLimit action due to reason: )?"
+    r"(?P<kind>CAPACITY|MISCONFIGURATION):[A-Z0-9]+_[A-Z_]+\b"
+)
 NO_CAPACITY = "no capacity within queue_timeout"
 
 
@@ -18,10 +24,15 @@ def is_withdrawn(job: Job) -> bool:
     return job["status"] in QUEUED and bool(job.get("isTerminated") or job.get("isCancelled"))
 
 
+def is_over(job: Job) -> bool:
+    return job["status"] in ENDED or is_withdrawn(job)
+
+
 def found_no_capacity(job: Job) -> bool:
     """The job was cancelled in the queue, by us or by the queue's own time limit."""
     reason = job.get("statusReason", "")
-    return job["status"] == "FAILED" and (NO_CAPACITY in reason or "CAPACITY:" in reason)
+    by_queue = (limit := QUEUE_LIMIT.match(reason)) is not None and limit["kind"] == "CAPACITY"
+    return job["status"] == "FAILED" and (by_queue or reason.startswith(OUR_REASON + NO_CAPACITY))
 
 
 def capacity_failure(job: Job, wanted: str) -> Failure:
@@ -32,21 +43,20 @@ def capacity_failure(job: Job, wanted: str) -> Failure:
 
 def was_ended_by_someone(job: Job) -> bool:
     reason = job.get("statusReason", "")
-    by_rule = reason.startswith(OUR_REASON) or any(
-        word in reason for word in ("timeout", "MISCONFIGURATION:", "CAPACITY:")
-    )
+    by_rule = reason.startswith(OUR_REASON) or reason == TIMED_OUT or QUEUE_LIMIT.match(reason)
     return bool(job.get("isTerminated") or job.get("isCancelled")) and not by_rule
 
 
-def job_failure(api: BatchApi, job: Job) -> Failure:
+def interruption(job: Job) -> Failure | None:
+    """What ended the job as a whole, unless one of its nodes did."""
     reason = job.get("statusReason", "no reason given")
     if was_ended_by_someone(job):
         return Failure("stopped", f"Batch job {job['jobId']} was terminated from outside: {reason}")
-    if TIMED_OUT in reason:
+    if reason == TIMED_OUT:
         return _timeout_failure(job, reason)
     if not job.get("attempts") and not job.get("startedAt"):
         return Failure("setup", f"Batch job {job['jobId']} never started: {reason}", explain(reason))
-    return node_failure(api, job, 0)
+    return None
 
 
 def node_failure(api: BatchApi, job: Job, node: int) -> Failure:
@@ -55,7 +65,7 @@ def node_failure(api: BatchApi, job: Job, node: int) -> Failure:
     container = described.get("container", {}) | attempt.get("container", {})
     reason = described.get("statusReason") or attempt.get("statusReason") or ""
     # The job's timeout can end a child while the job itself is still listed as running.
-    if TIMED_OUT in reason:
+    if reason == TIMED_OUT:
         return _timeout_failure(job, reason)
     facts = [
         reason,

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from ...gang.errors import GangError
 from ...gang.failure import Failure
@@ -12,6 +13,7 @@ from ..interrupts import StopRequest
 from ..records import Records
 from . import endings
 from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job, Unavailable
+from .guard import guard_request
 from .log_tail import LogTail
 from .orders import store_order
 from .request import JobPlan, job_name, job_name_prefix, submit_request, usable_choices
@@ -73,11 +75,12 @@ class Launcher:
             self._job_id = found or self._submit(index)
             records = Records(self._spec, self._job_id)
             tail = LogTail(records, self._console)
-            job, noticed = self._watch(self._job_id, records, tail, is_inherited=bool(found))
+            job, first_end = self._watch(self._job_id, records, tail, is_inherited=bool(found))
+            interruption = endings.interruption(job)
             if not endings.found_no_capacity(job):
                 break
             wanted = self._plan.choices[index].instance_type or f"queue {self._plan.choices[index].queue}"
-            noticed = endings.capacity_failure(job, wanted)
+            interruption = endings.capacity_failure(job, wanted)
             if index != usable[-1]:
                 self._console.say(f"No capacity for {wanted}. Trying the next instance type.")
         tail.finish()
@@ -85,12 +88,13 @@ class Launcher:
             records.download_local_metadata()
         if job["status"] == "SUCCEEDED":
             return Result(None)
-        by_someone = endings.was_ended_by_someone(job)
-        if by_someone:
-            noticed = None  # The child that ended first is no culprit.
-        failure = conclusion.find_root_cause(records, noticed or endings.job_failure(self._api, job))
+
+        def end_of(node: int) -> Failure | None:
+            return None if interruption else records.end(node) or endings.node_failure(self._api, job, node)
+
+        failure = conclusion.find_root_cause(records, end_of, first_end, interruption)
         conclusion.announce(records, failure, self._console)
-        return Result(failure, may_retry=not by_someone)
+        return Result(failure, may_retry=not endings.was_ended_by_someone(job))
 
     def terminate(self, reason: str) -> None:
         if self._job_id:
@@ -115,6 +119,8 @@ class Launcher:
         spec = replace(self._spec, hardware=self._plan.choices[index].hardware, submitted_at=time.time())
         order = {"spec": asdict(spec), "launcher_job_id": self._launcher_job_id}
         request = submit_request(self._plan, self._spec, index, store_order(self._records.datastore, order))
+        if self._launcher_job_id:
+            self._post_guard(self._launcher_job_id, request)
         self._stop.pause(0)
         self._job_id = job_id = self._api.submit(request)
         self._records.put(f"job_{index}", job_id)
@@ -124,12 +130,21 @@ class Launcher:
         )
         return job_id
 
+    def _post_guard(self, launcher_job_id: str, gang_request: dict[str, Any]) -> None:
+        """Before the gang, so that there is no moment at which it waits unguarded."""
+        try:
+            if not (launcher := self._api.describe(launcher_job_id)):
+                raise Unavailable(f"Batch does not know job {launcher_job_id}")
+            self._api.submit(guard_request(launcher, gang_request))
+        except GangError as error:
+            self._console.say(f"Warning: if this launcher is lost, its gang may stay in the queue: {error}.")
+
     def _watch(
         self, job_id: str, records: Records, tail: LogTail, *, is_inherited: bool
-    ) -> tuple[Job, Failure | None]:
-        """The ended job, and the failure of a child node that Batch would have ignored."""
+    ) -> tuple[Job, int | None]:
+        """The ended job, and a node that failed before any verdict. Batch would have ignored a child."""
         status_line, started = StatusLine(self._console), time.monotonic()
-        answered_at, noticed, end_at, end_reason = started, None, None, ""
+        answered_at, first_end, end_at, end_reason = started, None, None, ""
         queue_timeout = self._spec.step.options.queue_timeout
         while True:
             now = time.monotonic()
@@ -137,18 +152,19 @@ class Launcher:
                 if not (job := self._api.describe(job_id)):
                     raise Unavailable(f"Batch does not know job {job_id}")
                 if job["status"] in ENDED:
-                    return job, noticed
+                    return job, first_end
                 if self._lingers_withdrawn(job):
                     reason = OUR_REASON + end_reason if end_reason else "it was ended in the queue"
-                    return job | {"status": "FAILED", "statusReason": reason.strip()}, noticed
+                    return job | {"status": "FAILED", "statusReason": reason.strip()}, first_end
                 status_line.update(job)
                 if self._api.may_have_submitted_twice:
                     end_jobs(self._api, self._plan, self._spec, "submitted twice", spare=job_id)
                 if job["status"] == "RUNNING":
                     tail.start()
-                    if not noticed and (node := self._api.first_failed_node(job_id)):
-                        noticed = endings.node_failure(self._api, job, node)
-                        end_at = now + (WIND_UP_SECONDS if records.failure() else 0)
+                    if not end_reason and (node := self._api.first_failed_node(job_id)):
+                        first_end, end_at = (
+                            (None, now + WIND_UP_SECONDS) if records.failure() else (node, now)
+                        )
                         end_reason = f"node {node} failed"
                 elif job["status"] in QUEUED and queue_timeout and not end_reason:
                     # A laptop's clock may disagree with AWS's, but only a launcher on AWS inherits a job.
