@@ -220,6 +220,15 @@ def test_a_quantized_model_and_one_whose_weights_lie_in_one_buffer(checkpoints):
     assert_same(loaded(torch.ones(1, 3)), saved(torch.ones(1, 3)))
 
 
+def test_untied_weights_load_into_tied_ones_as_in_torch(checkpoints):
+    saved, expected, loaded = tied(), tied(), tied()
+    saved[2].weight = nn.Parameter(torch.ones(2, 2))
+    expected.load_state_dict(saved.state_dict())
+    checkpoints.save(model=saved)
+    checkpoints.restore(model=loaded)
+    assert_same(loaded.state_dict(), expected.state_dict())
+
+
 class Versioned(nn.Linear):
     """Takes a state of no known version for one from before it stored its weight doubled."""
 

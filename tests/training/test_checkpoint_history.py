@@ -41,6 +41,13 @@ def test_other_names_neither_hide_nor_prune_a_checkpoint(store):
     assert_same(model.state_dict(), make_model(2).state_dict())
 
 
+def test_a_newer_save_of_the_same_objects_is_taken_with_a_word_on_what_it_lacks(store, caplog):
+    start(store).save(model=make_model(), epoch=3)
+    start(store).save(model=make_model())
+    assert start(store).restore(model=make_model()) == {}
+    assert "lacks ['epoch'], which an older one has" in caplog.text
+
+
 def test_a_checkpoint_gives_way_to_those_that_have_all_its_names(store):
     checkpoints = start(store, keep=1)
     checkpoints.save(step=1)

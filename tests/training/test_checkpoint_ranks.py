@@ -4,6 +4,7 @@ import copy
 import logging
 import logging.handlers
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from training.ranks import adam, assert_same, make_model, run_ranks, train
 from metaflow_extensions.multinode.gang.errors import GangError, PeerError
 from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore, load_checkpoint
 from metaflow_extensions.multinode.training.parallel import ddp, mesh, shard
+
+VERSION_1 = DirectoryStore(Path(__file__).parent / "checkpoint_v1_uneven")
 
 
 class Holder:
@@ -123,6 +126,21 @@ def test_buffers_and_equal_values_are_no_disagreement(tmp_path):
     models = {name: with_buffers() for name in ("model", "norm", "average")}
     load_checkpoint(DirectoryStore(tmp_path), **models, app=Holder(), settings=Holder())
     assert_same(models["model"].state_dict(), main)
+
+
+def restore_version_1(topology, path):
+    own = nn.Linear(2, 2)
+    Checkpoints(topology, DirectoryStore(path), [VERSION_1]).restore(own=own)
+    return own.bias.tolist()
+
+
+def test_ranks_that_differ_in_version_1(tmp_path):
+    """Two ranks wrote `with_buffers()` under DDP, and a layer, with the rank in `seen` and in its bias."""
+    assert run_ranks(restore_version_1, tmp_path) == [[0, 0], [1, 1]]
+    load_checkpoint(VERSION_1, model=(model := with_buffers()))
+    assert_same(model.state_dict(), with_buffers().state_dict())
+    with pytest.raises(GangError, match="'own' differs between the 2 ranks"):
+        load_checkpoint(VERSION_1, own=nn.Linear(2, 2))
 
 
 def save_parts(topology, path):

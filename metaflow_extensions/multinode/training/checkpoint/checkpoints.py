@@ -110,7 +110,7 @@ class Checkpoints:
 
         def choose(names: list[list[str]]) -> list[tuple[int, str]]:
             wanted = set[str]().union(*names)
-            if not (chosen := self._history.choose(wanted)):
+            if not (chosen := self._history.choose(wanted, for_training=True)):
                 self._awaited |= wanted
             return [(each.source, each.folder) for each in chosen]
 
@@ -159,7 +159,7 @@ def load_checkpoint(store: BlobStore, /, *fallbacks: BlobStore, **objects: Any) 
     for name, target in objects.items():
         check_target(name, target)
     stores = (store, *fallbacks)
-    chosen = History(stores).choose(objects, must_exist=True)
+    chosen = History(stores).choose(objects, for_training=False)
     if not chosen:
         raise GangError(f"There is no complete checkpoint in {store}. Did that step call checkpoint()?")
     plain: dict[str, Any] = {}

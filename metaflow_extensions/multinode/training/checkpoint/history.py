@@ -30,7 +30,7 @@ class History:
         self._stores = stores
         self._summaries: dict[tuple[int, str], Summary] = {}
 
-    def choose(self, wanted: Collection[str], must_exist: bool = False) -> list[Summary]:
+    def choose(self, wanted: Collection[str], for_training: bool) -> list[Summary]:
         """The newest checkpoint that has all the `wanted` names, or none if they are yet to be saved."""
         if not wanted:
             return self._with_plain_values()
@@ -38,13 +38,15 @@ class History:
         for source, folder in self._complete():
             summary = self._summary(source, folder)
             if summary.names.issuperset(wanted):
+                if for_training:
+                    self._warn_of_hidden_values(summary, wanted)
                 return [summary]
             others.append(summary)
         if not others:
             return []
         # A gang may save its best model and die before its first full checkpoint.
         is_early = all(each.names.isdisjoint(wanted) and each.awaited.issuperset(wanted) for each in others)
-        if must_exist or not is_early:
+        if not (for_training and is_early):
             raise GangError(self._lack(wanted, others))
         _log.warning("%s Starting afresh.", self._lack(wanted, others))
         return []
@@ -83,6 +85,16 @@ class History:
                 chosen.append(summary)
             newer |= summary.plain
         return chosen or summaries[:1]
+
+    def _warn_of_hidden_values(self, chosen: Summary, wanted: Collection[str]) -> None:
+        for other in self._readable(sources=chosen.source + 1):
+            if other.names.issuperset(wanted) and (hidden := other.plain - chosen.names):
+                _log.warning(
+                    "Checkpoint %s is the newest with %s, but lacks %s, which an older one has. If it is not "
+                    "meant to replace that one, save it under other names, as in checkpoint(best=model).",
+                    *(chosen.folder, sorted(wanted), sorted(hidden)),
+                )
+                return
 
     def _superseded(self, keep: int) -> Iterator[str]:
         kept: list[Summary] = []

@@ -26,20 +26,23 @@ class Contents:
     """One rank's checkpoint, as views of the live tensors."""
 
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    weights: list[str] = field(default_factory=list)  # the keys in which NaN means that training diverged
+    weights: set[str] = field(default_factory=set)  # the keys in which NaN means that training diverged
     may_differ: set[str] = field(default_factory=set)  # the keys in which ranks need not agree
     forms: dict[str, str] = field(default_factory=dict)  # for each object, a digest of all but tensors' data
 
-    def add(self, packer: Packer, name: str, state: object, holder: object = None) -> None:
-        apart = models.copied_tensors(state) if isinstance(holder, nn.Module) else {}  # type: ignore[arg-type]
-        packer.pack(name, state, apart.values())
+    def add(self, packer: Packer, name: str, state: Any, holder: object = None) -> None:
+        packer.pack(
+            name, state, models.copied_tensors(state).values() if isinstance(holder, nn.Module) else ()
+        )
         self.tensors |= packer.tensors
         self.may_differ.add(outline_key(name))
+        if isinstance(holder, nn.Module | Optimizer):
+            self.weights.update(packer.tensors)
+            return
         for path, tensor in named_tensors(name, state):
             is_trained = tensor.requires_grad and tensor.is_leaf
-            is_weight = is_trained or isinstance(holder, nn.Module | Optimizer) or _WEIGHT.search(path)
-            if is_weight and (key := packer.key_of(tensor)):
-                self.weights.append(key)
+            if (is_trained or _WEIGHT.search(path)) and (key := packer.key_of(tensor)):
+                self.weights.add(key)
 
 
 def is_stateful(value: object) -> bool:

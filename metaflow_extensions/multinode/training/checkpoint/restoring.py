@@ -51,7 +51,8 @@ class Restoration:
         for name, target in targets.items():
             if not reader.same_size and (where := self._manifest["differing"].get(name)):
                 raise self._not_whole(name, where)
-            self._find_destinations(name, target, in_place=name not in plain)
+            if isinstance(target, nn.Module):
+                self._look_into(name, target, in_place=name not in plain)
         namer.meet(targets)
         described = {name: self._described(name) for name in targets}
         matches = {name: self._match(name, targets[name], described[name], namer) for name in targets}
@@ -64,7 +65,7 @@ class Restoration:
                     target,
                     self._rearrange(name, target, state, described[name], matches[name]),
                 )
-        # The generators' states are tiny and end each data file, so a missing or short file always shows.
+        # The generators' states end the data files, so they are checked even where they are not loaded.
         others = range(self._rank, self._manifest["world_size"], self._world_size)
         reader.check([slab.span for slab in self._in_place] + reader.spans_of(layout.RANDOMNESS, others))
         if randomness and reader.same_size:
@@ -77,13 +78,17 @@ class Restoration:
             with _fitting(name, " Some of the objects may be partly loaded."):
                 objects.set_state(*self._states.pop(name))
 
-    def _find_destinations(self, name: str, target: object, in_place: bool) -> None:
-        if isinstance(target, Optimizer):
-            return
+    def _look_into(self, name: str, target: object, in_place: bool = False) -> None:
         state = objects.get_state(target)
         self._sharded |= {key: each for key, each in named_tensors(name, state) if isinstance(each, DTensor)}
-        if isinstance(target, nn.Module) and in_place:
-            self._live |= {f"{name}/{key}": each for key, each in models.copied_tensors(state).items()}
+        taken = set()
+        for key, tensor in models.copied_tensors(state).items() if in_place else ():
+            # Tied weights may have been saved untied, and threads would mix the two.
+            if (
+                address := (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data_ptr()
+            ) not in taken:
+                self._live[f"{name}/{key}"] = tensor
+                taken.add(address)
 
     def _described(self, name: str) -> Any:
         part = objects.parameters_part(name)
@@ -138,6 +143,10 @@ class Restoration:
     def _load(self, names: Sequence[str], targets: Mapping[str, object] = {}) -> list[Any]:
         """The values of one packer. What is loaded in place still has its old content."""
         outlines = self._reader.outlines(names)
+        for name in targets.keys() & map(layout.name_of, outlines.references):
+            # Only if it has tensors, which it may want in shards: a loader's state_dict() asks other ranks.
+            if not isinstance(targets[name], nn.Module | Optimizer):
+                self._look_into(name, targets[name])
         stored, staged, live = {}, {}, {}
         for key, reference in outlines.references.items():
             entry = stored[key] = self._reader.find(key, reference.table)

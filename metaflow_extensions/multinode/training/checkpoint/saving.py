@@ -33,7 +33,9 @@ class Saving:
         self._topology = topology
         contents = objects.collect(values, namer)
         self.pieces = list(writing.cut(topology.rank, contents.tensors))
-        self._weights, self._may_differ = set(contents.weights), contents.may_differ
+        # Last in the data files: every restore checks these few bytes, and so notices a file cut short.
+        self.pieces.sort(key=lambda piece: piece.key.startswith(layout.RANDOMNESS))
+        self._weights, self._may_differ = contents.weights, contents.may_differ
         self._forms = contents.forms
         names = [name for name in values if name.isidentifier()]
         self._models = [name for name in names if isinstance(values[name], nn.Module)]
