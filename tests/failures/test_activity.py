@@ -73,7 +73,7 @@ def test_backends_and_groups_count_apart_and_sends_not_at_all():
     ]
     trails = torch_trails.from_entries(entries, {"0": [0, 1, 2], "1": [1, 2]})
     assert [(trail.group, trail.members, trail.calls, trail.current) for trail in trails] == [
-        ("nccl 0", [], ["all_to_all"], None),
-        ("gloo 0", [], ["barrier"], None),
-        ("nccl 1", [1, 2], ["scatter"], 3),
+        ("nccl 0/2", [], ["all_to_all"], None),
+        ("gloo 0/1", [], ["barrier"], None),
+        ("nccl 1/1", [1, 2], ["scatter"], 3),
     ]

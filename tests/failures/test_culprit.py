@@ -191,6 +191,14 @@ INSIDE = {
         [unrecorded(0, "barrier"), unrecorded(1, "broadcast"), unrecorded(2, "barrier")],
         ("hang", 1, "rank 1 waited in broadcast, while ranks 0, 2 waited in barrier"),
     ),
+    "other sizes, with no recorder": (
+        [
+            raised(0, CLOSED),
+            killed(1, "SIGABRT", "gloo/transport/tcp/pair.cc] op.preamble.length <= op.nbytes"),
+        ],
+        [failed(0), failed(1)],
+        ("hang", None, "tensors of different sizes"),
+    ),
     "a dead network under groups of two sizes": (
         [],
         [waiting(0, "a", members=[0, 1]), waiting(1, "a", members=[0, 1])]

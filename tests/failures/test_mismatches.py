@@ -121,6 +121,20 @@ def test_calls_that_differ_by_right_raise_no_alarm(local):
     run(local, body, ok=True)
 
 
+@slow
+def test_calls_in_a_group_since_destroyed_are_not_compared_with_those_in_the_next(local):
+    body = """
+        gang.barrier()
+        dist.destroy_process_group()
+        gang.new_rendezvous()
+        dist.init_process_group("gloo")
+        if gang.rank == 1:
+            wait_for_ever()
+        dist.all_reduce(torch.ones(1))
+    """
+    assert "rank 1 has not arrived" in run(local, body, nodes=2, hang_timeout=5).root_cause
+
+
 def test_ranks_may_form_a_world_of_their_own_while_another_returns(local):
     body = """
         if gang.rank == 1:

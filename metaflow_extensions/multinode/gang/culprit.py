@@ -19,6 +19,7 @@ PEER_TROUBLE = re.compile(
     r"|\.gang\.errors\.PeerError\b"
 )
 TIMED_OUT = re.compile(r"[Tt]imed out|(operation|wait) timeout")
+TOO_LARGE = "op.preamble.length <= op.nbytes"  # gloo's check of a message against its tensor
 FRAME = re.compile(r'^ *File ".*\n(?: {4}.*\n)*', re.MULTILINE)
 # What cannot be restarted comes first, so that it never hides behind what can.
 PRECEDENCE = {"timeout": 0, "setup": 1, "lost": 2, "stopped": 3, "garbled": 4, "unstored": 5}
@@ -143,6 +144,12 @@ def _behind_consequences(failures: Sequence[Failure], states: Sequence[RankState
         if accuser and accuser.accuses is not None and (accused := by_rank.get(accuser.accuses)):
             shown = accused.unwinding or failure
             return replace(shown, node=accused.node, rank=accused.rank, host=accused.host)
+    if any(TOO_LARGE in _messages(failure) for failure in failures):
+        summary = (
+            "ranks met with tensors of different sizes, and torch kept no record of whose was the odd one. "
+            f"Compare the stacks, or use torch 2.8 or newer. {stalls.SAME_CALLS}"
+        )
+        return Failure("hang", summary, stalls.group_stacks(states))
     failed = {failure.rank for failure in failures}
     stranded = [state for state in states if state.rank in failed]
     others = [state for state in states if state.rank not in failed]
