@@ -126,10 +126,27 @@ def test_root_cause_stays_on_the_screen_under_a_long_traceback_and_much_output(l
     assert run.output.count("in pong") >= 40
 
 
-def test_peers_error_blames_the_rank_that_it_names_though_that_rank_has_yet_to_fail(local):
-    top = "from metaflow_extensions.multinode.gang.errors import PeerError"
-    body = "if gang.rank == 0:\n    raise PeerError('the save failed on rank 2', 2)\nwait_for_ever()"
-    assert fail(local, body, top=top, nodes=3).root_cause.startswith("Root cause: node 2, rank 2")
+@pytest.mark.parametrize("then", ["raise", "pass"], ids=["and raises", "and goes on"])
+def test_save_that_failed_on_one_rank_blames_that_ranks_host(local, then):
+    body = f"""
+        class State:
+            def state_dict(self):
+                assert gang.rank != 1, "the disk is full"
+                return dict()
+
+            def load_state_dict(self, state):
+                pass
+
+        try:
+            gang.checkpoint(state=State())
+        except Exception:
+            if gang.rank != 1:
+                raise
+            {then}
+        wait_for_ever()
+    """
+    cause = fail(local, body, framework="torch", nodes=3).root_cause
+    assert cause.startswith("Root cause: node 1, rank 1, host ") and "the disk is full" in cause
 
 
 def test_node_that_never_finishes_storing_fails_the_gang(local):

@@ -63,7 +63,12 @@ class Exchange:
             self._wait(call, number, opens, lambda: self._store.check([f"{number}/verdict"]))
             verdict = _decode(self._store.get(f"{number}/verdict"))
         if "error" in verdict:
-            raise (GangError if self._topology.rank in verdict["culprits"] else PeerError)(verdict["error"])
+            error_text, culprits = verdict["error"], verdict["culprits"]
+            raise (
+                GangError(error_text)
+                if self._topology.rank in culprits
+                else PeerError(error_text, culprits[0])
+            )
         return cast(B, verdict["value"])
 
     def together(self, call: str, work: Callable[[], None]) -> None:
