@@ -46,6 +46,7 @@ class Checkpoints:
         self._history = History(self._sources)
         self._namer = Namer()
         self._awaited: set[str] = set()
+        self._warnings: set[str] = set()
         self._exchange = Exchange(topology)
         self._randomness = GlobalRandomness(topology.device)
         self._pending: Future[None] | None = None
@@ -61,7 +62,7 @@ class Checkpoints:
         call = f"checkpoint({', '.join(values)})"
         with self._exchange.guard(call):
             values[layout.RANDOMNESS] = self._randomness
-            saving = Saving(self._topology, values, self._namer, self._awaited)
+            saving = Saving(self._topology, values, self._namer, self._awaited, self._warnings)
             self._settle_gpu()
             for piece in saving.pieces if background else ():
                 piece.snapshot()

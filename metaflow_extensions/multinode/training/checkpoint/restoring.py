@@ -40,6 +40,7 @@ class Restoration:
         self._states: dict[str, tuple[object, Any]] = {}
         # A model is loaded in place, as there may be no room for a second one. So its bytes are read twice.
         self._in_place: list[reading.Slab] = []
+        # By stored key: tensors to load into, shards to imitate, and the parameter that a state belongs to.
         self._live: dict[str, torch.Tensor] = {}
         self._sharded: dict[str, torch.Tensor] = {}
         self._parameters: dict[str, torch.Tensor] = {}
@@ -61,10 +62,8 @@ class Restoration:
         for name, target in targets.items():
             state = self.plain.pop(name) if name in plain else self._load([name], targets)[0]
             with _fitting(name):
-                self._states[name] = (
-                    target,
-                    self._rearrange(name, target, state, described[name], matches[name]),
-                )
+                state = self._rearrange(name, target, state, described[name], matches[name])
+            self._states[name] = target, state
         # The generators' states end the data files, so they are checked even where they are not loaded.
         others = range(self._rank, self._manifest["world_size"], self._world_size)
         reader.check([slab.span for slab in self._in_place] + reader.spans_of(layout.RANDOMNESS, others))
@@ -84,9 +83,8 @@ class Restoration:
         taken = set()
         for key, tensor in models.copied_tensors(state).items() if in_place else ():
             # Tied weights may have been saved untied, and threads would mix the two.
-            if (
-                address := (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data_ptr()
-            ) not in taken:
+            address = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data_ptr()
+            if address not in taken:
                 self._live[f"{name}/{key}"] = tensor
                 taken.add(address)
 
@@ -107,9 +105,8 @@ class Restoration:
                 doubt = matching.ambiguity(present, match.guessed)
                 _log.warning("'%s' is restored on trust that its order is the same: %s.", name, doubt)
             for index, parameter in enumerate(optimizers.parameters(optimizer)):
-                self._parameters[objects.state_part(name, match.positions[index] if match else index)] = (
-                    parameter
-                )
+                position = match.positions[index] if match else index
+                self._parameters[objects.state_part(name, position)] = parameter
         return match
 
     def _rearrange(

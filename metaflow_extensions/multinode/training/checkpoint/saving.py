@@ -1,6 +1,5 @@
 """One save, from a rank's values to the manifest."""
 
-import functools
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
@@ -28,9 +27,15 @@ class Saving:
     """Made when checkpoint() is called, without a word to other ranks. `finish` may run in a thread."""
 
     def __init__(
-        self, topology: Topology, values: Mapping[str, Any], namer: Namer, awaited: Collection[str]
+        self,
+        topology: Topology,
+        values: Mapping[str, Any],
+        namer: Namer,
+        awaited: Collection[str],
+        warnings: set[str],
     ) -> None:
         self._topology = topology
+        self._warnings = warnings  # those that earlier saves have given
         contents = objects.collect(values, namer)
         self.pieces = list(writing.cut(topology.rank, contents.tensors))
         # Last in the data files: every restore checks these few bytes, and so notices a file cut short.
@@ -86,15 +91,15 @@ class Saving:
         differing = self._shares.disagreements([report["forms"] for report in reports], self._may_differ)
         self._manifest.update({"nan": nan, "differing": differing, "tables": self._shares.tables})
         if nan:
-            _warn_once(f"'{nan[0]}' holds NaN. It is stored, as no earlier checkpoint has it without.")
+            self._warn_once(f"'{nan[0]}' holds NaN. It is stored, as no earlier checkpoint has it without.")
         for name in differing.keys() & self._models:
-            _warn_once(
+            self._warn_once(
                 f"'{name}' is not the same on all ranks: {differing[name]}. Only {self._topology.world_size} "
                 "ranks can restore it, each its own. To load it anywhere, average or gather it before saving."
             )
         return history.begin(), self._shares.duties()
 
-
-@functools.cache
-def _warn_once(text: str) -> None:
-    _log.warning("%s", text)
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            _log.warning("%s", text)

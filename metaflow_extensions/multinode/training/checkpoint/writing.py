@@ -78,8 +78,10 @@ def cut(rank: int, tensors: Mapping[str, torch.Tensor]) -> Iterator[Piece]:
 
 
 def claims(pieces: Sequence[Piece]) -> list[Claim]:
+    """Large pieces are read in threads. Over small ones those would only fight for the interpreter."""
     with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(Piece.claim, pieces))
+        large = [pool.submit(p.claim) if p.data.nbytes > layout.CHECKED_BYTES else None for p in pieces]
+        return [job.result() if job else piece.claim() for piece, job in zip(pieces, large, strict=True)]
 
 
 def write(store: BlobStore, folder: str, rank: int, pieces: Sequence[Piece]) -> list[tuple[int, list[str]]]:
