@@ -9,12 +9,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from metaflow_extensions.multinode.gang import network
-from metaflow_extensions.multinode.gang.coordinator import Coordinator
+from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
+from metaflow_extensions.multinode.gang.control.wire import Channel, Message
 from metaflow_extensions.multinode.gang.failure import Failure
+from metaflow_extensions.multinode.gang.machine import network
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
-from metaflow_extensions.multinode.gang.wire import Channel, Message
 from metaflow_extensions.multinode.sandbox import Sandbox, account
 
 from .trial import Sample, trial

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar, overload
 import metaflow
 
 from .gang.errors import GangError
-from .plugins.gang import Gang
-from .plugins.stored_checkpoints import load_checkpoint
+from .tasks.gang import Gang
+from .tasks.stored_checkpoints import load_checkpoint
 
 __all__ = ["Gang", "GangError", "current_gang", "load_checkpoint", "multinode"]
 

@@ -7,10 +7,10 @@ import pytest
 from botocore.exceptions import ClientError
 from botocore.stub import Stubber
 
-from metaflow_extensions.multinode.backends.batch import api, endings, launcher
-from metaflow_extensions.multinode.backends.console import Console
-from metaflow_extensions.multinode.backends.interrupts import StopRequest
 from metaflow_extensions.multinode.gang.options import Options
+from metaflow_extensions.multinode.schedulers.batch import api, endings, launcher
+from metaflow_extensions.multinode.schedulers.interrupts import StopRequest
+from metaflow_extensions.multinode.tasks.logs.console import Console
 
 JOB = {"jobId": "j", "jobName": "n", "jobQueue": "q", "jobDefinition": "d", "startedAt": 0}
 BY_QUEUE = "Canceled by JobStateTimeLimit action due to reason: "

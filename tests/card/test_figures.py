@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from metaflow_extensions.multinode.gang import gpu_use
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.gang.figures import MAX_NAMES, MAX_POINTS, Figures
-from metaflow_extensions.multinode.gang.journal import Journal, stragglers
-from metaflow_extensions.multinode.gang.placement import Placement
-from metaflow_extensions.multinode.plugins.card_layout import components
+from metaflow_extensions.multinode.gang.machine.placement import Placement
+from metaflow_extensions.multinode.gang.metrics import gpu_use
+from metaflow_extensions.multinode.gang.metrics.figures import MAX_NAMES, MAX_POINTS, Figures
+from metaflow_extensions.multinode.gang.metrics.journal import Journal, stragglers
+from metaflow_extensions.multinode.plugins.cards.card_layout import components
 
 
 def test_a_million_calls_take_fixed_memory_and_keep_the_curves_shape():

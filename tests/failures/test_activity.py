@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from metaflow_extensions.multinode.frameworks import torch_activity, torch_trails
+from metaflow_extensions.multinode.frameworks.torch import torch_activity, torch_trails
 
 
 def recorder(enqueued, completed, *entries):

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from metaflow_extensions.multinode.gang.collectives import Trail
-from metaflow_extensions.multinode.gang.culprit import Evidence, root_cause
+from metaflow_extensions.multinode.gang.control.collectives import Trail
+from metaflow_extensions.multinode.gang.control.culprit import Evidence, root_cause
+from metaflow_extensions.multinode.gang.control.stalls import JOINING, Activity, RankState
 from metaflow_extensions.multinode.gang.errors import PeerError
 from metaflow_extensions.multinode.gang.failure import Failure, from_exception
-from metaflow_extensions.multinode.gang.stalls import JOINING, Activity, RankState
 
 OWN = ValueError("bad row")
 CLOSED = RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer")

@@ -3,10 +3,10 @@
 import shutil
 from pathlib import Path
 
-from metaflow_extensions.multinode.backends.conclusion import find_root_cause
-from metaflow_extensions.multinode.backends.records import Records
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
+from metaflow_extensions.multinode.schedulers.conclusion import find_root_cause
+from metaflow_extensions.multinode.tasks.records import Records
 
 
 def test_version_1_opens(tmp_path):

@@ -7,7 +7,7 @@ import socket
 import pytest
 from gang_flow import gang_flow
 
-from metaflow_extensions.multinode.gang.wire import (
+from metaflow_extensions.multinode.gang.control.wire import (
     HEADER,
     MAX_MESSAGE_BYTES,
     Channel,

@@ -2,7 +2,7 @@ import pytest
 from gang_flow import gang_flow
 
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.gang.network import interface_environment
+from metaflow_extensions.multinode.gang.machine.network import interface_environment
 
 SCRIPT = """
     import torch, torch.distributed as dist

@@ -8,7 +8,7 @@ import pytest
 from gang_flow import gang_flow
 from tqdm import tqdm
 
-from metaflow_extensions.multinode.gang.lines import LineAssembler
+from metaflow_extensions.multinode.gang.node.lines import LineAssembler
 
 BODY = r"""
     for i in range(200):

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import pytest
 from preflight.asking import start, start_on_batch
 
-from metaflow_extensions.multinode.frameworks import torch_health
-from metaflow_extensions.multinode.gang import node_checks
-from metaflow_extensions.multinode.gang.devices import Gpu, Machine
+from metaflow_extensions.multinode.frameworks.torch import torch_health
 from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.gang.machine import node_checks
+from metaflow_extensions.multinode.gang.machine.devices import Gpu, Machine
+from metaflow_extensions.multinode.gang.machine.placement import place_node
 from metaflow_extensions.multinode.gang.options import Options
-from metaflow_extensions.multinode.gang.placement import plan_node
 from metaflow_extensions.multinode.gang.spec import Hardware, Tuning
-from metaflow_extensions.multinode.plugins.inspection import inspect_node
+from metaflow_extensions.multinode.tasks.inspection import inspect_node
 
 P4D = Hardware(gpus=8, efa_devices=4, shared_memory_mib=8192)
 PLUGIN = "usr/lib/x86_64-linux-gnu/libnccl-net.so"
@@ -37,7 +37,7 @@ def root(tmp_path, monkeypatch):
 
 def inspect(root, asked=P4D, gpus=8):
     machine = Machine(gpus=tuple(Gpu(str(i), f"GPU-{i}") for i in range(gpus)))
-    plan = plan_node(machine, procs_per_node=None, slot=0, slots=1, gpu_memory=None, pin_cores=False)
+    plan = place_node(machine, procs_per_node=None, slot=0, slots=1, gpu_memory=None, pin_cores=False)
     step = SimpleNamespace(options=Options(), tuning=Tuning())
     return inspect_node(SimpleNamespace(step=step, hardware=asked, num_nodes=2), plan, root)
 

@@ -2,7 +2,7 @@ import pytest
 
 from metaflow_extensions.multinode.cmd import probe
 from metaflow_extensions.multinode.cmd.probe import require_efa_in_use
-from metaflow_extensions.multinode.frameworks.torch_probe import bus_bandwidth, transport_of
+from metaflow_extensions.multinode.frameworks.torch.torch_probe import bus_bandwidth, transport_of
 from metaflow_extensions.multinode.gang.errors import GangError
 
 EFA = "NCCL INFO NET/OFI Selected provider is efa, fabric is efa (found 4 nics)\n"

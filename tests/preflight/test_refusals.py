@@ -3,11 +3,11 @@
 import pytest
 from preflight.pools import P4D, container
 
-from metaflow_extensions.multinode.backends.batch.preflight import Preflight
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.options import Options
-from metaflow_extensions.multinode.plugins.refusals import check_cuda, check_image
 from metaflow_extensions.multinode.sandbox.account import CPU_QUEUE
+from metaflow_extensions.multinode.schedulers.batch.preflight import Preflight
+from metaflow_extensions.multinode.schedulers.batch.step_preflight import check_cuda, check_image
 
 pytestmark = pytest.mark.usefixtures("inside")
 

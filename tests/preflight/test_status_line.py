@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from metaflow_extensions.multinode.backends.batch import status_line
+from metaflow_extensions.multinode.schedulers.batch import status_line
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 from harness import PATIENCE
 from step_functions.deployed import FLOWS, LAUNCHER, module_workspace, trigger, wait
 
-from metaflow_extensions.multinode.backends.step_functions import LIVES
 from metaflow_extensions.multinode.sandbox import account
+from metaflow_extensions.multinode.schedulers.step_functions.launcher_job import LIVES
 
 pytestmark = pytest.mark.slow
 

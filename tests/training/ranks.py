@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from metaflow_extensions.multinode.frameworks import torch_store
+from metaflow_extensions.multinode.frameworks.torch import torch_store
 from metaflow_extensions.multinode.gang.topology import Topology
 
 DEADLINE_S = 120

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from metaflow_extensions.multinode.gang import devices
-from metaflow_extensions.multinode.gang.devices import Gpu, cpu_quota, discover_machine, visible_gpus
 from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.gang.machine import devices
+from metaflow_extensions.multinode.gang.machine.devices import Gpu, cpu_quota, discover_machine, visible_gpus
 
 # In nvidia-smi's format, with made-up UUIDs.
 A = "GPU-1a6f0c52-7d1e-93b4-55c0-0e2d8b7a41f3"

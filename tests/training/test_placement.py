@@ -3,14 +3,14 @@ from collections import Counter
 
 import pytest
 
-from metaflow_extensions.multinode.gang.devices import Gpu, Machine
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.gang.placement import (
+from metaflow_extensions.multinode.gang.machine.devices import Gpu, Machine
+from metaflow_extensions.multinode.gang.machine.placement import (
     GpuMemory,
-    NodePlan,
+    NodePlacement,
     Placement,
     parse_gpu_memory,
-    plan_node,
+    place_node,
 )
 
 
@@ -21,20 +21,20 @@ def machine(gpus=0, cores=16, **fields):
 
 
 def plan(on, procs=None, slot=0, slots=1, gpu_memory=None, pin_cores=False):
-    return plan_node(
+    return place_node(
         on, procs_per_node=procs, slot=slot, slots=slots, gpu_memory=gpu_memory, pin_cores=pin_cores
     )
 
 
 def test_cpu_node():
     rank = Placement("cpu", "gloo", {"OMP_NUM_THREADS": "8"}, None, None)
-    assert plan(machine(), slots=2) == NodePlan((rank,), 0, ())
+    assert plan(machine(), slots=2) == NodePlacement((rank,), 0, ())
 
 
 def test_a_whole_machine_runs_one_rank_a_gpu():
     env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "OMP_NUM_THREADS": "2"}
     ranks = tuple(Placement(f"cuda:{n}", "nccl", env, None, None) for n in range(8))
-    assert plan(machine(8)) == NodePlan(ranks, 8, ())
+    assert plan(machine(8)) == NodePlacement(ranks, 8, ())
 
 
 def test_local_nodes_divide_the_gpus():

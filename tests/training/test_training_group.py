@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from training.ranks import alone, needs_gpus, run_ranks
 
-from metaflow_extensions.multinode.frameworks.pytorch import Torch
+from metaflow_extensions.multinode.frameworks.torch.pytorch import Torch
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.topology import Topology
 from metaflow_extensions.multinode.training.group import barrier, broadcast, ensure_process_group, gather

@@ -9,7 +9,7 @@ from harness import EXAMPLES
 from torch import nn
 from workloads.support import artifacts, digits, train_alone
 
-from metaflow_extensions.multinode.gang.devices import discover_machine
+from metaflow_extensions.multinode.gang.machine.devices import discover_machine
 
 ALONE = "never had a process group"
 UP_TO_TWO = min(2, len(discover_machine({}, ignore_gpus=True).usable_cores))

@@ -45,7 +45,7 @@ def sandbox(arguments: tuple[str, ...]) -> None:
 @click.option("--queue", "queues", multiple=True, help="A queue to check, in place of the profile's.")
 @click.option("--nodes", type=COUNT, help="The size of gang that limits and quotas must allow.")
 def doctor(queues: tuple[str, ...], nodes: int | None) -> None:
-    from ..backends.batch import doctor
+    from ..schedulers.batch import doctor
 
     with _one_line_errors():
         setup = doctor.profile_setup(doctor.profile_targets(queues), nodes)

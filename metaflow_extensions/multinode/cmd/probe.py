@@ -12,8 +12,8 @@ from typing import Any
 from metaflow import metaflow_config as config
 
 from .. import settings
-from ..backends.batch.instances import is_too_new_for
 from ..gang.errors import GangError
+from ..schedulers.batch.instances import is_too_new_for
 
 FLOW = """\
 import json

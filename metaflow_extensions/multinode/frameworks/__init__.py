@@ -7,7 +7,7 @@ from ..gang.errors import GangError
 from ..gang.framework import Framework
 
 CLASSES = {
-    "torch": "pytorch.Torch",
+    "torch": "torch.pytorch.Torch",
     "tensorflow": "tensorflow.TensorFlow",
     "ray": "ray.Ray",
     "dask": "dask.Dask",
@@ -17,7 +17,7 @@ CLASSES = {
 def get_framework(name: str) -> Framework:
     if name == "none":
         return Framework()
-    module, _, class_name = CLASSES[name].partition(".")
+    module, _, class_name = CLASSES[name].rpartition(".")
     framework: Framework = getattr(importlib.import_module(f".{module}", __name__), class_name)()
     return framework
 

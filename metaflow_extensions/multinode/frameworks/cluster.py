@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from ..gang.errors import GangError
 from ..gang.framework import Framework
-from ..gang.placement import Placement
+from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
 from .meeting import Guest, Host
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..gang.failure import describe_exit
-from ..gang.placement import Placement
+from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
 from . import share
 from .cluster import Cluster

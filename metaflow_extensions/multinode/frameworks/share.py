@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from ..gang.devices import discover_machine
-from ..gang.placement import Placement
+from ..gang.machine.devices import discover_machine
+from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
 
 

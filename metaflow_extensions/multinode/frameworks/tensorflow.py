@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ..gang.devices import discover_machine
 from ..gang.errors import GangError
 from ..gang.framework import Framework
-from ..gang.placement import Placement
+from ..gang.machine.devices import discover_machine
+from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
 from . import share
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from .collectives import Trail
+from .control.collectives import Trail
+from .control.stalls import Activity
 from .errors import GangError
-from .placement import Placement
-from .stalls import Activity
+from .machine.placement import Placement
 from .topology import Topology
 
 

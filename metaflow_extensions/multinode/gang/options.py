@@ -81,7 +81,7 @@ def _instance_types(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _gpu_memory(name: str, value: Any) -> float | str:
-    from .placement import parse_gpu_memory
+    from .machine.placement import parse_gpu_memory
 
     cap = parse_gpu_memory(value)
     return cap.fraction if cap and cap.fraction else str(value).strip()

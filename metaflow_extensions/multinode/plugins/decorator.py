@@ -53,14 +53,14 @@ class MultinodeDecorator(StepDecorator):
     }
 
     def __init__(self, attributes: dict[str, Any] | None = None, *args: Any, **kwargs: Any) -> None:
-        from . import checks
+        from . import graph_rules
 
         # Unknown options are refused in step_init, where the message can name the step.
         self.defaults = self.defaults | dict.fromkeys(set(attributes or ()) - set(self.defaults))
         super().__init__(attributes, *args, **kwargs)
         self._launch: Launch | None = None
         self.overridden: dict[str, Any] = {}
-        checks.install_hooks()
+        graph_rules.install_hooks()
 
     def override(self, options: dict[str, Any]) -> None:
         """Take the options of `--with multinode:...`."""

@@ -43,7 +43,7 @@ def multinode() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the job definitions and requests.")
 @with_batch
 def plan(nodes: int | None, as_json: bool) -> None:
-    from . import plan
+    from ..schedulers.batch import plan
 
     steps = plan.plan_flow(nodes or plan.ASSUMED_NODES, lambda text: click.echo(f"Warning: {text}", err=True))
     click.echo(json.dumps(steps, indent=2) if as_json else plan.render(steps, is_assumed=nodes is None))
@@ -55,7 +55,7 @@ def plan(nodes: int | None, as_json: bool) -> None:
 )
 @with_batch
 def doctor(nodes: int | None) -> None:
-    from ..backends.batch.doctor import report
-    from .flow_doctor import examine_flow
+    from ..schedulers.batch.doctor import report
+    from ..schedulers.batch.doctor.flow import examine_flow
 
     sys.exit(report(examine_flow(nodes), click.echo))

@@ -5,7 +5,7 @@ from typing import Any
 import metaflow
 
 from ..gang.options import Options, parse_options
-from .checks import MultinodeError, find_decorator, is_gang
+from .graph_rules import MultinodeError, find_decorator, is_gang
 
 
 def gang_steps(state: Any) -> list[tuple[Any, Options]]:

@@ -12,25 +12,25 @@ from metaflow import get_namespace
 from metaflow.util import get_username
 
 from .. import internals, settings
-from ..backends.checkpoint_places import record_origin
 from ..frameworks import require_library
 from ..gang.errors import GangError
 from ..gang.options import Options
 from ..gang.spec import GangSpec
-from .checks import blaming, find_decorator
-from .step_spec import describe_step
+from ..schedulers.steps import describe_step
+from ..tasks.checkpoint_places import record_origin
+from .graph_rules import blaming, find_decorator
 
 if TYPE_CHECKING:
-    from ..backends.batch.request import JobPlan
+    from ..schedulers.batch.request import JobTemplate
 
-BACKENDS = "metaflow_extensions.multinode.backends"
+SCHEDULERS = "metaflow_extensions.multinode.schedulers"
 
 
 class Launch:
     def __init__(self, step: Any, next_step: str, options: Options) -> None:
         self._step, self._next_step, self._options = step, next_step, options
         self._directory: tempfile.TemporaryDirectory[str] | None = None
-        self._batch_gangs: dict[str, tuple[JobPlan, GangSpec]] = {}
+        self._batch_gangs: dict[str, tuple[JobTemplate, GangSpec]] = {}
         self._origin: tuple[str, list[Any]] | None = None
 
     def resumes(self, origin_run_id: str, origin_tasks: list[Any]) -> None:
@@ -46,10 +46,10 @@ class Launch:
         with blaming(self._step.__name__):
             settings.tuning()
             if self._batch:
-                from . import batch_plan
+                from ..schedulers.batch import job_template
 
-                self._candidates = batch_plan.candidates(self._step.decorators, self._options)
-                self._choices = batch_plan.register_choices(
+                self._candidates = job_template.candidates(self._step.decorators, self._options)
+                self._choices = job_template.register_choices(
                     self._step, self._options, self._candidates, self._say
                 )
             elif self._state.environment.TYPE == "local":
@@ -82,11 +82,11 @@ class Launch:
         with blaming(name):
             record_origin(self._state.flow_datastore, run_id, name, origin_run_id, continued)
 
-    def _end_jobs(self, gangs: "Collection[tuple[JobPlan, GangSpec]]", reason: str) -> None:
+    def _end_jobs(self, gangs: "Collection[tuple[JobTemplate, GangSpec]]", reason: str) -> None:
         if not gangs:
             return
-        from ..backends.batch.api import BatchApi
-        from ..backends.batch.launcher import end_jobs
+        from ..schedulers.batch.api import BatchApi
+        from ..schedulers.batch.launcher import end_jobs
 
         api = BatchApi()
         for plan, spec in gangs:
@@ -117,13 +117,13 @@ class Launch:
         return self._launcher(python, "local", spec=asdict(spec))
 
     def _batch_command(self, spec: GangSpec) -> list[str]:
-        from ..backends.batch.request import submit_request, usable_choices
-        from .batch_plan import job_plan
+        from ..schedulers.batch.job_template import build_template
+        from ..schedulers.batch.request import submit_request, usable_choices
 
         package = internals.uploaded_package(self._batch)
-        plan = job_plan(self._step, self._choices, package, user=get_username())
+        plan = build_template(self._step, self._choices, package, user=get_username())
         # Built here for its checks, so that a refusal ends the run at once and is not retried.
-        submit_request(plan, spec, usable_choices(plan, spec.num_nodes)[0], order_url=package.url)
+        submit_request(plan, spec, usable_choices(plan, spec.num_nodes)[0], instructions_url=package.url)
         self._batch_gangs[spec.control_task_id] = (plan, spec)
         if settings.is_rehearsal() and (gpus := self._candidates[0].container.gpus):
             self._say(f"Rehearsal: step {spec.step.name} asks for {gpus} GPUs a node, and runs on the CPU.")
@@ -158,19 +158,19 @@ class Launch:
         assert self._directory
         with tempfile.NamedTemporaryFile("w", dir=self._directory.name, suffix=".json", delete=False) as file:
             json.dump(order, file)
-        return [python, "-m", f"{BACKENDS}.{module}", file.name]
+        return [python, "-m", f"{SCHEDULERS}.{module}", file.name]
 
     def _say(self, text: str) -> None:
         self._state.logger(text, system_msg=True)
 
 
 def _check_local_size(spec: GangSpec, environ: dict[str, str]) -> None:
-    from ..backends.host import plan_nodes
+    from ..tasks.node_runner import place_nodes
 
     limit = settings.max_local_ranks()
     ranks = spec.num_nodes * (spec.step.options.procs_per_node or 1)
     if ranks <= limit:
-        ranks = sum(len(plan.ranks) for plan in plan_nodes(spec.step, spec.num_nodes, environ, False))
+        ranks = sum(len(plan.ranks) for plan in place_nodes(spec.step, spec.num_nodes, environ, False))
     if ranks > limit:
         raise GangError(
             f"{spec.num_nodes} nodes make {ranks} ranks on this machine, and the limit is {limit}. Use fewer "

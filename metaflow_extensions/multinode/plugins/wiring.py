@@ -7,7 +7,8 @@ from metaflow.decorators import StepDecorator
 from .. import internals
 from ..gang.errors import GangError
 from ..gang.options import parse_options
-from . import checks, role
+from ..tasks import role
+from . import graph_rules
 from .launch import Launch
 
 
@@ -26,19 +27,19 @@ class ForeachBeforeGang(StepDecorator):
 def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> Launch | None:
     """Returns what launches the gang under `run` and `resume`, or None if the step is no gang."""
     command = internals.command_line()
-    with checks.blaming(step_name):
-        if not checks.is_gang(graph, step_name):
+    with graph_rules.blaming(step_name):
+        if not graph_rules.is_gang(graph, step_name):
             return None
         options = parse_options(decorator.attributes)
-        checks.refuse_unsupported_scheduler(command)
+        graph_rules.refuse_unsupported_scheduler(command)
         step = getattr(flow, step_name)
         if _is_metaflows_aws_command(command, step):
-            from .refusals import require_aws
+            from ..schedulers.batch.step_preflight import require_aws
 
             require_aws(command)
         (parent_name,) = graph[step_name].in_funcs
         parent_decorators = getattr(flow, parent_name).decorators
-        if not checks.find_decorator(parent_decorators, ForeachBeforeGang.name):
+        if not graph_rules.find_decorator(parent_decorators, ForeachBeforeGang.name):
             # First, because its task_finished must precede that of Step Functions.
             parent_decorators.insert(0, ForeachBeforeGang(statically_defined=True))
         launch = Launch(step, graph[step_name].out_funcs[0], options)
@@ -53,7 +54,7 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> Launch |
                 internals.command_state().flow_datastore, step_name, launch.resumes
             )
         elif command[:1] == ["step-functions"] and "create" in command:
-            from .deployment import compile_job
+            from ..schedulers.step_functions.deployment import compile_job
 
             internals.compile_gangs_with(compile_job)
     return launch
@@ -62,5 +63,5 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> Launch |
 def _is_metaflows_aws_command(command: list[str], step: Any) -> bool:
     if command[:1] == ["resume"]:
         # It reads the old run first, and without credentials retries that for minutes.
-        return bool(checks.find_decorator(step.decorators, "batch"))
+        return bool(graph_rules.find_decorator(step.decorators, "batch"))
     return command[:1] == ["step-functions"] or command[:2] in (["batch", "list"], ["batch", "kill"])

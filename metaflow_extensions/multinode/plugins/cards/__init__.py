@@ -25,7 +25,7 @@ class MultinodeCard(MetaflowCard):
         return self._page(task, data, is_live=True)
 
     def refresh(self, task: Any, data: dict[str, Any]) -> dict[str, Any]:
-        from ..card_layout import components
+        from .card_layout import components
 
         return components(data.get("user") or {})
 

@@ -5,8 +5,8 @@ A value goes from `objects` (its state) through `packing` (named tensors) and `s
 `history` which checkpoints to take and to keep, and `exchange` keeps the ranks in step.
 """
 
+from ...storage.s3 import S3Store
+from ...storage.store import BlobStore, DirectoryStore
 from .checkpoints import Checkpoints, load_checkpoint
-from .s3 import S3Store
-from .store import BlobStore, DirectoryStore
 
 __all__ = ["BlobStore", "Checkpoints", "DirectoryStore", "S3Store", "load_checkpoint"]

@@ -10,6 +10,7 @@ import torch
 
 from ...gang.errors import GangError
 from ...gang.topology import Topology
+from ...storage.store import BlobStore
 from . import layout
 from .exchange import Exchange
 from .history import History
@@ -17,7 +18,6 @@ from .matching import Namer
 from .randomness import GlobalRandomness
 from .restoring import Restoration, check_target
 from .saving import Saving
-from .store import BlobStore
 
 
 class Checkpoints:

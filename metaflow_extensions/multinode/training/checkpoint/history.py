@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...gang.errors import GangError
+from ...storage.store import BlobStore
 from . import layout
-from .store import BlobStore
 
 _log = logging.getLogger(__name__)
 

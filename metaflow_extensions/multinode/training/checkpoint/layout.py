@@ -8,7 +8,7 @@ import zlib
 from typing import TypedDict, cast
 
 from ...gang.errors import GangError
-from .store import BlobStore
+from ...storage.store import BlobStore
 
 VERSION = 2
 CHECKED_BYTES = 1 << 20

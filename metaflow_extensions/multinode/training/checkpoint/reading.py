@@ -16,9 +16,9 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
+from ...storage.store import BlobStore
 from . import layout
 from .packing import Outlines, outline_key
-from .store import BlobStore
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ...gang.errors import GangError
+from ...storage.store import BlobStore
 from . import layout, matching, models, objects, optimizers, reading
 from .packing import Reference, named_tensors, ranks_of_copy
-from .store import BlobStore
 
 _log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Any, TypedDict
 from torch import nn
 
 from ...gang.topology import Topology
+from ...storage.store import BlobStore
 from . import layout, objects, writing
 from .exchange import Exchange
 from .history import History
 from .matching import Namer
 from .sharing import Claim, Shares
-from .store import BlobStore
 
 _log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.tensor import DTensor
 
 from ...gang.errors import GangError
+from ...storage.store import BlobStore
 from . import layout
 from .packing import ranks_of_copy
 from .sharing import Claim
-from .store import BlobStore
 
 _THREADS = 4
 

@@ -1,0 +1,1 @@
+"""PyTorch, and what is built on it."""

@@ -1,0 +1,141 @@
+"""PyTorch: torchrun's environment and store."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from ...gang.control.collectives import Trail
+from ...gang.control.stalls import Activity
+from ...gang.errors import GangError
+from ...gang.framework import Framework
+from ...gang.machine.placement import Placement
+from ...gang.topology import Topology
+from . import lightning, torch_artifacts, torch_build, torch_health, torch_store
+from .torch_activity import CollectiveWatch, recorder_environment
+
+NEVER_SYNCED = (
+    "Warning: this gang of {} ranks never had a process group, so each rank worked alone and no gradients "
+    "were shared. Use gang.ddp(model), or give your trainer its distributed settings (for Lightning: "
+    "strategy='ddp', num_nodes=gang.num_nodes, devices=gang.local_world_size). If the ranks are meant to "
+    "be independent, say @multinode(framework='none')."
+)
+# Libraries that a body imports on top of torch, and the extra that brings each.
+EXTRAS = {"lightning": "lightning", "transformers": "huggingface", "accelerate": "huggingface"}
+
+
+class Torch(Framework):
+    library = extra = "torch"
+    # Optimizers and DDP import torch._dynamo on first use, which takes as long as torch itself.
+    preload = ("torch", "torch._dynamo")
+    main_service = f"{torch_store.__name__}:serve"
+
+    def __init__(self) -> None:
+        self._watch = CollectiveWatch()
+
+    def environment(
+        self, topology: Topology, *, ports: Sequence[int], gang_id: str, max_restarts: int
+    ) -> dict[str, str]:
+        variables = {
+            "MASTER_ADDR": topology.main_ip,
+            "MASTER_PORT": topology.main_port,
+            "RANK": topology.rank,
+            "WORLD_SIZE": topology.world_size,
+            "LOCAL_RANK": topology.local_rank,
+            "LOCAL_WORLD_SIZE": topology.local_world_size,
+            "GROUP_RANK": topology.node_rank,
+            "GROUP_WORLD_SIZE": topology.num_nodes,
+            "NODE_RANK": topology.node_rank,
+            "ROLE_NAME": "default",
+            "ROLE_RANK": topology.rank,
+            "ROLE_WORLD_SIZE": topology.world_size,
+            "TORCHELASTIC_RUN_ID": gang_id,
+            "TORCHELASTIC_RESTART_COUNT": topology.restart_count,
+            "TORCHELASTIC_MAX_RESTARTS": max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+        }
+        if topology.device == "cpu" and topology.world_size > 1:
+            # Without it, Accelerate and Hugging Face's Trainer ignore the other ranks on the CPU.
+            variables["ACCELERATE_USE_CPU"] = os.environ.get("ACCELERATE_USE_CPU", "true")
+        return {name: str(value) for name, value in variables.items()} | recorder_environment()
+
+    def after_fork(self) -> bool:
+        import torch
+
+        if torch.cuda._is_in_bad_fork():
+            return False
+        # Python reseeds `random` after a fork; torch and numpy would give every rank the same stream.
+        torch.default_generator.seed()
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        if threads.isdigit() and 0 < int(threads) != torch.get_num_threads():
+            torch.set_num_threads(int(threads))
+        return True
+
+    def is_cpu_only(self) -> bool:
+        return torch_build.is_cpu_only()
+
+    def check_device(self, topology: Topology) -> None:
+        torch_health.check_device(topology)
+
+    def device(self, topology: Topology) -> Any:
+        import torch
+
+        return torch.device(topology.device)
+
+    @contextmanager
+    def around_body(self, topology: Topology, placement: Placement) -> Iterator[bool]:
+        import torch
+
+        if topology.device != "cpu":
+            torch.cuda.set_device(topology.device)
+            if placement.gpu_memory_fraction:
+                torch.cuda.set_per_process_memory_fraction(placement.gpu_memory_fraction, topology.device)
+        yield True
+        if topology.device != "cpu":
+            # Kernels and NCCL's collectives outlast their calls. Their errors and waits are the step's.
+            torch.cuda.synchronize(topology.device)
+        if topology.is_main and topology.world_size > 1:
+            # The store also knows of groups that a script made in a subprocess.
+            has_joined = self._watch.activity(None).has_joined or torch_store.was_used(topology)
+            if not has_joined:
+                print(NEVER_SYNCED.format(topology.world_size), file=sys.stderr)
+
+    def activity(self, frame: FrameType | None) -> Activity:
+        return self._watch.activity(frame)
+
+    def trails(self) -> list[Trail]:
+        return self._watch.trails()
+
+    def explain(self, error: Exception, topology: Topology) -> Exception:
+        if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
+            missing = GangError(
+                f"{error.name} is not installed where the step runs. Install the extra "
+                f"metaflow-multinode[{EXTRAS[error.name]}], or add {error.name} to the step's image or @pypi."
+            )
+            missing.__cause__ = error
+            return missing
+        return lightning.explain(error, topology)
+
+    def shut_down(self) -> None:
+        # A process that exits with its group alive can abort in C++.
+        dist = sys.modules.get("torch.distributed")
+        if dist and dist.is_available() and dist.is_initialized():
+            backends = _backends(dist) if torch_build.is_older_than(2, 8) else []
+            dist.destroy_process_group()
+            backends.clear()
+
+    def portable(self, name: str, artifact: Any) -> Any:
+        return torch_artifacts.portable(name, artifact)
+
+
+def _backends(dist: Any) -> list[Any]:
+    """Until 2.8, a group that frees its backend joins gloo's threads while it holds the GIL, which they
+    may need. A backend that outlives its group releases the GIL first.
+    """
+    groups = dist.distributed_c10d._world.pg_map
+    return [group._get_backend(device) for group in groups for device in group._device_types]

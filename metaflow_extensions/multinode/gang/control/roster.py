@@ -1,0 +1,95 @@
+"""The main node's door: lets the gang's nodes in, and keeps strangers out."""
+
+import asyncio
+import socket
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..failure import Failure, name_all
+from .wire import Channel, ChannelClosed, Message, ProtocolError, serialise
+
+
+@dataclass(frozen=True)
+class Member:
+    channel: Channel
+    host: str
+    ip: str
+    facts: dict[str, str]  # what all nodes must have in common
+
+
+class Roster:
+    def __init__(
+        self,
+        num_nodes: int,
+        secret: str,
+        silence_limit: float,
+        on_message: Callable[[int, Message], None],
+    ) -> None:
+        """`on_message` also gets a "joined" and a "left" for each node."""
+        self.num_nodes = num_nodes
+        self.members: dict[int, Member] = {}
+        self.present: set[int] = set()
+        self._secret = secret
+        self._silence_limit = silence_limit
+        self._on_message = on_message
+
+    async def serve(self, listener: socket.socket) -> None:
+        self._server = await asyncio.start_server(self._attend, sock=listener, backlog=4096)
+
+    def broadcast(self, type_: str, **fields: Any) -> None:
+        body = serialise({"type": type_, **fields})
+        for node in self.present:
+            self.members[node].channel.send_serialised(body)
+
+    @property
+    def missing(self) -> list[int]:
+        return [node for node in range(self.num_nodes) if node not in self.members]
+
+    @property
+    def node_ips(self) -> list[str]:
+        # Batch never tells the main node its address, but a child has just used it.
+        main_ip = self.members[self.num_nodes - 1].channel.local_ip
+        return [main_ip, *(self.members[node].ip for node in range(1, self.num_nodes))]
+
+    def odd_node(self) -> Failure | None:
+        """The first fact in which some nodes differ from most."""
+        members = sorted(self.members.items())
+        for fact in self.members[0].facts:
+            usual = Counter(member.facts.get(fact) for _, member in members).most_common(1)[0][0]
+            if odd := [node for node, member in members if member.facts.get(fact) != usual]:
+                first = self.members[odd[0]]
+                summary = (
+                    f"the nodes differ in {fact}: {first.facts.get(fact)} on {name_all('node', odd)}, "
+                    f"{usual} on the others. Give all nodes one image and one instance type"
+                )
+                return Failure("setup", summary, node=odd[0], host=first.host)
+        return None
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            opening = Channel.open(
+                reader, writer, self._secret, accepting=True, silence_limit=self._silence_limit
+            )
+            channel = await asyncio.wait_for(opening, self._silence_limit)
+        except (ProtocolError, OSError, EOFError, asyncio.TimeoutError):
+            writer.transport.abort()
+            return
+        node = None
+        try:
+            check_in = await channel.receive()
+            if check_in.get("node") not in range(self.num_nodes) or check_in["node"] in self.members:
+                return
+            node = check_in["node"]
+            self.members[node] = Member(channel, check_in["host"], check_in["ip"], check_in["facts"])
+            self.present.add(node)
+            self._on_message(node, {"type": "joined"})
+            while True:
+                self._on_message(node, await channel.receive())
+        except ChannelClosed as closed:
+            if node is not None:
+                self.present.discard(node)
+                self._on_message(node, {"type": "left", "reason": str(closed)})
+        finally:
+            channel.close()

@@ -1,0 +1,80 @@
+"""Whether a node has what its job asked for. Reads files only, so it is fast and never touches CUDA."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import GangError
+from ..spec import Hardware
+from .placement import NodePlacement
+
+DOCKER_SHARED_MEMORY_MIB = 64
+PLUGIN = "libnccl-net"
+LIBRARY_FOLDERS = ("usr/lib", "usr/lib64", "usr/lib/*-linux-gnu", "usr/local/lib")
+
+
+def require_gpus(asked: Hardware, plan: NodePlacement, environ: Mapping[str, str]) -> None:
+    # Batch never sets this variable, so the user has hidden GPUs on purpose.
+    if plan.gpu_count >= asked.gpus or "CUDA_VISIBLE_DEVICES" in environ:
+        return
+    notes = "".join(f" {note.rstrip('.')}." for note in plan.notes if "nvidia-smi" in note)
+    raise GangError(
+        f"the job asked for {asked.gpus} GPUs a node, and nvidia-smi shows {plan.gpu_count}.{notes} "
+        "Give the compute environment a GPU machine image (ECS_AL2023_NVIDIA), and keep 'utility' in the "
+        "container's NVIDIA_DRIVER_CAPABILITIES. If only this node differs, run again"
+    )
+
+
+def require_efa_devices(asked: Hardware, root: Path) -> None:
+    if (found := len(list(root.glob("dev/infiniband/uverbs*")))) < asked.efa_devices:
+        raise GangError(
+            f"the job asked for {asked.efa_devices} EFA devices a node, and /dev/infiniband has {found}. "
+            f"Attach the interfaces in the pool's launch template, or say @batch(efa={found})"
+        )
+
+
+def has_nccl_plugin(environ: Mapping[str, str], root: Path) -> bool:
+    """Whether the dynamic loader would find a network plugin for NCCL, such as aws-ofi-nccl."""
+    chosen = [name for name in environ.get("NCCL_NET_PLUGIN", "").split(",") if name]
+    # NCCL tries each name as it is and then as a suffix. Without one, it tries a single file.
+    files = [file for name in chosen for file in (name, f"{PLUGIN}-{name}.so")] or [f"{PLUGIN}.so"]
+    return any(_is_loadable(file, environ, root) for file in files)
+
+
+def _is_loadable(file: str, environ: Mapping[str, str], root: Path) -> bool:
+    if file.startswith("/"):
+        return (root / file.lstrip("/")).exists()
+    named = [*environ.get("LD_LIBRARY_PATH", "").split(":"), f"{sys.prefix}/lib"]
+    folders = [root / folder.lstrip("/") for folder in named if folder]
+    folders += [folder for pattern in LIBRARY_FOLDERS for folder in root.glob(pattern)]
+    if any((folder / file).is_file() for folder in folders):
+        return True
+    try:
+        return f"/{file}\0".encode() in (root / "etc/ld.so.cache").read_bytes()
+    except OSError:
+        return False
+
+
+def shared_memory_mib(root: Path) -> int | None:
+    """None where there is no /dev/shm, or it has no limit."""
+    try:
+        stats = os.statvfs(root / "dev/shm")
+    except OSError:
+        return None
+    return stats.f_blocks * stats.f_frsize >> 20 or None
+
+
+def check_shared_memory(size_mib: int | None, asked: Hardware | None, plan: NodePlacement) -> list[str]:
+    """Raises if the node is left with Docker's default though it asked for more. Returns warnings."""
+    if size_mib is None or size_mib > DOCKER_SHARED_MEMORY_MIB:
+        return []
+    if asked and asked.shared_memory_mib > size_mib:
+        raise GangError(
+            f"the job asked for {asked.shared_memory_mib} MiB of /dev/shm, and the node has {size_mib} MiB. "
+            "Remove any volume or tmpfs that is mounted over /dev/shm"
+        )
+    if not asked and not plan.gpu_count:
+        return []
+    cure = "Raise @batch(shared_memory=...)" if asked else "Start this container with a larger --shm-size"
+    return [f"/dev/shm has only {size_mib} MiB, which NCCL and data loader workers soon fill. {cure}."]

@@ -1,0 +1,1 @@
+"""The numbers behind the progress line and the card."""

@@ -1,0 +1,96 @@
+"""The main node's account of the gang, for the progress line and the card. Its size is bounded."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ..control.wire import Message
+from ..spec import GangSpec
+
+Row = dict[str, Any]
+
+MAX_ROWS = 64
+MAX_PHASES = 40
+ROUNDS_OF_CURVES = 3
+SLOWER = 1.25
+# Ranks that sync keep one pace, so the slow one is the one that the others wait for. The share of time
+# spent waiting is sampled, and takes this many samples and this wide a gap to be more than noise.
+ENOUGH_SAMPLES = 20
+WAITS_LESS = 0.4
+
+
+class Journal:
+    def __init__(self, spec: GangSpec) -> None:
+        self._spec = spec
+        self._began = time.time()
+        self._phases = [("queued", min(spec.submitted_at, self._began))] if spec.submitted_at else []
+        self._phases.append(("starting", self._began))
+        self._rows: dict[int, Row] = {}
+        self._gpus: dict[int, int] = {}
+        self._curves: dict[int, Any] = {}
+        self._restarts = 0
+        self._last_told: tuple[int, int] | None = None
+
+    def begin_training(self) -> None:
+        self._enter("training")
+
+    def begin_restart(self) -> None:
+        self._restarts += 1
+        self._rows.clear()
+        self._curves.pop(self._restarts - ROUNDS_OF_CURVES, None)
+        self._enter("restarting")
+
+    def take(self, node: int, progress: Message) -> None:
+        self._gpus[node] = progress["gpus"]
+        self._rows.update((row["rank"], row) for row in progress["ranks"])
+        if progress["curves"]:
+            self._curves[self._restarts] = progress["curves"]
+
+    def progress_line(self) -> str | None:
+        """From the lowest rank that logs, if it has moved on since the last line."""
+        logging = [rank for rank, row in self._rows.items() if row.get("step") is not None]
+        row = self._rows[min(logging)] if logging else None
+        if row is None or (self._restarts, row["step"]) == self._last_told:
+            return None
+        self._last_told = (self._restarts, row["step"])
+        parts = [f"Step {row['step']}"]
+        if seconds := row["step_seconds"]:
+            parts.append(f"{1 / seconds:,.1f} steps/s" if seconds < 1 else f"{seconds:.1f} s a step")
+        parts += [f"{name} {value}" for name, value in row["values"].items()]
+        return " ".join(", ".join(parts).split())
+
+    def snapshot(self) -> dict[str, Any]:
+        now, rows = time.time(), [row for _, row in sorted(self._rows.items())]
+        slow = stragglers(rows)
+        shown = sorted(rows, key=lambda row: row["rank"] not in slow)[:MAX_ROWS]
+        hours = (now - self._began) / 3600
+        return {
+            "now": now,
+            "nodes": self._spec.num_nodes,
+            "ranks": len(rows),
+            "restarts": self._restarts,
+            "node_hours": hours * self._spec.num_nodes,
+            "gpu_hours": hours * sum(self._gpus.values()),
+            "phases": list(self._phases),
+            "rows": [
+                row | {"straggler": row["rank"] in slow} for row in sorted(shown, key=lambda r: r["rank"])
+            ],
+            "curves": list(self._curves.items()),
+        }
+
+    def _enter(self, phase: str) -> None:
+        self._phases.append((phase, time.time()))
+        if len(self._phases) > MAX_PHASES:
+            del self._phases[3:5]  # the earliest restart
+
+
+def stragglers(rows: Sequence[Row]) -> set[int]:
+    timed = [row for row in rows if row.get("step_seconds")]
+    sampled = [row for row in timed if row["samples"] >= ENOUGH_SAMPLES]
+    times, waits = sorted(row["step_seconds"] for row in timed), sorted(row["waiting"] for row in sampled)
+    # Medians that side with the healthy rank of two. A user's statistics.py may hide the standard one.
+    usual_time = times[(len(times) - 1) // 2] if times else 0
+    usual_wait = waits[len(waits) // 2] if waits else 0
+    return {row["rank"] for row in timed if row["step_seconds"] > usual_time * SLOWER} | {
+        row["rank"] for row in sampled if row["waiting"] < usual_wait - WAITS_LESS
+    }

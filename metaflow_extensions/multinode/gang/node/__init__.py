@@ -1,0 +1,1 @@
+"""A node's supervisor, and its links to its ranks."""

@@ -1,0 +1,248 @@
+"""One round on one node: its ranks, from their start until their artifacts are stored or they are stopped."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..control.wire import Channel, Message
+from ..failure import Failure, describe_exit, name_all
+from ..framework import Framework
+from ..machine import network
+from ..machine.placement import NodePlacement
+from ..metrics import gpu_use
+from ..processes.spawner import Child, Spawner
+from ..spec import GangSpec
+from ..topology import Topology
+from .output import STDERR, NodeOutput
+from .rank_process import RankProcess, exit_status
+
+# A process stuck in a driver can survive SIGKILL; the gang must end all the same.
+KILL_SECONDS = 30.0
+# Nodes of a large gang report less often, so that the main node's work does not grow with it.
+PROGRESS_SECONDS = 1.0
+PROGRESS_REPORTS_A_SECOND = 20
+GPU_USE_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class Node:
+    """What stays the same on a node from round to round."""
+
+    spec: GangSpec
+    rank: int
+    host: str
+    plan: NodePlacement
+    framework: Framework
+    spawner: Spawner
+    output: NodeOutput
+    bind_address: str
+    rank_entry: str
+    rank_arguments: Mapping[str, Any]
+
+
+class NodeRound:
+    def __init__(self, node: Node, channel: Channel, token: str) -> None:
+        self._node, self._channel = node, channel
+        self._credentials = node.framework.credentials(token)
+        self.ranks: list[RankProcess] = []
+        self._announced: set[str] = set()
+        self._failed: list[RankProcess] = []
+        self._waiting: Message = {}
+        self._is_over = False
+        self._service: Child | None = None
+        self._main_socket: socket.socket | None = None
+        self._reserved: list[socket.socket] = []
+        self._gpu_use: list[dict[str, int]] = [{} for _ in node.plan.ranks]
+        self._reporters: list[asyncio.Task[None]] = []
+
+    def prepare(self) -> None:
+        node = self._node
+        wanted = node.framework.ports_per_rank * len(node.plan.ranks)
+        self._reserved = [network.listen(node.bind_address) for _ in range(wanted)]
+        ports = [reserved.getsockname()[1] for reserved in self._reserved]
+        main_port = None
+        if node.rank == 0:
+            self._main_socket = network.listen(node.bind_address)
+            main_port = self._main_socket.getsockname()[1]
+        self._channel.send("ready", main_port=main_port, ports=ports)
+
+    async def start(self, order: Message) -> None:
+        node = self._node
+        own_ip = order["node_ips"][node.rank]
+        interfaces = network.interface_environment(own_ip, network.interface_addresses(), os.environ)
+        if self._main_socket and node.framework.main_service:
+            self._start_service(node.framework.main_service, self._main_socket)
+        self._release_ports()
+        for local_rank, placement in enumerate(node.plan.ranks):
+            topology = Topology(
+                node_ips=tuple(order["node_ips"]),
+                main_port=order["main_port"],
+                node_rank=node.rank,
+                local_rank=local_rank,
+                local_world_size=len(node.plan.ranks),
+                restart_count=order["restart_count"],
+                device=placement.device,
+                backend=node.spec.step.tuning.backend or placement.backend,
+            )
+            injected = node.framework.environment(
+                topology,
+                ports=order["ports"],
+                gang_id=node.spec.task_paths[0].replace("/", "-"),
+                max_restarts=node.spec.step.options.max_restarts,
+            )
+            arguments = {**node.rank_arguments, "topology": asdict(topology), "placement": asdict(placement)}
+            env = {**os.environ, **interfaces, **placement.env, **injected, **self._credentials}
+            rank = RankProcess(topology, node.host, self._review)
+            await rank.start(node.spawner, node.rank_entry, arguments, env, placement, node.output)
+            self.ranks.append(rank)
+        self._review()
+
+    def go(self) -> None:
+        for rank in self.ranks:
+            rank.send("go")
+        self._reporters.append(asyncio.create_task(self._report_progress_periodically()))
+        if self._node.spec.step.has_card and self._node.plan.gpu_count:
+            self._reporters.append(asyncio.create_task(self._measure_gpus_periodically()))
+
+    async def survey(self) -> list[dict[str, Any]]:
+        await asyncio.gather(*(rank.refresh() for rank in self.ranks))
+        return self._states()
+
+    async def stop(self) -> Message:
+        """End the ranks, and return what they reported before the order came: the rest is our doing."""
+        self._is_over = True
+        self._report_progress()
+        states = await self.survey()
+        await self._end(signal.SIGTERM, self._node.spec.step.tuning.stop_grace)
+        await self.drain_output(timeout=1.0)
+        return {"states": states, "failures": [asdict(rank.failure()) for rank in self._failed]}
+
+    async def let_ranks_exit(self) -> None:
+        """Exit handlers and threads may still be uploading, or may never end."""
+        grace = self._node.spec.step.tuning.exit_grace
+        if killed := await self._end(None, grace):
+            self._node.output.say(
+                f"Warning: killed {name_all('rank', killed)}, still running {grace:g} s after the step, in a "
+                "thread or an exit handler whose work is now cut short. The artifacts are stored. Wait for "
+                "that work in the step, or raise METAFLOW_MULTINODE_EXIT_GRACE."
+            )
+
+    async def drain_output(self, timeout: float) -> None:
+        pumps = [pump for rank in self.ranks for pump in rank.pumps if pump.is_alive()]
+        await asyncio.gather(*(asyncio.to_thread(pump.join, timeout) for pump in pumps))
+
+    async def _end(self, first_signal: int | None, patience: float) -> list[int]:
+        """Returns the ranks that outlasted our patience."""
+        self._is_over, killed = True, []
+        for reporter in self._reporters:
+            reporter.cancel()
+        self._release_ports()
+        if running := [rank.ended for rank in self.ranks]:
+            if first_signal:
+                self._signal_ranks(first_signal)
+            await asyncio.wait(running, timeout=patience)
+            killed = [rank.topology.rank for rank in self.ranks if not rank.ended.done()]
+            self._signal_ranks(signal.SIGKILL)
+            await asyncio.wait(running, timeout=KILL_SECONDS)
+        if self._service:
+            self._service.send_signal(signal.SIGKILL)
+        return killed
+
+    def _states(self) -> list[dict[str, Any]]:
+        return [asdict(rank.state()) for rank in self.ranks]
+
+    def _signal_ranks(self, signal_number: int) -> None:
+        for rank in self.ranks:
+            rank.child.send_signal(signal_number)
+
+    def _release_ports(self) -> None:
+        for held in filter(None, (self._main_socket, *self._reserved)):
+            held.close()
+
+    def _start_service(self, entry: str, listener: socket.socket) -> None:
+        with open(os.devnull, "r+") as nothing:
+            streams = (nothing.fileno(), nothing.fileno(), STDERR)
+            service = self._node.spawner.spawn(
+                entry, {}, env=os.environ, streams=streams, files=[listener.fileno()]
+            )
+
+        async def watch() -> None:
+            with service.lease:
+                status = await exit_status(service)
+            if not self._is_over:
+                summary = f"the process that serves the gang's main port {describe_exit(status)}"
+                failure = Failure("lost", summary, node=0, host=self._node.host)
+                self._channel.send("failed", failure=asdict(failure))
+
+        self._service, self._service_watch = service, asyncio.create_task(watch())
+
+    def _review(self) -> None:
+        """Tell the coordinator what has changed, whenever a rank speaks or ends."""
+        if self._is_over or len(self.ranks) < len(self._node.plan.ranks):
+            return
+        for rank in self.ranks:
+            if rank.has_failed and rank not in self._failed:
+                self._failed.append(rank)
+                self._channel.send("failed", failure=asdict(rank.failure()))
+        if self._first_time("loaded", self._all_said("loaded")):
+            self._channel.send("loaded")
+        if self._first_time("returned", any("returned" in rank.said for rank in self.ranks)):
+            self._channel.send("returned")
+        if self._first_time("store", self._all_said("returned")):
+            self._assign_artifacts()
+        if self._first_time("finished", self._all_said("stored")):
+            self._report_progress()
+            self._channel.send("finished", states=self._states())
+        self._report_waiting()
+
+    def _all_said(self, kind: str) -> bool:
+        return all(kind in rank.said for rank in self.ranks)
+
+    def _first_time(self, event: str, has_happened: bool) -> bool:
+        if not has_happened or event in self._announced:
+            return False
+        self._announced.add(event)
+        return True
+
+    def _assign_artifacts(self) -> None:
+        """Each artifact is serialised once, by the lowest local rank that set it."""
+        taken: set[str] = set()
+        for rank in self.ranks:
+            names = set(rank.said["returned"]["artifacts"]) - taken
+            taken |= names
+            rank.send("store", artifacts=sorted(names))
+
+    def _report_progress(self) -> None:
+        if self.ranks:
+            self._channel.send(
+                "progress",
+                ranks=[rank.figures() | use for rank, use in zip(self.ranks, self._gpu_use, strict=False)],
+                curves=self.ranks[0].said.pop("curves", {}).get("curves"),
+                gpus=self._node.plan.gpu_count,
+            )
+
+    async def _report_progress_periodically(self) -> None:
+        while True:
+            await asyncio.sleep(max(PROGRESS_SECONDS, self._node.spec.num_nodes / PROGRESS_REPORTS_A_SECOND))
+            self._report_progress()
+
+    async def _measure_gpus_periodically(self) -> None:
+        while True:
+            self._gpu_use = await asyncio.to_thread(gpu_use.measure, self._node.plan.ranks)
+            await asyncio.sleep(GPU_USE_SECONDS)
+
+    def _report_waiting(self) -> None:
+        running = [rank.wait for rank in self.ranks if "returned" not in rank.said]
+        waits = list(filter(None, running))
+        waiting = {
+            "seconds": int(max((seconds for seconds, _ in waits), default=0)),
+            "for_gang": any(awaits_gang for _, awaits_gang in waits),
+            "all_ranks": len(waits) == len(running),
+        }
+        if waiting != self._waiting:
+            self._waiting = waiting
+            self._channel.send("waiting", **waiting)

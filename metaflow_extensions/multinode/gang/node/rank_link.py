@@ -1,0 +1,159 @@
+"""A rank's side of the link to its supervisor."""
+
+import faulthandler
+import itertools
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from typing import Any
+
+from ..control.wire import Message
+from ..errors import PeerError
+from ..failure import Failure, format_stack, from_exception
+from ..framework import Framework
+from ..machine import memory
+from ..metrics.figures import Figures
+from ..processes import last_words
+
+STATUS_INTERVAL = 0.5
+REPORTS_BETWEEN_CURVES = 10
+
+
+class RankLink:
+    def __init__(
+        self, files: Sequence[int], framework: Framework, figures: Figures, hidden_directories: Sequence[str]
+    ) -> None:
+        """Stacks and tracebacks begin at the first frame outside `hidden_directories`."""
+        link_fd, questions_fd, crash_fd = files
+        self._questions = socket.socket(fileno=questions_fd)
+        self._questions.settimeout(STATUS_INTERVAL)
+        self._socket = socket.socket(fileno=link_fd)
+        # The supervisor made it, under any `socket.setdefaulttimeout` in the flow file.
+        self._socket.setblocking(True)
+        self._incoming = self._socket.makefile("rb")
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._framework, self._figures = framework, figures
+        self._hidden = tuple(hidden_directories)
+        self._abort_watch = ExitStack()
+        self._progress, self._progress_at = "", time.monotonic()
+        self.send("hidden", directories=self._hidden)
+        faulthandler.enable(crash_fd, all_threads=False)
+        faulthandler.register(signal.SIGTERM, crash_fd, all_threads=False, chain=True)
+        os.register_at_fork(after_in_child=lambda: _disconnect(crash_fd, self._pid))
+        self._reporter = threading.Thread(target=self._report_status, name="multinode-status", daemon=True)
+        self._reporter.start()
+
+    def send(self, type_: str, **fields: Any) -> None:
+        # A process that the user forked shares the socket, and must not speak for the rank.
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._socket.sendall(json.dumps({"type": type_, **fields}).encode() + b"\n")
+
+    def receive(self) -> Message:
+        if not (line := self._incoming.readline()):
+            os._exit(1)  # The supervisor is gone.
+        message: Message = json.loads(line)
+        return message
+
+    def watch_for_aborts(self) -> None:
+        """Call once the framework is loaded."""
+        self._abort_watch.enter_context(last_words.before_abort(self._send_account))
+
+    def report_return(self, artifacts: Sequence[str]) -> None:
+        self._stop_reporting()
+        self.send("status", activity=asdict(self._framework.activity(None)), trails=self._trails())
+        self.send("returned", artifacts=artifacts)
+
+    def report_failure(self, error: BaseException, is_setup: bool) -> None:
+        failure = Failure("setup", str(error)) if is_setup else from_exception(error, self._hidden)
+        self.send("failed", failure=asdict(failure))
+        self._stop_reporting()
+        *later, first = chain = _chain(error)
+        self.send(
+            "status",
+            stack=format_stack(traceback.extract_tb(error.__traceback__), self._hidden),
+            trails=self._trails(),
+            unwinding=asdict(from_exception(first, self._hidden)) if later else None,
+            accuses=next((each.rank for each in chain if isinstance(each, PeerError)), None),
+        )
+
+    def _stop_reporting(self) -> None:
+        if os.getpid() == self._pid and self._reporter.is_alive():
+            self._questions.shutdown(socket.SHUT_RD)
+            self._reporter.join()
+        self._abort_watch.close()
+        self._send_figures(with_curves=True)
+
+    def _report_status(self) -> None:
+        with suppress(ConnectionError):
+            for count in itertools.count():
+                try:
+                    if not self._questions.recv(64):
+                        return
+                except TimeoutError:
+                    status = self._status()
+                    self._figures.sample(status["activity"]["in_collective"])
+                    self.send("status", **status)
+                    self._send_figures(with_curves=count % REPORTS_BETWEEN_CURVES == 0)
+                else:
+                    self._send_account()
+
+    def _send_account(self) -> None:
+        self.send("status", **self._status(), trails=self._trails())
+
+    def _trails(self) -> list[dict[str, Any]]:
+        return [asdict(trail) for trail in self._framework.trails()]
+
+    def _send_figures(self, with_curves: bool) -> None:
+        if with_curves and (curves := self._figures.curves()):
+            self.send("curves", curves=curves)
+        self.send("figures", figures=self._figures.summary() | {"memory": memory.resident()})
+
+    def _status(self) -> dict[str, Any]:
+        main_thread = threading.main_thread().ident or 0
+        innermost = sys._current_frames()[main_thread]
+        frames, activity = traceback.extract_stack(innermost), self._framework.activity(innermost)
+        logged_at, now = self._figures.logged_at, time.monotonic()
+        # A rank that logs is at work, even with an asynchronous collective under way.
+        progress = f"{activity.waits_in} {activity.progress} {logged_at}"
+        if progress != self._progress:
+            self._progress, self._progress_at = progress, now
+        error = _exception_in_flight(main_thread)
+        return {
+            "activity": asdict(activity),
+            "waited": now - self._progress_at if activity.waits_in else 0.0,
+            "logged_ago": None if logged_at is None else now - logged_at,
+            "stack": format_stack(frames, self._hidden),
+            "memory": memory.resident(),
+            "unwinding": asdict(from_exception(error, self._hidden)) if error else None,
+        }
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """An exception, and those during whose handling it was raised."""
+    chain = [error]
+    while (earlier := chain[-1].__context__) is not None and not any(earlier is each for each in chain):
+        chain.append(earlier)
+    return chain
+
+
+def _disconnect(crash_fd: int, rank_pid: int) -> None:
+    """A pool ends its workers with SIGTERM, and their stacks must not pass for the rank's."""
+    if os.getppid() == rank_pid:  # Further down, the number may have become another file's.
+        with open(os.devnull, "w") as nothing:
+            os.dup2(nothing.fileno(), crash_fd, inheritable=False)
+
+
+def _exception_in_flight(thread: int) -> BaseException | None:
+    handled: Any = sys._current_exceptions().get(thread)
+    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+    return error if isinstance(error, Exception) else None

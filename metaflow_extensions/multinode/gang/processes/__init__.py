@@ -1,0 +1,1 @@
+"""Starts processes by forking, and sees that none outlives its parent."""

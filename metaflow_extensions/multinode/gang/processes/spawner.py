@@ -1,0 +1,101 @@
+"""Starts the warm process, and asks it for children."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+from ..framework import Framework
+from . import warm
+
+
+class Child:
+    """The lease on a process and its group. They are killed when it closes, as it does when we die."""
+
+    def __init__(self, lease: socket.socket) -> None:
+        self.lease = lease
+
+    def send_signal(self, signal_number: int) -> None:
+        """SIGKILL goes to the whole group, and any other signal to the process alone."""
+        with contextlib.suppress(OSError):
+            self.lease.send(bytes([signal_number]))
+
+    def wait(self) -> int:
+        """The exit status; a signal's number is negative."""
+        try:
+            report = self.lease.recv(16)
+        except ConnectionError:
+            report = b""
+        # With no report the warm process is gone, and its children with it.
+        return int(report) if report else -signal.SIGKILL
+
+
+class Spawner:
+    def __init__(self, door: socket.socket) -> None:
+        self.door = door
+
+    def spawn(
+        self,
+        entry: str,
+        arguments: Mapping[str, Any],
+        *,
+        env: Mapping[str, str],
+        streams: tuple[int, int, int],
+        files: Sequence[int] = (),
+        cores: Sequence[int] | None = None,
+    ) -> Child:
+        """Run `module:function(arguments, files)` in a new session. The caller closes its own files."""
+        lease, far_end = socket.socketpair()
+        with far_end, _anonymous_file() as request:
+            json.dump({"entry": entry, "arguments": arguments, "env": dict(env), "cores": cores}, request)
+            request.flush()
+            # If the warm process is gone, the lease ends at once and says so.
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(self.door, [b"+"], [far_end.fileno(), request.fileno(), *streams, *files])
+        return Child(lease)
+
+
+def _anonymous_file() -> IO[str]:
+    # A request holds the environment, and so the step's secrets: keep it off the disk where possible.
+    if hasattr(os, "memfd_create"):
+        with contextlib.suppress(OSError):
+            return open(os.memfd_create("request"), "w")
+    return tempfile.TemporaryFile("w")
+
+
+class WarmProcess:
+    def __init__(
+        self, *, framework: Framework, modules: Sequence[str], fork: bool, script: str, env: Mapping[str, str]
+    ) -> None:
+        settings = {
+            "framework": f"{type(framework).__module__}:{type(framework).__name__}",
+            "modules": [*framework.preload, *modules],
+            # macOS's system libraries do not survive a fork.
+            "fork": fork and sys.platform == "linux",
+            "script_directory": os.path.dirname(os.path.realpath(script)),
+        }
+        door, far_end = socket.socketpair(type=socket.SOCK_DGRAM)
+        with far_end:
+            # In its own session, so that it survives a signal to the run's group and can clean up.
+            self._process = subprocess.Popen(
+                warm.command(str(far_end.fileno()), json.dumps(settings)),
+                stdin=subprocess.PIPE,
+                pass_fds=[far_end.fileno()],
+                env=env,
+                start_new_session=True,
+            )
+        self.spawner = Spawner(door)
+
+    def close(self) -> None:
+        """End the warm process and every child that it still has."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=1)
+        self._process.kill()
+        self._process.wait()
+        self.spawner.door.close()

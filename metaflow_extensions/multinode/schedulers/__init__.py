@@ -1,0 +1,1 @@
+"""Gets machines for a gang, and watches it."""

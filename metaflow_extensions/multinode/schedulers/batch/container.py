@@ -1,0 +1,88 @@
+"""Process 1 of a node's container: it runs the node, passes signals on, and stores its log before it ends."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ... import settings
+from ...gang.errors import GangError
+from ...gang.machine.network import LOOPBACK
+from ...gang.spec import GangSpec
+from ...tasks.logs.console import Console
+from ...tasks.node_runner import NodeRunner, Site
+from .. import interrupts
+from .api import BatchApi, Unavailable
+from .endings import is_over
+from .instructions import own_instructions
+from .request import SETUP_LOG_VARIABLE
+
+LAUNCHER_POLL_SECONDS = 15.0
+METADATA_VARIABLES = {
+    "aws-batch-job-id": "AWS_BATCH_JOB_ID",
+    "aws-batch-job-attempt": "AWS_BATCH_JOB_ATTEMPT",
+    "aws-batch-ce-name": "AWS_BATCH_CE_NAME",
+    "aws-batch-jq-name": "AWS_BATCH_JQ_NAME",
+    "aws-batch-execution-env": "AWS_EXECUTION_ENV",
+}
+
+
+def describe_site() -> Site:
+    env, setup_log = os.environ, Path(os.environ.pop(SETUP_LOG_VARIABLE))
+    bind_address = settings.setting("BIND_ADDRESS", "0.0.0.0")
+    own_address = LOOPBACK if bind_address == "0.0.0.0" else bind_address
+    return Site(
+        node_ranks=[int(env["AWS_BATCH_JOB_NODE_INDEX"])],
+        launch_id=env["AWS_BATCH_JOB_ID"].partition("#")[0],
+        main_ip=env.get("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS", own_address),
+        bind_address=bind_address,
+        in_container=True,
+        ignore_gpus=settings.is_rehearsal(),
+        task_metadata={field: env[name] for field, name in METADATA_VARIABLES.items() if name in env},
+        log_beginning=setup_log.read_bytes() if setup_log.exists() else b"",
+    )
+
+
+def watch_launcher(job_id: str, stop: Callable[[str], None], console: Console) -> None:
+    """Nobody would read the result of a gang whose launcher has ended for good."""
+    api = BatchApi()
+    while True:
+        try:
+            if (job := api.describe(job_id)) and is_over(job):
+                stop(f"its launcher, Batch job {job_id}, has ended")
+                return
+        except Unavailable:
+            pass
+        except GangError as error:
+            console.say(f"Warning: this gang cannot tell whether its launcher still runs: {error}.")
+            return
+        time.sleep(LAUNCHER_POLL_SECONDS)
+
+
+def main() -> int:
+    # Process 1 ignores a signal that it has no handler for.
+    interrupts.on_signals(lambda reason: sys.exit(reason))
+    order, site, console = own_instructions(), describe_site(), Console()
+    (node,) = site.node_ranks
+    spec = GangSpec.from_json(order["spec"])
+    host = NodeRunner(replace(spec, hardware=None) if settings.is_rehearsal() else spec, site, console)
+    interrupts.on_signals(host.request_stop)
+    if node == 0 and order["launcher_job_id"]:
+        arguments = (order["launcher_job_id"], host.request_stop, console)
+        threading.Thread(target=watch_launcher, args=arguments, daemon=True).start()
+    if host.run():
+        return 0
+    if host.stop_reason:
+        console.say(f"The node stopped: {host.stop_reason}.")
+    elif end := host.ends.get(node):
+        if end.kind == "setup":
+            console.say(end.report("The node could not start"))
+        host.records.record_end(node, end)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,66 @@
+"""Shows the nodes' stored logs as they grow."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from ... import internals
+from ...tasks.logs import log_format
+from ...tasks.logs.console import Console
+from ...tasks.logs.node_log import STREAM_NAMES
+from ...tasks.records import Records
+from .instructions import split_s3_url
+
+READERS = 8  # within boto3's ten connections
+MAX_READS_PER_SECOND = 100
+
+
+class LogTail:
+    """Works in its own thread, so that neither S3 nor a slow console delays the launcher."""
+
+    def __init__(self, records: Records, console: Console) -> None:
+        self._records, self._console = records, console
+        self._s3 = internals.s3_client()
+        nodes = range(records.spec.num_nodes)
+        self._offsets = {(node, stream): 0 for node in nodes for stream in STREAM_NAMES}
+        self._is_last_pass = threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def finish(self) -> None:
+        self._is_last_pass.set()
+        self.start()
+        self._thread.join()
+
+    def _follow(self) -> None:
+        started = time.monotonic()
+        with ThreadPoolExecutor(READERS) as pool:
+            while True:
+                is_last_pass = self._is_last_pass.is_set()
+                for (node, stream), content in zip(
+                    self._offsets, pool.map(self._read, self._offsets), strict=True
+                ):
+                    shown = (log_format.for_console(line + b"\n", node) for line in content.split(b"\n")[:-1])
+                    self._console.show(stream, list(filter(None, shown)))
+                if is_last_pass:
+                    return
+                by_age = min(0.5 + (time.monotonic() - started) / 60, 10)
+                self._is_last_pass.wait(max(by_age, len(self._offsets) / MAX_READS_PER_SECOND))
+
+    def _read(self, log: tuple[int, int]) -> bytes:
+        node, stream = log
+        bucket, key = split_s3_url(
+            self._records.task(node, "w").get_log_location("task", STREAM_NAMES[stream])
+        )
+        try:
+            reply = self._s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={self._offsets[log]}-")
+            content: bytes = reply["Body"].read()
+        except (BotoCoreError, ClientError):
+            return b""  # Not there yet, nothing new, or a fault that the next pass makes up for.
+        self._offsets[log] += len(content)
+        return content

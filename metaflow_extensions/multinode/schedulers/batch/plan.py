@@ -1,0 +1,110 @@
+"""`multinode plan`: builds a gang's requests with the code that a run uses, and sends none."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from metaflow.util import get_username
+
+from ... import internals
+from ...gang.options import Options
+from ...gang.spec import GangSpec
+from ...plugins.gang_steps import gang_steps, put_on_batch
+from ...plugins.graph_rules import blaming
+from ..steps import describe_step
+from . import job_template
+from .definition import job_definition
+from .request import submit_request, usable_choices
+
+Json = dict[str, Any]
+
+ASSUMED_NODES = 2
+# Stand-ins for what only a run has.
+RUN_ID, TASK_ID, INSTRUCTIONS_URL = "RUN_ID", "TASK_ID", "s3://DATASTORE/ORDER"
+PACKAGE = internals.CodePackage(
+    url="s3://DATASTORE/CODE_PACKAGE",
+    sha="CODE_SHA",
+    metadata=json.dumps({"version": 0, "archive_format": "tgz", "mfcontent_version": 1}),
+)
+
+
+def plan_flow(nodes: int, warn: Callable[[str], None]) -> list[Json]:
+    """An entry for each gang step. Its `choices` are the jobs that would be tried, in order."""
+    state, entries = internals.command_state(), []
+    for step, options in gang_steps(state):
+        with blaming(step.__name__):
+            choices = []
+            if state.flow_datastore.TYPE == "s3":
+                choices = batch_choices(step, options, batch_candidates(state, step, options), nodes, warn)
+        entry = {"step": step.__name__, "nodes": nodes, "procs_per_node": options.procs_per_node}
+        entries.append(entry | {"framework": options.framework, "choices": choices})
+    return entries
+
+
+def batch_candidates(state: Any, step: Any, options: Options) -> list[job_template.Candidate]:
+    put_on_batch(state, step)
+    return job_template.candidates(step.decorators, options)
+
+
+def batch_choices(
+    step: Any, options: Options, wanted: list[job_template.Candidate], nodes: int, warn: Callable[[str], None]
+) -> list[Json]:
+    choices = job_template.checked_choices(step, options, wanted, warn)
+    plan = job_template.build_template(step, choices, PACKAGE, user=get_username())
+    next_step = internals.command_state().graph[step.__name__].out_funcs[0]
+    described = describe_step(
+        step, next_step, options, script="", top_level_options={}, tags=(), namespace=""
+    )
+    spec = GangSpec(described, RUN_ID, TASK_ID, input_path="", num_nodes=nodes)
+    return [
+        {
+            "instance_type": (container := wanted[index].container).instance_type,
+            "queue": wanted[index].queue,
+            "max_nodes": choices[index].max_nodes,
+            "image": container.image,
+            "ranks": nodes * (options.procs_per_node or container.gpus or 1),
+            "gpus_per_node": container.gpus,
+            "vcpus_per_node": container.vcpus,
+            "memory_mib": container.memory_mib,
+            "shared_memory_mib": container.shared_memory_mib,
+            "efa_devices": container.efa_devices,
+            "job_definition": job_definition(container),
+            "request": submit_request(plan, spec, index, INSTRUCTIONS_URL),
+        }
+        for index in usable_choices(plan, nodes)
+    ]
+
+
+def render(entries: list[Json], *, is_assumed: bool) -> str:
+    blocks = []
+    for entry in entries:
+        nodes = entry["nodes"]
+        if not entry["choices"]:
+            each = entry["procs_per_node"] or "one for each GPU, or one"
+            blocks.append(
+                f"Step {entry['step']}: {nodes} nodes on this machine. Ranks a node: {each}.\n"
+                "For its plan on Batch, use a Metaflow profile with an S3 datastore."
+            )
+        for position, choice in enumerate(entry["choices"]):
+            title = f"Step {entry['step']}" + (", if there is no capacity for that" if position else "")
+            rows = (f"  {label:<10} {text}" for label, text in _rows(nodes, choice).items())
+            blocks.append("\n".join([f"{title}:", *rows]))
+    if is_assumed:
+        blocks.append(f"{ASSUMED_NODES} nodes are assumed, since only a run knows the foreach. See --nodes.")
+    return "\n\n".join(blocks)
+
+
+def _rows(nodes: int, choice: Json) -> dict[str, str]:
+    gpus, efa, limit = choice["gpus_per_node"], choice["efa_devices"], choice["max_nodes"]
+    return {
+        "Nodes": f"{nodes} x {choice['instance_type'] or 'any instance type that fits'}",
+        "Ranks": f"{choice['ranks']} ({choice['ranks'] // nodes} a node)",
+        "GPUs": f"{gpus * nodes} ({gpus} a node)" if gpus else "none",
+        "Each node": (
+            f"{choice['vcpus_per_node']} vCPUs, {choice['memory_mib']} MiB, "
+            f"{choice['shared_memory_mib']} MiB of /dev/shm"
+        ),
+        "EFA": f"{efa} devices a node" if efa else "none",
+        "Queue": choice["queue"] + (f" (holds {limit} such nodes)" if limit else ""),
+        "Image": choice["image"],
+    }

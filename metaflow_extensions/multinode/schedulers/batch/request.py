@@ -1,0 +1,152 @@
+"""What is known of a gang's job before a run, and the SubmitJob request that it becomes. Pure."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...gang.errors import GangError
+from ...gang.spec import GangSpec, Hardware
+
+MAX_NODES = 1000
+MAX_REQUEST_BYTES = 30 * 1024
+# Batch accepts a job whose overrides are longer, and fails it once it has found the instances.
+MAX_OVERRIDES_CHARACTERS = 8192
+# ECS counts the variables that Batch adds too: a job of 7,765 characters is reported to have failed.
+MAX_GANG_OVERRIDES_CHARACTERS = 7400
+MAX_TAGS = 50
+INSTRUCTIONS_VARIABLE = "METAFLOW_MULTINODE_ORDER"
+SETUP_LOG_VARIABLE = "MFLOG_STDOUT"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One entry of `instance_type`: where and as what to ask for the nodes."""
+
+    queue: str
+    definition: str
+    instance_type: str | None
+    hardware: Hardware
+    max_nodes: int | None = None  # as many as the queue's maxvCpus can hold
+
+
+@dataclass(frozen=True)
+class JobTemplate:
+    choices: list[Choice]
+    command: list[str]
+    environment: dict[str, str]
+    user: str
+    metaflow_version: str
+    timeout: int
+    tags: dict[str, str]
+    tags_name_the_run: bool
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "JobTemplate":
+        choices: list[dict[str, Any]] = [
+            {**c, "hardware": Hardware(**c["hardware"])} for c in data["choices"]
+        ]
+        fields: dict[str, Any] = {**data, "choices": [Choice(**choice) for choice in choices]}
+        return cls(**fields)
+
+
+def container_command(setup: Sequence[str], python: str, module: str) -> list[str]:
+    """Ends in `exec`: bash would not pass SIGTERM on. Nothing in it comes from a run or a parameter."""
+    start = ["trap 'exit 143' TERM", f'export PYTHONUNBUFFERED=x {SETUP_LOG_VARIABLE}="$PWD/.setup.log"']
+    # An entry point that is `eval "$@"`, as in AWS's own images, gives `bash -c` the first word alone.
+    return ["bash", "-c", " && ".join(["true", *start, *setup, f"exec {python} -m {module}"])]
+
+
+def job_name_prefix(plan: JobTemplate, spec: GangSpec) -> str:
+    """Shared by all of a gang's jobs, and by no other. `batch list` looks for the user and the flow in it."""
+    step = spec.step
+    readable = f"{plan.user}-{step.flow_name}-{spec.run_id}-{step.name}-{spec.control_task_id}"
+    digest = hashlib.sha256(f"{step.datastore_root} {readable}".encode()).hexdigest()[:12]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', readable).lstrip('_-')[:106]}-{digest}-"
+
+
+def job_name(plan: JobTemplate, spec: GangSpec, choice_index: int) -> str:
+    return f"{job_name_prefix(plan, spec)}{spec.attempt}-{choice_index}"
+
+
+def usable_choices(plan: JobTemplate, num_nodes: int) -> list[int]:
+    """The indexes of the choices that can hold the gang."""
+    if num_nodes > MAX_NODES:
+        raise GangError(
+            f"the foreach has {num_nodes} items, and a Batch job has at most {MAX_NODES} nodes. "
+            "Give each item more of the work"
+        )
+    usable = [i for i, c in enumerate(plan.choices) if c.max_nodes is None or num_nodes <= c.max_nodes]
+    if not usable:
+        limits = ", ".join(f"queue {choice.queue!r} holds {choice.max_nodes}" for choice in plan.choices)
+        raise GangError(
+            f"the foreach has {num_nodes} items, which would wait for ever: {limits} of these nodes. "
+            "Use fewer items, or raise the compute environment's maxvCpus"
+        )
+    return usable
+
+
+def submit_request(
+    plan: JobTemplate, spec: GangSpec, choice_index: int, instructions_url: str
+) -> dict[str, Any]:
+    """The rest of what nodes need is at `instructions_url`, so that any gang's request is of one size."""
+    choice = plan.choices[choice_index]
+    run_id = spec.run_id.removeprefix("sfn-")
+    environment = plan.environment | {"METAFLOW_RUN_ID": run_id, INSTRUCTIONS_VARIABLE: instructions_url}
+    overrides = {
+        "command": plan.command,
+        "environment": [{"name": name, "value": value} for name, value in environment.items()],
+    }
+    names = {
+        "metaflow.flow_name": spec.step.flow_name,
+        "metaflow.run_id": run_id,
+        "metaflow.step_name": spec.step.name,
+        "metaflow.user": plan.user,
+        "metaflow.version": plan.metaflow_version,
+    }
+    tags = (
+        {"app": "metaflow"} | {k: _tag_value(v) for k, v in names.items()} if plan.tags_name_the_run else {}
+    )
+    tags |= plan.tags
+    request = {
+        "jobName": job_name(plan, spec, choice_index),
+        "jobQueue": choice.queue,
+        "jobDefinition": choice.definition,
+        "parameters": names
+        | {"metaflow.task_id": spec.control_task_id, "metaflow.retry_count": str(spec.attempt)},
+        "nodeOverrides": {
+            "numNodes": spec.num_nodes,
+            "nodePropertyOverrides": [{"targetNodes": "0:", "containerOverrides": overrides}],
+        },
+        "timeout": {"attemptDurationSeconds": plan.timeout},
+        **({"tags": tags} if tags else {}),
+    }
+    cure = "Move large values out of @environment, into a Config or @secrets"
+    check_overrides(overrides, cure, MAX_GANG_OVERRIDES_CHARACTERS)
+    _check_request(request, environment)
+    return request
+
+
+def check_overrides(overrides: dict[str, Any], cure: str, limit: int = MAX_OVERRIDES_CHARACTERS) -> None:
+    if (size := len(json.dumps(overrides, separators=(",", ":")))) > limit:
+        raise GangError(
+            f"the job's command and environment take {size} characters, and Batch allows {limit}. {cure}"
+        )
+
+
+def _check_request(request: dict[str, Any], environment: dict[str, str]) -> None:
+    if reserved := [name for name in environment if name.startswith("AWS_BATCH")]:
+        raise GangError(f"Batch keeps the variable {reserved[0]} for itself. Remove it from @environment")
+    if (count := len(request.get("tags", {}))) > MAX_TAGS:
+        raise GangError(f"the job has {count} tags, and Batch allows {MAX_TAGS}. Give fewer aws_batch_tags")
+    if (size := len(json.dumps(request))) > MAX_REQUEST_BYTES:
+        raise GangError(
+            f"the job's request takes {size} bytes, and Batch allows {MAX_REQUEST_BYTES}. "
+            "Shorten aws_batch_tags or @environment"
+        )
+
+
+def _tag_value(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9 +\-=._:/@]", "_", text)[:256]

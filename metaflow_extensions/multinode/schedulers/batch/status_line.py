@@ -1,0 +1,92 @@
+"""Tells the user what a job is waiting for."""
+
+import time
+
+from ...tasks.logs.console import Console
+from .api import Job
+
+REPEAT_SECONDS = 30.0
+MAX_REPEAT_SECONDS = 300.0
+STATES = {
+    "RUNNABLE": "Waiting for instances",
+    "STARTING": "The main node is pulling its image",
+    "RUNNING": "The main node is running",
+}
+# Batch puts its code before or after other text.
+REASONS = {
+    "INSUFFICIENT_INSTANCE_CAPACITY": (
+        "EC2 has no such instances right now. Wait, or list more in instance_type, with a queue_timeout"
+    ),
+    "COMPUTE_ENVIRONMENT_MAX_RESOURCE": (
+        "The gang is larger than its compute environment may grow. Use fewer nodes, or raise maxvCpus"
+    ),
+    "JOB_RESOURCE_REQUIREMENT": (
+        "No running instance has the vCPUs, memory and GPUs that a node asks for. Batch can also say this "
+        "while instances start. If it lasts, ask for less"
+    ),
+    "SERVICE_ROLE_PERMISSIONS": (
+        "Batch's service role may not start instances. Give the environment the service-linked role"
+    ),
+    "EC2_INSTANCE_CONFIGURATION_UNSUPPORTED": (
+        "EC2 refuses the instance type with this zone, machine image or launch template. "
+        "Run `metaflow multinode doctor`"
+    ),
+    "UNDETERMINED": "Batch cannot tell why no instance starts. Run `metaflow multinode doctor`",
+}
+# Instances usually join within five minutes. Batch is silent about a quota or a subnet with no way out.
+USUAL_WAIT_SECONDS = 600.0
+LONG_WAIT = "This is long, and Batch gives no reason. Run `metaflow multinode doctor`"
+
+
+def explain(reason: str) -> str:
+    """The meaning and cure of a job's statusReason, or nothing if it is not one that we know."""
+    return next((f"{text}." for code, text in REASONS.items() if code in reason), "")
+
+
+def duration(seconds: float) -> str:
+    minutes = int(seconds // 60)
+    if minutes < 2:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+class StatusLine:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._started = self._changed_at = self._said_at = time.monotonic()
+        self._state: tuple[str, str] | None = None
+
+    @property
+    def seconds_in_state(self) -> float:
+        return time.monotonic() - self._changed_at
+
+    def update(self, job: Job) -> None:
+        state, now = (job["status"], job.get("statusReason", "")), time.monotonic()
+        if state != self._state:
+            self._state, self._changed_at = state, now
+        elif job["status"] == "RUNNING" or now - self._said_at < self._repeat_seconds:
+            return
+        status, reason = state
+        if meaning := explain(reason):
+            reason = f"{meaning} Batch says: {reason}"
+        elif status == "RUNNABLE" and not reason and self.seconds_in_state > USUAL_WAIT_SECONDS:
+            reason = LONG_WAIT
+        facts = [status, duration(now - self._started)]
+        # Once the main node runs, it counts the nodes itself.
+        if status != "RUNNING" and (nodes := job.get("nodeProperties", {}).get("numNodes")):
+            facts.append(f"0 of {nodes} nodes have checked in")
+        head = f"{STATES.get(status, 'Batch has the job')} ({', '.join(facts)})"
+        self._say(f"{head}: {reason}" if reason else head)
+
+    @property
+    def _repeat_seconds(self) -> float:
+        """A wait of hours should not fill the log."""
+        return min(max(REPEAT_SECONDS, self.seconds_in_state / 10), MAX_REPEAT_SECONDS)
+
+    def complain(self, text: str, silent_for: float) -> None:
+        if min(silent_for, time.monotonic() - self._said_at) > REPEAT_SECONDS:
+            self._say(f"No news of the job for {duration(silent_for)}: {text}")
+
+    def _say(self, text: str) -> None:
+        self._said_at = time.monotonic()
+        self._console.say(text)

@@ -1,0 +1,95 @@
+"""A launcher's last duties to a failed gang: name the root cause, and write the tasks for @catch."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from .. import internals
+from ..gang.control.culprit import Evidence, root_cause
+from ..gang.failure import Failure
+from ..tasks.logs.console import Console
+from ..tasks.logs.node_log import STREAM_NAMES
+from ..tasks.records import DATASTORE_THREADS, Records
+
+ROOT_CAUSE_FIELD = "multinode-root-cause"
+UNEXPLAINED = Failure("lost", "the gang ended without a result, and left no record of why")
+
+
+def find_root_cause(
+    records: Records,
+    end_of: Callable[[int], Failure | None],
+    first_end: int | None,
+    interruption: Failure | None,
+) -> Failure:
+    """Gather what is known of the few nodes that matter, however many the gang has."""
+    verdict = records.failure()
+    nodes = {node for node in (0, first_end, verdict.node if verdict else None) if node is not None}
+    evidence = Evidence(
+        records={node: record for node in nodes if (record := records.failure(node))},
+        ends={node: end for node in nodes if (end := end_of(node))},
+        first_end=first_end,
+        interruption=interruption,
+    )
+    return root_cause(evidence) or UNEXPLAINED
+
+
+def announce(records: Records, failure: Failure, console: Console) -> None:
+    spec = records.spec
+    is_in_task = failure == records.failure()
+    try:
+        records.record_root_cause(failure)
+        if not is_in_task:
+            records.metadata.register_run_id(spec.run_id)
+            records.metadata.register_task_id(spec.run_id, spec.step.name, spec.control_task_id, spec.attempt)
+            fields = {ROOT_CAUSE_FIELD: failure.report()}
+            internals.register_metadata(records.metadata, spec.task_paths[0], spec.attempt, fields)
+    finally:
+        console.flush()  # The runtime reads the two streams in any order.
+        report = f"The gang of step {spec.step.name} failed.\n{failure.report()}"
+        (console.repeat if is_in_task else console.say)(report)
+
+
+def write_caught_tasks(records: Records, console: Console) -> None:
+    """@catch's fallback attempt. The gang may have lost nodes, so one process writes every node's task."""
+    spec, step = records.spec, records.spec.step
+    assert step.catch is not None
+    records.begin_attempt()
+    last_try = Records(replace(spec, attempt=step.retries))
+    failure = last_try.root_cause() or UNEXPLAINED
+    exception = internals.wrapped_exception(failure.exception_type, failure.text, failure.report())
+    metadata = records.metadata
+    datastore = internals.open_datastore(step.flow_name, step.datastore_type, step.datastore_root, metadata)
+    parent = datastore.get_task_datastore(*spec.input_path.split("/"))
+    artifacts_of = internals.caught_task_artifacts(parent, step.name, exception)
+
+    def write(node: int) -> None:
+        ids = (spec.run_id, step.name, spec.task_id(node))
+        metadata.register_task_id(*ids, spec.attempt)
+        task = datastore.get_task_datastore(*ids, attempt=spec.attempt, mode="w")
+        task.init_task()
+        task.passdown_partial(parent, list(parent))
+        artifacts = artifacts_of(node) | internals.transition_to(step.next_step)
+        if step.catch and step.catch["var"]:
+            artifacts[step.catch["var"]] = exception
+        if node == 0:
+            artifacts |= internals.control_artifacts(spec.task_paths)
+        task.save_artifacts(iter(artifacts.items()))
+        # `logs` shows the last attempt, and should show what the ranks printed.
+        for stream in STREAM_NAMES.values():
+            task.save_logs("task", {stream: last_try.task(node, "r").load_logs(["task"], stream)[0][1]})
+        fields = {
+            "attempt": spec.attempt,
+            "ds-type": step.datastore_type,
+            "ds-root": step.datastore_root,
+            "attempt_ok": True,
+            ROOT_CAUSE_FIELD: failure.report(),
+            **spec.task_metadata,
+        }
+        internals.register_metadata(metadata, "/".join(ids), spec.attempt, fields)
+        task.done()
+
+    with ThreadPoolExecutor(DATASTORE_THREADS) as pool:
+        list(pool.map(write, range(1, spec.num_nodes)))
+    write(0)
+    if step.catch["print_exception"]:
+        console.say(f"@catch caught the failure of the gang: {failure.summary}")

@@ -1,0 +1,106 @@
+"""Under `step-functions create`: a gang's state runs a small launcher job. The rest is Metaflow's own."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from ... import internals
+from ...gang.options import Options, parse_options
+from ...gang.spec import GangSpec
+from ...plugins.graph_rules import blaming, find_decorator, is_gang
+from ..batch import job_template
+from ..batch.instructions import store_instructions
+from ..batch.request import (
+    INSTRUCTIONS_VARIABLE,
+    MAX_NODES,
+    JobTemplate,
+    check_overrides,
+    container_command,
+    submit_request,
+)
+from ..steps import describe_step
+from . import launcher_job as launcher
+from .launcher_resources import launcher_decorator
+
+# No execution lasts longer, so the gang's wait for capacity can never run into it.
+LAUNCHER_TIMEOUT = 366 * 24 * 3600
+# What Metaflow tells a deployed task about its deployment.
+INHERITED_VARIABLES = (
+    "METAFLOW_FLOW_NAME",
+    "METAFLOW_STEP_NAME",
+    "METAFLOW_PRODUCTION_TOKEN",
+    "METAFLOW_OWNER",
+    "METAFLOW_RUNTIME_NAME",
+    "METAFLOW_VERSION",
+    "SFN_STATE_MACHINE",
+    "USER",
+)
+LONGEST_RUN_ID = "sfn-" + "x" * 80
+LONGEST_JOB_ID = "x" * 36
+
+
+def compile_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any]) -> Any:
+    """The Batch job of any step in a flow that has a gang."""
+    with blaming(node.name):
+        if is_gang(compiler.graph, node.name):
+            return _launcher_job(compiler, node, stock_job)
+        job = stock_job(node.decorators)
+        # Batch would say so only at run time, which for a later step is after the training.
+        cure = "Move large values out of @environment and the parameters' defaults"
+        if not compiler.compress_state_machine:
+            cure = f"Deploy with --compress-state-machine. If that is not enough: {cure.lower()}"
+        check_overrides(job.payload["containerOverrides"], cure)
+        return job
+
+
+def _launcher_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any]) -> Any:
+    step = getattr(compiler.flow, node.name)
+    options = parse_options(find_decorator(step.decorators, "multinode").attributes)
+    choices = job_template.register_choices(
+        step, options, job_template.candidates(step.decorators, options), _warn
+    )
+    job = stock_job([launcher_decorator(compiler, step, _warn)])
+    overrides = job.payload["containerOverrides"]
+    package = internals.CodePackage(
+        compiler.code_package_url, compiler.code_package_sha, compiler.code_package_metadata
+    )
+    inherited = {v["name"]: v["value"] for v in overrides["environment"] if v["name"] in INHERITED_VARIABLES}
+    plan = job_template.build_template(
+        step, choices, package, user="SFN", extra_environment=inherited, extra_tags=compiler.aws_batch_tags
+    )
+
+    overrides["command"] = container_command(internals.setup_commands(package), "python", launcher.__name__)
+    job.environment_variable(INSTRUCTIONS_VARIABLE, _store_instructions(compiler, node, options, plan))
+    check_overrides(overrides, "Shorten the flow's name, its tags or METAFLOW_SERVICE_HEADERS")
+    job.payload["timeout"] = {"attemptDurationSeconds": LAUNCHER_TIMEOUT}
+    job.payload["retryStrategy"] = {
+        "attempts": launcher.LIVES,
+        "evaluateOnExit": [{"onExitCode": str(launcher.EXIT_FOR_GOOD), "action": "EXIT"}],
+    }
+    return job
+
+
+def _store_instructions(compiler: Any, node: Any, options: Options, plan: JobTemplate) -> str:
+    """All that the launcher knows of the flow. Returns its URL."""
+    step = getattr(compiler.flow, node.name)
+    spec = describe_step(
+        step,
+        node.out_funcs[0],
+        options,
+        script=os.path.basename(sys.argv[0]),
+        top_level_options=internals.top_level_options(internals.command_state(), step),
+        tags=compiler.tags or (),
+        namespace=compiler.namespace,
+    )
+    (parent_step,) = node.in_funcs
+    order = {"step": asdict(spec), "plan": asdict(plan), "parent_step": parent_step}
+    url = store_instructions(compiler.flow_datastore, order)
+    # Build the largest request that any execution can lead to, so that it is refused now and not then.
+    submit_request(plan, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)
+    return url
+
+
+def _warn(text: str) -> None:
+    internals.command_state().echo_always(f"Warning: {text}", err=True)

@@ -1,0 +1,179 @@
+"""`current.multinode`. torch is imported only by the members that need it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from ..gang.errors import GangError
+from ..gang.framework import Framework
+from ..gang.metrics.figures import Figures
+from ..gang.spec import GangSpec
+from ..gang.topology import Topology
+
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.nn.parallel import DistributedDataParallel
+    from torch.utils.data import DataLoader
+
+    from ..training.checkpoint import Checkpoints
+    from ..training.compression import Compression
+
+T = TypeVar("T")
+Model = TypeVar("Model", bound="torch.nn.Module")
+
+
+class Gang:
+    """Where this rank stands in its gang, and thin ways into torch. Every rank must make the same calls."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        framework: Framework,
+        spec: GangSpec,
+        checkpoint_urls: Sequence[str],
+        figures: Figures,
+    ) -> None:
+        self._topology, self._framework, self._spec = topology, framework, spec
+        self._checkpoint_urls, self._figures = checkpoint_urls, figures
+        self._checkpoints: Checkpoints | None = None
+        self.main_ip: str = topology.main_ip
+        self.main_port: int = topology.main_port
+        self.node_ips: list[str] = list(topology.node_ips)
+        self.num_nodes: int = topology.num_nodes
+        self.node_rank: int = topology.node_rank
+        self.world_size: int = topology.world_size
+        self.rank: int = topology.rank
+        self.local_rank: int = topology.local_rank
+        self.local_world_size: int = topology.local_world_size
+        self.is_main: bool = topology.is_main
+        self.restart_count: int = topology.restart_count
+        self.backend: str = topology.backend
+
+    def __repr__(self) -> str:
+        return f"<Gang: rank {self.rank} of {self.world_size}, on node {self.node_rank} of {self.num_nodes}>"
+
+    @cached_property
+    def device(self) -> torch.device:
+        """This rank's GPU, or the CPU. Its name, as a string, under frameworks other than torch."""
+        device: torch.device = self._framework.device(self._topology)
+        return device
+
+    @property
+    def client(self) -> Any:
+        """Under `framework="dask"`, a client of the cluster over the gang."""
+        return self._framework.client()
+
+    def ddp(
+        self, model: torch.nn.Module, *, compress: Compression | None = None, **options: Any
+    ) -> DistributedDataParallel:
+        """Move the model to this rank's device and wrap it in DistributedDataParallel."""
+        topology = self._for_torch("ddp")
+        from ..training import parallel
+
+        return parallel.ddp(topology, model, compress=compress, **options)
+
+    def loader(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        *,
+        train: bool = True,
+        split: Literal["gang", "node"] = "gang",
+        **options: Any,
+    ) -> DataLoader[Any]:
+        """A DataLoader of this rank's share of the rows."""
+        topology = self._for_torch("loader")
+        from ..training.loader import loader
+
+        return loader(topology, dataset, batch_size, train=train, split=split, **options)
+
+    def mesh(self, **sizes: int) -> DeviceMesh:
+        """A device mesh, such as `mesh(dp=-1, tp=2)`."""
+        topology = self._for_torch("mesh")
+        from ..training import parallel
+
+        return parallel.mesh(topology, **sizes)
+
+    def shard(
+        self, model: Model, *, mesh: DeviceMesh | None = None, cpu_offload: bool = False, **options: Any
+    ) -> Model:
+        """Shard the model in place with FSDP2."""
+        topology = self._for_torch("shard")
+        from ..training import parallel
+
+        return parallel.shard(topology, model, mesh=mesh, cpu_offload=cpu_offload, **options)
+
+    def full_state_dict(self, model: torch.nn.Module, *, main_only: bool = False) -> dict[str, Any]:
+        """The whole state of a plain, wrapped or sharded model, on the CPU."""
+        topology = self._for_torch("full_state_dict")
+        from ..training import parallel
+
+        return parallel.full_state_dict(topology, model, main_only=main_only)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        topology = self._for_torch("gather")
+        from ..training import group
+
+        return group.gather(topology, value)
+
+    def broadcast(self, value: T, src: int = 0) -> T:
+        """The value of rank `src`, on every rank."""
+        topology = self._for_torch("broadcast")
+        from ..training import group
+
+        return group.broadcast(topology, value, src)
+
+    def barrier(self) -> None:
+        """Return once every rank has called this."""
+        topology = self._for_torch("barrier")
+        from ..training import group
+
+        group.barrier(topology)
+
+    def new_rendezvous(self) -> None:
+        """Call before a second `init_process_group`, in this process or in a script that it starts."""
+        topology = self._for_torch("new_rendezvous")
+        from ..frameworks.torch import torch_store
+
+        self.main_port = torch_store.renew(topology)
+
+    def log(self, /, step: int | None = None, **values: Any) -> None:
+        """Numbers or text for the progress line and the card. Without `step`, each call is one step.
+
+        It does not communicate, so any rank may call it at any time.
+        """
+        self._figures.log(step, values)
+
+    def checkpoint(self, /, background: bool = False, **values: Any) -> None:
+        """Store models, optimizers, other objects with a state, and plain values, in the flow's datastore."""
+        self._open_checkpoints("checkpoint").save(background, **values)
+
+    def restore(self, /, **objects: Any) -> dict[str, Any]:
+        """Load the objects in place from the newest checkpoint. Returns its plain values, or {} if none."""
+        return self._open_checkpoints("restore").restore(**objects)
+
+    def wait_for_checkpoint(self) -> None:
+        """Return once a background checkpoint is complete. The end of the step does this too."""
+        if self._checkpoints:
+            self._checkpoints.wait()
+
+    def _open_checkpoints(self, member: str) -> Checkpoints:
+        if self._checkpoints is None:
+            topology = self._for_torch(member)
+            from ..training.checkpoint import Checkpoints
+            from .checkpoint_places import open_store
+
+            own, *resumed = map(open_store, self._checkpoint_urls)
+            runs = [url.split("/")[-3] for url in self._checkpoint_urls]  # .../<run>/<step>/<gang>
+            keep = self._spec.step.tuning.keep_checkpoints
+            self._checkpoints = Checkpoints(topology, own, resumed, keep, runs=runs)
+        return self._checkpoints
+
+    def _for_torch(self, member: str) -> Topology:
+        if (name := self._spec.step.options.framework) != "torch":
+            raise GangError(f"gang.{member}() is built on torch, and this step has framework={name!r}.")
+        return self._topology

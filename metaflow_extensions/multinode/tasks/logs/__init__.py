@@ -1,0 +1,1 @@
+"""A node's output: shown live, and stored under its task."""

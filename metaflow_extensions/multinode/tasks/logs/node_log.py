@@ -1,0 +1,86 @@
+"""One node's output: shown, kept in files, and copied to its task in the datastore."""
+
+import collections
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...gang.node.lines import MAX_LINE_BYTES, pump_lines
+from ...gang.node.output import FLUSH_REQUEST, STDERR, STDOUT, STORE_ONLY
+from . import log_format
+from .console import Console
+
+STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
+TAIL_LINES = 30
+
+
+class _Spool:
+    """A growing stream: in a file, and in memory for as long as the disk is full."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._held = bytearray()
+        self._lock = threading.Lock()
+        self.size = 0
+
+    def append(self, data: bytes) -> None:
+        with self._lock:
+            self._held += data
+            self.size += len(data)
+            # An error here would end the pump, and the node would wait for ever for its log to be stored.
+            with contextlib.suppress(OSError), self._path.open("ab", buffering=0) as file:
+                while self._held:
+                    del self._held[: file.write(self._held)]
+
+    def read(self) -> bytes:
+        with self._lock:
+            filed = self._path.read_bytes() if self.size > len(self._held) else b""
+            return filed + self._held
+
+
+class NodeLog:
+    def __init__(self, node: int, directory: Path, console: Console, on_flush: Callable[[], None]) -> None:
+        """`on_flush` is called when the node asks, on both streams, for its log to be stored."""
+        self._node, self._console, self._on_flush = node, console, on_flush
+        self._spools = {stream: _Spool(directory / f"{node}.{name}") for stream, name in STREAM_NAMES.items()}
+        self._stored_sizes = dict.fromkeys(STREAM_NAMES, 0)
+        self._storing = threading.Lock()
+        self._flush_requests = itertools.count(1)
+        self._pumps: list[threading.Thread] = []
+        self.tail: collections.deque[bytes] = collections.deque(maxlen=TAIL_LINES)
+
+    def follow(self, stream: int, pipe: int, beginning: bytes = b"") -> None:
+        self._spools[stream].append(beginning)
+        # A rank's lines are cut already, and have grown by their tag and by replaced characters.
+        self._pumps.append(pump_lines(pipe, lambda lines: self._take(stream, lines), 4 * MAX_LINE_BYTES))
+
+    def wait_for_end(self) -> None:
+        for pump in self._pumps:
+            pump.join(timeout=60)
+
+    def store(self, task_datastore: Any) -> None:
+        with self._storing:
+            for stream, spool in self._spools.items():
+                if spool.size != self._stored_sizes[stream]:
+                    content = spool.read()
+                    task_datastore.save_logs("task", {STREAM_NAMES[stream]: content})
+                    self._stored_sizes[stream] = len(content)
+
+    def _take(self, stream: int, lines: list[bytes]) -> None:
+        wants_flush = any(line.endswith(FLUSH_REQUEST) for line in lines)
+        if wants_flush:
+            lines = list(filter(None, (line.removesuffix(FLUSH_REQUEST) for line in lines)))
+        stamped = []
+        for store_only, group in itertools.groupby(lines, key=lambda line: line.startswith(STORE_ONLY)):
+            texts = [line.removeprefix(STORE_ONLY) for line in group]
+            stamped += log_format.stamp(texts, store_only=store_only)
+        self._spools[stream].append(b"".join(stamped))
+        if stream == STDERR:
+            self.tail.extend(line for line in lines if not line.startswith(STORE_ONLY))
+        shown = (log_format.for_console(line, self._node) for line in stamped)
+        self._console.show(stream, list(filter(None, shown)))
+        if wants_flush and next(self._flush_requests) % len(STREAM_NAMES) == 0:
+            self._on_flush()

@@ -1,0 +1,166 @@
+"""A node's Metaflow task: it supervises the ranks in place of running the step, and stores what they made."""
+
+import json
+import os
+import signal
+import socket
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from metaflow.unbounded_foreach import CONTROL_TASK_TAG, UBF_CONTROL
+
+from .. import internals
+from ..frameworks import get_framework
+from ..gang.errors import GangError
+from ..gang.failure import Failure
+from ..gang.machine.placement import NodePlacement, Placement
+from ..gang.node.node_round import Node
+from ..gang.node.output import NodeOutput
+from ..gang.node.supervisor import Supervisor
+from ..gang.processes.spawner import Spawner
+from ..gang.spec import GangSpec
+from ..schedulers.conclusion import ROOT_CAUSE_FIELD
+from . import checkpoint_places, live_card, rank
+from .inspection import inspect_node
+from .records import Records
+from .role import Role
+
+# Hooks whose work the gang does as a whole: the coordinator keeps time, the launcher handles @catch and
+# Step Functions, and the container's entry point stores logs and metadata.
+MUTED_HOOKS = {
+    "timeout": internals.TASK_HOOKS,
+    "catch": ("task_exception",),
+    "batch": internals.TASK_HOOKS,
+}
+
+
+class NodeRole(Role):
+    def __init__(self, arguments: dict[str, Any], door: int) -> None:
+        super().__init__()
+        self._arguments = arguments
+        self._spawner = Spawner(socket.socket(fileno=door))
+        self._output = NodeOutput()
+        self._failure: Failure | None = None
+        self._supervisor: Supervisor | None = None
+        self.spec = GangSpec.from_json(arguments["spec"])
+        self.node_rank: int = arguments["node_rank"]
+        plan = arguments["plan"]
+        self._plan = NodePlacement(**plan | {"ranks": tuple(Placement(**placed) for placed in plan["ranks"])})
+
+    def take_over(self, step: Any) -> None:
+        for decorator in step.decorators:
+            internals.mute(decorator, MUTED_HOOKS.get(decorator.name, ()))
+            if live_card.is_gang_card(decorator):
+                live_card.render_on_failure_too(decorator)
+        internals.replace_body(step.decorators, self._supervise)
+        step.wrappers.clear()  # User decorators wrap the body, so they run in the ranks.
+        super().take_over(step)
+
+    def task_pre_step(
+        self,
+        step_name: str,
+        task_datastore: Any,
+        metadata: Any,
+        run_id: str,
+        task_id: str,
+        flow: Any,
+        *_: Any,
+    ) -> None:
+        self._metadata, self._flow = metadata, flow
+        internals.fill_in_local_metadata(metadata, self.spec.task_paths[self.node_rank])
+        # Metaflow prints a failed flow with its input, which would unpickle the whole foreach.
+        flow.__class__.__str__ = lambda _: f"<flow {flow.name} step {step_name}[{self.node_rank}]>"
+        position = internals.gang_position(flow)
+        self._checkpoint_urls = checkpoint_places.checkpoint_urls(
+            task_datastore.parent_datastore, run_id, step_name, position
+        )
+        fields = {
+            checkpoint_places.METADATA_FIELD: json.dumps(self._checkpoint_urls),
+            "parallel-node-index": self.node_rank,
+            "parallel-world-size": self.spec.num_nodes,
+            "multinode-host": socket.gethostname(),
+            "multinode-pid": os.getpid(),
+            **self.spec.task_metadata,
+            **self._arguments["task_metadata"],
+        }
+        if self.node_rank == 0:
+            fields["internal_task_type"] = CONTROL_TASK_TAG
+            vars(flow).update(internals.control_artifacts(self.spec.task_paths))
+        self._register(fields)
+        internals.before_persist(task_datastore, self._describe_failure)
+
+    def task_finished(self, step_name: str, flow: Any, graph: Any, is_task_ok: bool, *_: Any) -> None:
+        if self._supervisor is None or not (is_task_ok or self._failure):
+            return  # Another decorator failed, and Metaflow is about to say how.
+        self._output.wait_until_stored()
+        self._supervisor.report_stored()
+        if self._failure:
+            sys.exit(1)  # The launcher prints the root cause, once.
+
+    def _supervise(self) -> None:
+        spec = self.spec
+        node = Node(
+            spec=spec,
+            rank=self.node_rank,
+            host=socket.gethostname(),
+            plan=self._plan,
+            framework=get_framework(spec.step.options.framework),
+            spawner=self._spawner,
+            output=self._output,
+            bind_address=self._arguments["bind_address"],
+            rank_entry=f"{rank.__name__}:main",
+            rank_arguments={
+                "spec": asdict(spec),
+                "card_ids": internals.card_ids(),
+                "checkpoint_urls": self._checkpoint_urls,
+            },
+        )
+        if self.node_rank == 0:
+            self._introduce(node)
+        records = Records(spec, self._arguments["launch_id"])
+        self._supervisor = supervisor = Supervisor(
+            node, self._arguments["main_ip"], records, lambda: inspect_node(spec, self._plan), live_card.show
+        )
+        signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop("the node was sent SIGTERM"))
+        outcome = supervisor.run()
+        if spec.step.has_card:
+            final = live_card.final_data(outcome.journal, outcome.failure)
+            internals.set_final_card_data(live_card.CARD_TYPE, final)
+        if outcome.failure:
+            self._failure = outcome.failure
+            self._output.say(outcome.failure.report(), store_only=True)
+            self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
+            self._output.wait_until_said()
+            raise GangError(outcome.failure.summary)
+        for report in outcome.stored:
+            internals.adopt_into_flow(self._flow, report["artifacts"])
+        internals.import_cards(outcome.stored[0]["cards"], except_type=live_card.CARD_TYPE)
+        vars(self._flow).update(internals.transition_to(spec.step.next_step))
+
+    def _introduce(self, node: Node) -> None:
+        first, ranks = node.plan.ranks[0], len(node.plan.ranks)
+        shape = f"{_count(self.spec.num_nodes, 'node')} x {_count(ranks, 'rank')}"
+        means = "CPU" if first.device == "cpu" else "GPU"
+        if self.spec.step.options.framework == "torch":
+            means += f", {self.spec.step.tuning.backend or first.backend}"
+        self._output.say("\n".join([f"Starting a gang of {shape} ({means}).", *node.plan.notes]))
+
+    def _describe_failure(self) -> None:
+        if failure := self._failure:
+            exception = internals.wrapped_exception(failure.exception_type, failure.text, failure.report())
+            internals.set_task_exception(self._flow, exception)
+
+    def _register(self, fields: dict[str, Any]) -> None:
+        path = self.spec.task_paths[self.node_rank]
+        internals.register_metadata(self._metadata, path, self.spec.attempt, fields)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def main(arguments: dict[str, Any], files: list[int]) -> None:
+    role = NodeRole(arguments, files[0])
+    control = ["--ubf-context", UBF_CONTROL] if role.node_rank == 0 else []
+    role.play([*role.spec.task_command(role.node_rank), *control])

@@ -1,0 +1,135 @@
+"""A rank: Metaflow sets the task up as for any step, the body runs, and the supervisor gets the result."""
+
+import os
+import runpy
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from .. import internals
+from ..frameworks import get_framework
+from ..gang.errors import GangError
+from ..gang.machine.placement import Placement
+from ..gang.metrics.figures import Figures
+from ..gang.node.rank_link import RankLink
+from ..gang.spec import GangSpec
+from ..gang.topology import Topology
+from ..plugins.graph_rules import find_decorator
+from .artifact_watch import ArtifactWatch
+from .gang import Gang
+from .role import Role
+
+# Tracebacks start below these, at the user's code.
+HIDDEN = (internals.METAFLOW_DIRECTORY, f"{Path(__file__).parents[1]}{os.sep}", "<frozen ", runpy.__file__)
+NO_SIDECARS = ["--event-logger", "nullSidecarLogger", "--monitor", "nullSidecarMonitor"]
+
+
+class RankRole(Role):
+    def __init__(self, arguments: dict[str, Any], files: list[int]) -> None:
+        super().__init__()
+        self.spec = GangSpec.from_json(arguments["spec"])
+        topology = arguments["topology"]
+        self.topology = Topology(**topology | {"node_ips": tuple(topology["node_ips"])})
+        self._placement = Placement(**arguments["placement"])
+        self._checkpoint_urls = arguments["checkpoint_urls"]
+        self._card_ids = arguments["card_ids"]
+        self._framework = get_framework(self.spec.step.options.framework)
+        self._figures = Figures(keeps_curves=self.topology.is_main and self.spec.step.has_card)
+        self._link = RankLink(files, self._framework, self._figures, HIDDEN)
+        self._around_body = ExitStack()
+        self._pid = os.getpid()
+        self._has_reported = False
+
+    def take_over(self, step: Any) -> None:
+        """The other decorators have acted in the supervisor, whose environment this process inherits."""
+        self._step = step
+        state = internals.command_state()
+        self._datastore = state.flow_datastore
+        internals.leave_no_trace(state)
+        for decorator in step.decorators:
+            internals.mute(
+                decorator, ("task_finished",) if decorator.name == "card" else internals.TASK_HOOKS
+            )
+        if self._card_ids:
+            internals.share_cards(self._card_ids, may_render=self.topology.local_rank == 0)
+        super().take_over(step)
+
+    def task_pre_step(
+        self,
+        step_name: str,
+        task_datastore: Any,
+        metadata: Any,
+        run_id: str,
+        task_id: str,
+        flow: Any,
+        *_: Any,
+    ) -> None:
+        topology = self.topology
+        self._gang = Gang(topology, self._framework, self.spec, self._checkpoint_urls, self._figures)
+        internals.set_current(multinode=self._gang)
+        if batch := find_decorator(self._step.decorators, "batch"):
+            internals.set_current_as_batch_does(batch.attributes)
+        internals.set_current_parallel(
+            topology.main_ip, topology.num_nodes, topology.node_rank, self.spec.control_task_id
+        )
+        try:
+            self._framework.check_device(topology)
+        except GangError as error:
+            self.fail(error, is_setup=True)
+        self._link.send("loaded")
+        self._link.receive()
+        self._runs_body = self._around_body.enter_context(
+            self._framework.around_body(topology, self._placement)
+        )
+        self._link.watch_for_aborts()
+        if not self._runs_body:
+            self._step.wrappers.clear()
+        self._watch = ArtifactWatch(flow)
+
+    def task_decorate(self, step_func: Any, *_: Any) -> Any:
+        def run_body() -> None:
+            try:
+                step_func()
+            except KeyboardInterrupt as error:
+                self.fail(error)  # click would turn it into a bare exit.
+
+        return run_body if self._runs_body else lambda: None
+
+    def task_post_step(self, step_name: str, flow: Any, *_: Any) -> None:
+        changed = self._watch.finish()
+        self._gang.wait_for_checkpoint()
+        self._around_body.close()
+        self._link.report_return(changed)
+        # gloo's closed connections tell peers at once that we have left. NCCL's shutdown can wait for
+        # ever, for a live CUDA graph among others, so it comes when the artifacts are safe.
+        if self.topology.backend != "nccl":
+            self._framework.shut_down()
+        names = self._link.receive()["artifacts"]
+        artifacts = ((name, self._framework.portable(name, vars(flow).pop(name))) for name in names)
+        stored = internals.store_values(self._datastore, artifacts)
+        cards = internals.export_cards() if self.topology.local_rank == 0 else {}
+        self._link.send("stored", artifacts=stored, cards=cards)
+        self._has_reported = True
+        self._framework.shut_down()
+        sys.exit(0)
+
+    def task_exception(self, exception: Exception, *_: Any) -> None:
+        self.fail(self._framework.explain(exception, self.topology))
+
+    def fail(self, error: BaseException, is_setup: bool = False) -> None:
+        """Report to the supervisor, which prints one root cause for the gang, and exit in silence."""
+        if self._has_reported or os.getpid() != self._pid:
+            raise error
+        self._has_reported = True
+        self._link.report_failure(error, is_setup)
+        self._framework.shut_down()
+        sys.exit(1)
+
+
+def main(arguments: dict[str, Any], files: list[int]) -> None:
+    role = RankRole(arguments, files)
+    try:
+        role.play(role.spec.task_command(role.topology.node_rank, extra_options=NO_SIDECARS))
+    except BaseException as error:
+        role.fail(error)

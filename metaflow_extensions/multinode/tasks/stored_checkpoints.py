@@ -1,0 +1,46 @@
+"""Loads a gang's checkpoint into one process, in a later step or a notebook."""
+
+import json
+from typing import Any
+
+from metaflow import FlowSpec, Step, Task
+
+from .. import internals
+from ..gang.errors import GangError
+from .checkpoint_places import METADATA_FIELD, checkpoint_urls, open_store
+
+
+def load_checkpoint(source: Any, /, **objects: Any) -> dict[str, Any]:
+    """Load the gang's newest complete checkpoint into `objects`, and return its plain values.
+
+    `source` is any of the gang's tasks (an input of its join, a `Task` or its pathspec), or its `Step`
+    if the step had one gang.
+    """
+    from ..training import checkpoint
+
+    return checkpoint.load_checkpoint(*map(open_store, _urls(source)), **objects)
+
+
+def _urls(source: Any) -> list[str]:
+    if isinstance(source, FlowSpec):
+        task = internals.task_datastore_of(source)
+        return checkpoint_urls(
+            task.parent_datastore, task.run_id, task.step_name, internals.gang_position(source)
+        )
+    if isinstance(source, str) and source.count("/") in (2, 3):
+        source = internals.in_any_namespace(Step if source.count("/") == 2 else Task, source)
+    if not isinstance(source, Step | Task):
+        raise GangError(f"Cannot find a gang from {source!r}. Give an input of its join, a Task or a Step.")
+    found = set(filter(None, map(_recorded_urls, source if isinstance(source, Step) else [source])))
+    if len(found) != 1:
+        problem = "had several gangs. Give one of its tasks" if found else "is not a gang's"
+        raise GangError(f"{source.pathspec} {problem}.")
+    return list(json.loads(found.pop()))
+
+
+def _recorded_urls(task: Any) -> str | None:
+    # A task that `resume` cloned has none of its origin's metadata.
+    while METADATA_FIELD not in task.metadata_dict and task.origin_pathspec:
+        task = internals.in_any_namespace(Task, task.origin_pathspec)
+    recorded: str | None = task.metadata_dict.get(METADATA_FIELD)
+    return recorded
