@@ -131,6 +131,10 @@ def top_level_options(state: Any, step: Any) -> dict[str, Any]:
 # Decorators
 
 
+def find_decorator(decorators: Any, name: str) -> Any:
+    return next((decorator for decorator in decorators if decorator.name == name), None)
+
+
 def merge_with_options(decorator_name: str) -> None:
     """Metaflow drops a `--with` decorator from a step that has one of that name. Have its options win."""
     from metaflow import decorators
@@ -551,6 +555,14 @@ def setup_commands(package: CodePackage, environment: Any = None, step_name: str
         "flush_mflogs(){ :; }" if command == BASH_FLUSH_LOGS else shlex.split(f'"{command}"')[0]
         for command in commands
     ]
+
+
+def put_on_batch(state: Any, step: Any) -> None:
+    metaflow.batch(step)
+    batch = find_decorator(step.decorators, "batch")
+    batch.external_init()
+    context = (state.environment, state.flow_datastore, state.logger)
+    batch.step_init(state.flow, state.graph, step.__name__, step.decorators, *context)
 
 
 def batch_decorator(compiler: Any, step_name: str, **attributes: Any) -> Any:

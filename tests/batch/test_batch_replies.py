@@ -7,8 +7,8 @@ import pytest
 from botocore.exceptions import ClientError
 from botocore.stub import Stubber
 
-from metaflow_extensions.multinode.gang.options import Options
-from metaflow_extensions.multinode.schedulers.batch import api, endings, launcher
+from metaflow_extensions.multinode.schedulers.batch import api, endings, scheduler
+from metaflow_extensions.multinode.schedulers.interface import NO_CAPACITY, Request
 from metaflow_extensions.multinode.schedulers.interrupts import StopRequest
 from metaflow_extensions.multinode.tasks.logs.console import Console
 
@@ -64,16 +64,18 @@ def test_a_nodes_log_is_read_past_empty_and_short_pages(stub):
 
 
 def test_a_job_that_stays_queued_after_queue_timeout_does_not_hold_up_the_next_type(stub, monkeypatch):
-    monkeypatch.setattr(launcher, "WITHDRAWAL_SECONDS", 0)
-    monkeypatch.setattr(launcher, "Records", lambda *_: None)
+    monkeypatch.setattr(scheduler, "WITHDRAWAL_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "Records", lambda _: {"job_0": "j"})
+    monkeypatch.setattr(scheduler.JobTemplate, "from_json", lambda _: SimpleNamespace(choices=[]))
     batch, queued = stub(api, "batch"), JOB | {"status": "RUNNABLE", "createdAt": 0}
     batch.add_response("describe_jobs", {"jobs": [queued]})
     batch.add_response("terminate_job", {})
     batch.add_response("describe_jobs", {"jobs": [queued | {"isTerminated": True}]})
-    spec = SimpleNamespace(step=SimpleNamespace(options=Options(queue_timeout=1)))
-    watcher = launcher.Launcher(spec, None, Console(), StopRequest())
-    job, _ = watcher._watch("j", None, None, is_inherited=True)
-    assert endings.found_no_capacity(job)
+    watcher = scheduler.BatchScheduler(None, {"template": {}}, Console(), StopRequest())
+    watcher.submit(Request(0, "p3", {}))
+    assert watcher.observe().state == "queued"
+    watcher.stop(NO_CAPACITY)
+    assert watcher.observe().found_no_capacity
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ UNPICKLABLE = """
 KILL_SECOND_LAUNCHER = """
     import json, os, sys
     *_, module, order = ["", *sys.orig_argv]
-    if module.endswith("schedulers.local") and json.load(open(order))["spec"]["attempt"] == 1:
+    if module.endswith("schedulers.launcher") and json.load(open(order))["spec"]["attempt"] == 1:
         os._exit(1)
 """
 FOREIGN_DECORATOR = """

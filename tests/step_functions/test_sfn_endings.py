@@ -5,7 +5,7 @@ from harness import PATIENCE
 from step_functions.deployed import FLOWS, LAUNCHER, module_workspace, trigger, wait
 
 from metaflow_extensions.multinode.sandbox import account
-from metaflow_extensions.multinode.schedulers.step_functions.launcher_job import LIVES
+from metaflow_extensions.multinode.schedulers.step_functions.launcher_job import MAX_STARTS
 
 pytestmark = pytest.mark.slow
 
@@ -96,8 +96,8 @@ def test_a_launcher_takes_its_gang_along_only_in_its_last_life(deployed, aws):
     run_id = start(deployed, aws, has_capacity=False)
     launcher = aws.wait_for_job(LAUNCHER, output="Submitted Batch job", timeout=PATIENCE)
     aws.faults.lose_host(launcher.id, sigterm=True)
-    for life in range(2, LIVES + 1):
-        aws.wait_for_job(launcher.id, output=f"life {life} of {LIVES}", timeout=PATIENCE)
+    for life in range(2, MAX_STARTS + 1):
+        aws.wait_for_job(launcher.id, output=f"life {life} of {MAX_STARTS}", timeout=PATIENCE)
         assert aws.jobs(multinode=True)[0].status != "FAILED"
         aws.faults.lose_host(launcher.id, sigterm=True)
     wait(aws, run_id, "FAILED")

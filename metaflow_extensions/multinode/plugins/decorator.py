@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from metaflow.decorators import StepDecorator
 
 if TYPE_CHECKING:
-    from .launch import Launch
+    from ..gang.options import Options
+    from .launch import GangStep
 
 
 class MultinodeDecorator(StepDecorator):
@@ -58,7 +59,8 @@ class MultinodeDecorator(StepDecorator):
         # Unknown options are refused in step_init, where the message can name the step.
         self.defaults = self.defaults | dict.fromkeys(set(attributes or ()) - set(self.defaults))
         super().__init__(attributes, *args, **kwargs)
-        self._launch: Launch | None = None
+        self._gang_step: GangStep | None = None
+        self.options: Options | None = None  # checked, once the step is known to be a gang
         self.overridden: dict[str, Any] = {}
         graph_rules.install_hooks()
 
@@ -79,16 +81,16 @@ class MultinodeDecorator(StepDecorator):
     ) -> None:
         from .wiring import wire_step
 
-        self._launch = wire_step(self, flow, graph, step_name)
+        self._gang_step = wire_step(self, flow, graph, step_name)
 
     def runtime_init(self, flow: Any, graph: Any, package: Any, run_id: str) -> None:
-        if self._launch:
-            self._launch.prepare(run_id, self.overridden)
+        if self._gang_step:
+            self._gang_step.prepare(run_id, self.overridden)
 
     def runtime_step_cli(self, cli_args: Any, retry_count: int, max_retries: int, ubf_context: Any) -> None:
-        if self._launch:
-            self._launch.redirect(cli_args)
+        if self._gang_step:
+            self._gang_step.redirect(cli_args)
 
     def runtime_finished(self, exception: BaseException | None) -> None:
-        if self._launch:
-            self._launch.clean_up()
+        if self._gang_step:
+            self._gang_step.clean_up()

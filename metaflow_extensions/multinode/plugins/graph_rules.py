@@ -1,37 +1,18 @@
 """Refuses a flow that misuses `@multinode`, before anything starts."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-
-from metaflow.exception import MetaflowException
 
 from .. import internals
 from ..gang.errors import GangError
+from ..internals import find_decorator
+from ..schedulers.steps import blaming
 
 RIVALS = {
     "kubernetes": "Gangs run on this machine or on AWS Batch: use @batch.",
     "parallel": "@multinode does its job: remove it.",
 }
 UNSUPPORTED_SCHEDULERS = {"argo-workflows": "Argo Workflows", "airflow": "Airflow"}
-
-
-class MultinodeError(MetaflowException):
-    headline = "@multinode error"
-
-
-@contextmanager
-def blaming(step_name: str) -> Iterator[None]:
-    """Show a GangError in Metaflow's style, with the step's name."""
-    try:
-        yield
-    except GangError as error:
-        raise MultinodeError(f"Step *{step_name}*: {str(error).rstrip('.')}.") from None
-
-
-def find_decorator(decorators: Any, name: str) -> Any:
-    return next((decorator for decorator in decorators if decorator.name == name), None)
 
 
 def is_gang(graph: Any, step_name: str) -> bool:

@@ -7,9 +7,10 @@ from metaflow.decorators import StepDecorator
 from .. import internals
 from ..gang.errors import GangError
 from ..gang.options import parse_options
+from ..schedulers.steps import blaming
 from ..tasks import role
 from . import graph_rules
-from .launch import Launch
+from .launch import GangStep
 
 
 class ForeachBeforeGang(StepDecorator):
@@ -24,13 +25,13 @@ class ForeachBeforeGang(StepDecorator):
         internals.report_one_split(flow)
 
 
-def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> Launch | None:
+def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep | None:
     """Returns what launches the gang under `run` and `resume`, or None if the step is no gang."""
     command = internals.command_line()
-    with graph_rules.blaming(step_name):
+    with blaming(step_name):
         if not graph_rules.is_gang(graph, step_name):
             return None
-        options = parse_options(decorator.attributes)
+        decorator.options = options = parse_options(decorator.attributes)
         graph_rules.refuse_unsupported_scheduler(command)
         step = getattr(flow, step_name)
         if _is_metaflows_aws_command(command, step):
@@ -39,10 +40,10 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> Launch |
             require_aws(command)
         (parent_name,) = graph[step_name].in_funcs
         parent_decorators = getattr(flow, parent_name).decorators
-        if not graph_rules.find_decorator(parent_decorators, ForeachBeforeGang.name):
+        if not internals.find_decorator(parent_decorators, ForeachBeforeGang.name):
             # First, because its task_finished must precede that of Step Functions.
             parent_decorators.insert(0, ForeachBeforeGang(statically_defined=True))
-        launch = Launch(step, graph[step_name].out_funcs[0], options)
+        gang_step = GangStep(step, graph[step_name].out_funcs[0], options)
         if command[:2] == ["step", step_name]:
             if role.active is None:
                 raise GangError("a gang's task was started on its own. Use `run`, or Step Functions")
@@ -51,17 +52,17 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> Launch |
             internals.keep_inputs_in_order(internals.command_state().flow_datastore)
         elif command[:1] == ["resume"]:
             internals.clone_whole_gangs_only(
-                internals.command_state().flow_datastore, step_name, launch.resumes
+                internals.command_state().flow_datastore, step_name, gang_step.resumes
             )
         elif command[:1] == ["step-functions"] and "create" in command:
             from ..schedulers.step_functions.deployment import compile_job
 
             internals.compile_gangs_with(compile_job)
-    return launch
+    return gang_step
 
 
 def _is_metaflows_aws_command(command: list[str], step: Any) -> bool:
     if command[:1] == ["resume"]:
         # It reads the old run first, and without credentials retries that for minutes.
-        return bool(graph_rules.find_decorator(step.decorators, "batch"))
+        return bool(internals.find_decorator(step.decorators, "batch"))
     return command[:1] == ["step-functions"] or command[:2] in (["batch", "list"], ["batch", "kill"])

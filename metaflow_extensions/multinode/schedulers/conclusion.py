@@ -7,11 +7,11 @@ from dataclasses import replace
 from .. import internals
 from ..gang.control.culprit import Evidence, root_cause
 from ..gang.failure import Failure
+from ..gang.spec import GangSpec
 from ..tasks.logs.console import Console
 from ..tasks.logs.node_log import STREAM_NAMES
-from ..tasks.records import DATASTORE_THREADS, Records
+from ..tasks.records import DATASTORE_THREADS, ROOT_CAUSE_FIELD, Records
 
-ROOT_CAUSE_FIELD = "multinode-root-cause"
 UNEXPLAINED = Failure("lost", "the gang ended without a result, and left no record of why")
 
 
@@ -49,9 +49,9 @@ def announce(records: Records, failure: Failure, console: Console) -> None:
         (console.repeat if is_in_task else console.say)(report)
 
 
-def write_caught_tasks(records: Records, console: Console) -> None:
+def write_caught_tasks(spec: GangSpec, console: Console) -> None:
     """@catch's fallback attempt. The gang may have lost nodes, so one process writes every node's task."""
-    spec, step = records.spec, records.spec.step
+    records, step = Records(spec), spec.step
     assert step.catch is not None
     records.begin_attempt()
     last_try = Records(replace(spec, attempt=step.retries))

@@ -7,28 +7,34 @@ import signal
 import threading
 from collections.abc import Callable
 
-# Metaflow's runtime does not retry a task that exits with this.
-EXIT_WITHOUT_RETRY = 202
-
 
 class Stopped(Exception):
-    """The text is the reason."""
+    """The launcher was told to stop. The text is the reason."""
 
 
 class StopRequest:
+    """Carries a signal to the launcher, which stops only between two calls to its scheduler."""
+
     def __init__(self) -> None:
         self.reason: str | None = None
         # Unlike an Event, this may be used in a signal handler.
-        self._wake_up: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def request(self, reason: str) -> None:
         self.reason = self.reason or reason
-        self._wake_up.put(None)
+        self.wake()
+
+    def wake(self) -> None:
+        """End the launcher's sleep, so that it looks at its job."""
+        self._wake_ups.put(None)
+
+    def sleep(self, seconds: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._wake_ups.get(timeout=seconds)
 
     def pause(self, seconds: float) -> None:
-        """Sleep, or raise Stopped. Stopping only here means that no AWS call is ever cut in half."""
-        with contextlib.suppress(queue.Empty):
-            self._wake_up.get(timeout=seconds)
+        """Sleep, or raise Stopped."""
+        self.sleep(0 if self.reason else seconds)
         if self.reason:
             raise Stopped(self.reason)
 
@@ -41,7 +47,7 @@ def on_signals(stop: Callable[[str], None]) -> None:
 
 
 def on_runtime_exit(stop: Callable[[str], None]) -> None:
-    """The runtime signals nobody, but holds our standard input open for as long as it lives."""
+    """Metaflow's runtime signals nobody, but holds our standard input open for as long as it lives."""
 
     def watch() -> None:
         while os.read(0, 1024):

@@ -1,49 +1,70 @@
-"""The control task of a local gang, or of @catch's fallback. Run as `python -m ...local ORDER_FILE`."""
+"""This machine as a scheduler: all nodes are processes under the launcher, and end with it."""
 
-import json
 import os
-import sys
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
 
+from ..frameworks import require_library
+from ..gang.errors import GangError
 from ..gang.failure import Failure
 from ..gang.machine.network import LOOPBACK
+from ..gang.options import Options
 from ..gang.spec import GangSpec
-from ..tasks.logs.console import Console, RuntimeConsole
-from ..tasks.node_runner import NodeRunner, Site
-from . import interrupts
+from ..tasks.node_runner import NodeRunner, Site, place_nodes
+from .interface import Configure, Json, Request, Scheduler, Status
 
 
-def run_gang(spec: GangSpec, console: Console) -> int:
-    site = Site(range(spec.num_nodes), os.urandom(4).hex(), main_ip=LOOPBACK, bind_address=LOOPBACK)
-    host = NodeRunner(spec, site, console)
-    interrupts.on_signals(host.request_stop)
-    interrupts.on_runtime_exit(host.request_stop)
-    if host.run():
-        return 0
-    from . import conclusion
+class LocalScheduler(Scheduler):
+    name = "this machine"
+    is_remote = False
+    _runner: NodeRunner | None = None
+    _succeeded: Future[bool]
 
-    interruption = Failure("stopped", host.stop_reason) if host.stop_reason else None
-    failure = conclusion.find_root_cause(host.records, host.ends.get, host.first_end, interruption)
-    conclusion.announce(host.records, failure, console)
-    return 1
+    @staticmethod
+    def preflight(step: Any, options: Options, say: Callable[[str], None]) -> Configure:
+        from .. import internals
+
+        if internals.command_state().environment.TYPE == "local":
+            require_library(options.framework)
+        return _refuse_too_many_ranks
+
+    def requests(self) -> list[Request]:
+        body = {"node_ranks": list(range(self.spec.num_nodes)), "main_ip": LOOPBACK, "bind_address": LOOPBACK}
+        return [Request(0, self.name, body)]
+
+    def submit(self, request: Request) -> str:
+        if self._runner is None:
+            site = Site(launch_id=os.urandom(4).hex(), **request.body)
+            self._runner = NodeRunner(self.spec, site, self.console, self.stop_request.wake)
+            self._succeeded = self._runner.start()
+        return self._runner.site.launch_id
+
+    def observe(self) -> Status:
+        assert self._runner
+        has_ended, failed_node = self._succeeded.done(), next(iter(self._runner.ends.copy()), None)
+        if has_ended and self._succeeded.result():
+            return Status("succeeded")
+        return Status("failed" if has_ended else "running", failed_node=failed_node)
+
+    def stop(self, reason: str) -> None:
+        if self._runner:
+            self._runner.request_stop(reason)
+
+    def end_of(self, node: int) -> Failure | None:
+        return self._runner.ends.get(node) if self._runner else None
 
 
-def run_fallback(spec: GangSpec, console: Console) -> int:
-    from ..tasks.records import Records
-    from .conclusion import write_caught_tasks
+def _refuse_too_many_ranks(spec: GangSpec, environ: Mapping[str, str]) -> Json:
+    from .. import settings
 
-    write_caught_tasks(Records(spec), console)
-    return 0
-
-
-def main(order_file: str) -> int:
-    spec = GangSpec.from_json(json.loads(Path(order_file).read_text())["spec"])
-    console = RuntimeConsole()
-    try:
-        return run_fallback(spec, console) if spec.attempt > spec.step.retries else run_gang(spec, console)
-    finally:
-        console.flush()
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    limit = settings.max_local_ranks()
+    ranks = spec.num_nodes * (spec.step.options.procs_per_node or 1)
+    if ranks <= limit:
+        ranks = sum(len(node.ranks) for node in place_nodes(spec.step, spec.num_nodes, environ, False))
+    if ranks > limit:
+        raise GangError(
+            f"{spec.num_nodes} nodes make {ranks} ranks on this machine, and the limit is {limit}. Use fewer "
+            "items or a lower procs_per_node, run --with batch, or raise METAFLOW_MULTINODE_MAX_LOCAL_RANKS"
+        )
+    return {}

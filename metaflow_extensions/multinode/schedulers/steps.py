@@ -1,13 +1,43 @@
-"""Describes a gang step as plain data."""
+"""Finds a flow's gang steps, describes each as plain data, and names it in errors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from metaflow.exception import MetaflowException
+
 from .. import internals, settings
+from ..gang.errors import GangError
 from ..gang.options import Options
 from ..gang.spec import StepSpec
-from ..plugins.graph_rules import find_decorator
+from ..internals import find_decorator
 from ..tasks.live_card import is_gang_card
+
+
+class MultinodeError(MetaflowException):
+    headline = "@multinode error"
+
+
+@contextmanager
+def blaming(step_name: str) -> Iterator[None]:
+    """Show a GangError in Metaflow's style, with the step's name."""
+    try:
+        yield
+    except GangError as error:
+        raise MultinodeError(f"Step *{step_name}*: {str(error).rstrip('.')}.") from None
+
+
+def gang_options(step: Any) -> Options | None:
+    """None for a step that is no gang."""
+    decorator = find_decorator(step.decorators, "multinode")
+    return decorator.options if decorator else None
+
+
+def gang_steps(state: Any) -> list[tuple[Any, Options]]:
+    steps = (getattr(state.flow, name) for name in state.graph.sorted_nodes)
+    if not (gangs := [(step, options) for step in steps if (options := gang_options(step))]):
+        raise MultinodeError(f"*{state.flow.name}* has no @multinode step.")
+    return gangs
 
 
 def describe_step(

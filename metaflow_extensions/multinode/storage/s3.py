@@ -113,3 +113,8 @@ class S3Store:
         paginator = self._client.get_paginator(operation)
         pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + folder)
         return tuple(entry for page in pages for entry in page.get(field, ()))
+
+
+def split_s3_url(url: str) -> tuple[str, str]:
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return bucket, key

@@ -1,13 +1,12 @@
 """Where a gang's checkpoints lie in the flow's datastore, and those of the executions that it continues."""
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import internals
 from ..gang.errors import GangError
-
-if TYPE_CHECKING:
-    from ..training.checkpoint import BlobStore
+from ..storage.s3 import S3Store, split_s3_url
+from ..storage.store import BlobStore, DirectoryStore
 
 METADATA_FIELD = "multinode-checkpoints"
 VERSION = 2
@@ -31,11 +30,9 @@ def checkpoint_urls(flow_datastore: Any, run_id: str, step_name: str, position: 
     ]
 
 
-def open_store(url: str) -> "BlobStore":
-    from ..training.checkpoint import DirectoryStore, S3Store
-
+def open_store(url: str) -> BlobStore:
     if url.startswith("s3://"):
-        bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        bucket, prefix = split_s3_url(url)
         encryption = internals.configured("S3_SERVER_SIDE_ENCRYPTION", None)
         return S3Store(
             internals.s3_client, bucket, prefix, encryption and {"ServerSideEncryption": encryption}

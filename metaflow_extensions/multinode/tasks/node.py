@@ -20,10 +20,9 @@ from ..gang.node.output import NodeOutput
 from ..gang.node.supervisor import Supervisor
 from ..gang.processes.spawner import Spawner
 from ..gang.spec import GangSpec
-from ..schedulers.conclusion import ROOT_CAUSE_FIELD
 from . import checkpoint_places, live_card, rank
 from .inspection import inspect_node
-from .records import Records
+from .records import ROOT_CAUSE_FIELD, Records
 from .role import Role
 
 # Hooks whose work the gang does as a whole: the coordinator keeps time, the launcher handles @catch and

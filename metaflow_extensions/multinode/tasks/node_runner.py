@@ -6,7 +6,9 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -28,15 +30,13 @@ if TYPE_CHECKING:
     from .records import Records
 
 NODE_ENTRY = "metaflow_extensions.multinode.tasks.node:main"
-# How long nodes may take to end: when told to, beyond their ranks' grace; and after a verdict, which
-# leaves the main node its task and card to store.
+# How long nodes may take to end when told to, beyond their ranks' grace.
 STOP_SECONDS = 3.0
-WIND_UP_SECONDS = 180.0
 
 
 @dataclass(frozen=True)
 class Site:
-    """What the backend knows of this machine's place in the gang."""
+    """What the scheduler knows of this machine's place in the gang."""
 
     node_ranks: Sequence[int]
     launch_id: str
@@ -70,68 +70,83 @@ def place_nodes(
 
 
 class NodeRunner:
-    def __init__(self, spec: GangSpec, site: Site, console: Console) -> None:
-        self._spec, self._site, self._console = spec, site, console
+    """Starts the machine's nodes, stores their logs, and sees that no process of theirs is left."""
+
+    def __init__(
+        self, spec: GangSpec, site: Site, console: Console, on_change: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_change` is called when a node fails, and when all have ended."""
+        self._spec, self.site, self._console, self._on_change = spec, site, console, on_change
         self._events: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
         self._children: dict[int, Child] = {}
         self._logs: dict[int, NodeLog] = {}
         self._is_over = threading.Event()
         self.stop_reason: str | None = None
-        self.ends: dict[int, Failure] = {}  # of the nodes that failed before we told any to stop
-        self.first_end: int | None = None  # the first of them, if there was no verdict yet
+        self.ends: dict[int, Failure] = {}  # of the nodes that failed before we told any to stop, in order
 
     @cached_property
     def records(self) -> "Records":
         # Late, so that Metaflow is imported here while the warm process imports the framework.
         from .records import Records
 
-        return Records(self._spec, self._site.launch_id)
+        return Records(self._spec, self.site.launch_id)
 
     def request_stop(self, reason: str) -> None:
         """Safe in a signal handler or another thread."""
         self.stop_reason = self.stop_reason or reason
         self._events.put(None)
 
-    def run(self) -> bool:
-        """Whether the nodes here succeeded. No process that they started is left."""
-        step, site = self._spec.step, self._site
+    def start(self) -> Future[bool]:
+        """The result is whether the nodes here succeeded."""
+        step, site, succeeded = self._spec.step, self.site, Future[bool]()
+        succeeded.add_done_callback(lambda _: self._on_change())
         try:
-            plans = place_nodes(step, len(site.node_ranks), os.environ, site.ignore_gpus, site.in_container)
+            placed = place_nodes(step, len(site.node_ranks), os.environ, site.ignore_gpus, site.in_container)
         except Exception as error:
-            self.first_end = node = site.node_ranks[0]
-            self.ends[node] = from_setup_error(error, node, os.uname().nodename)
-            return False
+            self.ends[site.node_ranks[0]] = from_setup_error(error, site.node_ranks[0], os.uname().nodename)
+            succeeded.set_result(False)
+            return succeeded
         # One order for sets on all nodes, and in every retry and resumed run, which share checkpoints.
         os.environ["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
         reaping.adopt_orphans()
-        warm = WarmProcess(
-            framework=get_framework(step.options.framework),
-            # A flow file may set Metaflow's variables before it imports it. A local run has them already.
-            modules=[] if site.in_container else [NODE_ENTRY.partition(":")[0]],
-            fork=step.tuning.start_method == "fork",
-            script=step.flow_command[0],
-            # Maths libraries read this as they load.
-            env=os.environ | {k: v for k, v in plans[0].ranks[0].env.items() if k == "OMP_NUM_THREADS"},
-        )
-        with tempfile.TemporaryDirectory(prefix="multinode-") as directory:
-            try:
-                for node, plan in zip(site.node_ranks, plans, strict=True):
-                    self._start_node(warm.spawner, node, plan, Path(directory))
-                if not site.in_container:
-                    self.records.begin_attempt()
-                threading.Thread(target=self._store_logs_periodically, daemon=True).start()
-                return self._wait()
-            finally:
-                self._is_over.set()
-                warm.close()
-                reaping.kill_descendants()
-                for node, log in self._logs.items():
-                    log.wait_for_end()
-                    self._store_log(node)
+        with ExitStack() as stack:
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="multinode-")))
+            warm = WarmProcess(
+                framework=get_framework(step.options.framework),
+                # A flow file may set Metaflow's variables before it imports it. A local run has them already.
+                modules=[] if site.in_container else [NODE_ENTRY.partition(":")[0]],
+                fork=step.tuning.start_method == "fork",
+                script=step.flow_command[0],
+                # Maths libraries read this as they load.
+                env=os.environ | {k: v for k, v in placed[0].ranks[0].env.items() if k == "OMP_NUM_THREADS"},
+            )
+            stack.callback(self._clean_up, warm)
+            for node, placement in zip(site.node_ranks, placed, strict=True):
+                self._start_node(warm.spawner, node, placement, directory)
+            _ = self.records  # Here, since two threads must not import Metaflow at once.
+            threading.Thread(target=self._store_logs_periodically, daemon=True).start()
+            threading.Thread(target=self._finish, args=(stack.pop_all(), succeeded)).start()
+        return succeeded
+
+    def _finish(self, clean_up: ExitStack, succeeded: Future[bool]) -> None:
+        try:
+            with clean_up:
+                result = self._wait()
+            succeeded.set_result(result)
+        except BaseException as error:
+            succeeded.set_exception(error)
+
+    def _clean_up(self, warm: WarmProcess) -> None:
+        self._is_over.set()
+        warm.close()
+        reaping.kill_descendants()
+        for node, log in self._logs.items():
+            log.wait_for_end()
+            self._store_log(node)
 
     def _start_node(self, spawner: Spawner, node: int, plan: NodePlacement, directory: Path) -> None:
         (answers, answer), (stdout, node_stdout), (stderr, node_stderr) = os.pipe(), os.pipe(), os.pipe()
-        site = self._site
+        site = self.site
         arguments = {
             "spec": asdict(self._spec),
             "node_rank": node,
@@ -163,31 +178,24 @@ class NodeRunner:
         threading.Thread(target=lambda: self._events.put((node, child.wait())), daemon=True).start()
 
     def _wait(self) -> bool:
-        statuses: dict[int, int] = {}
-        deadline, is_stopping = None, False
+        # Where the main node is here, it speaks for all: it ends last, and succeeds only if they did.
+        first, statuses, deadline = self.site.node_ranks[0], dict[int, int](), None
         while len(statuses) < len(self._children):
             try:
                 event = self._events.get(timeout=deadline and max(deadline - time.monotonic(), 0))
             except queue.Empty:
                 break
-            node, status = event or (None, None)
-            if node is not None and status is not None:
+            if event:
+                node, status = event
                 statuses[node] = status
-                if status and not is_stopping:
+                if status and not deadline:
                     self.ends[node] = self._describe_end(node, status)
-            if is_stopping or (node and status == 0):
-                continue
-            if status and not self.records.failure():
-                self.first_end = node
-            elif node:
-                deadline = deadline or time.monotonic() + WIND_UP_SECONDS
-                continue
-            is_stopping, deadline = True, time.monotonic() + self._spec.step.tuning.stop_grace + STOP_SECONDS
-            if status != 0:
-                for child in self._children.values():
+                    self._on_change()
+            if not deadline and (event is None or first in statuses):
+                deadline = time.monotonic() + self._spec.step.tuning.stop_grace + STOP_SECONDS
+                for child in self._children.values() if statuses.get(first) != 0 else ():
                     child.send_signal(signal.SIGTERM)
-        # Where the main node is here, it speaks for all: it ends last, and succeeds only if they did.
-        return statuses.get(self._site.node_ranks[0]) == 0
+        return statuses.get(first) == 0
 
     def _describe_end(self, node: int, status: int) -> Failure:
         self._logs[node].wait_for_end()

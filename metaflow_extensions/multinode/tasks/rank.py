@@ -15,7 +15,7 @@ from ..gang.metrics.figures import Figures
 from ..gang.node.rank_link import RankLink
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
-from ..plugins.graph_rules import find_decorator
+from ..internals import find_decorator
 from .artifact_watch import ArtifactWatch
 from .gang import Gang
 from .role import Role

@@ -13,6 +13,7 @@ from ..gang.node.supervisor import Invitation
 from ..gang.spec import GangSpec
 
 VERSION = 1
+ROOT_CAUSE_FIELD = "multinode-root-cause"  # in a task's metadata
 DATASTORE_THREADS = 16
 
 

@@ -20,6 +20,7 @@ from botocore.parsers import ResponseParserError
 
 from ... import internals
 from ...gang.errors import GangError
+from ..interface import Unavailable
 
 Job = dict[str, Any]
 
@@ -46,10 +47,6 @@ class AccessDenied(GangError):
         refused = permission + (named[2] if named else "")
         super().__init__(f"AWS denied {refused}. Allow that action for the role or user that runs this")
         self.permission = permission
-
-
-class Unavailable(GangError):
-    """The call may succeed later, and may even have taken effect."""
 
 
 class Throttled(Unavailable):

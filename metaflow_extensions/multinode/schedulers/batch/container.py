@@ -15,7 +15,8 @@ from ...gang.spec import GangSpec
 from ...tasks.logs.console import Console
 from ...tasks.node_runner import NodeRunner, Site
 from .. import interrupts
-from .api import BatchApi, Unavailable
+from ..interface import Unavailable
+from .api import BatchApi
 from .endings import is_over
 from .instructions import own_instructions
 from .request import SETUP_LOG_VARIABLE
@@ -65,22 +66,22 @@ def watch_launcher(job_id: str, stop: Callable[[str], None], console: Console) -
 def main() -> int:
     # Process 1 ignores a signal that it has no handler for.
     interrupts.on_signals(lambda reason: sys.exit(reason))
-    order, site, console = own_instructions(), describe_site(), Console()
+    instructions, site, console = own_instructions(), describe_site(), Console()
     (node,) = site.node_ranks
-    spec = GangSpec.from_json(order["spec"])
-    host = NodeRunner(replace(spec, hardware=None) if settings.is_rehearsal() else spec, site, console)
-    interrupts.on_signals(host.request_stop)
-    if node == 0 and order["launcher_job_id"]:
-        arguments = (order["launcher_job_id"], host.request_stop, console)
+    spec = GangSpec.from_json(instructions["spec"])
+    runner = NodeRunner(replace(spec, hardware=None) if settings.is_rehearsal() else spec, site, console)
+    interrupts.on_signals(runner.request_stop)
+    if node == 0 and instructions["launcher_job_id"]:
+        arguments = (instructions["launcher_job_id"], runner.request_stop, console)
         threading.Thread(target=watch_launcher, args=arguments, daemon=True).start()
-    if host.run():
+    if runner.start().result():
         return 0
-    if host.stop_reason:
-        console.say(f"The node stopped: {host.stop_reason}.")
-    elif end := host.ends.get(node):
+    if runner.stop_reason:
+        console.say(f"The node stopped: {runner.stop_reason}.")
+    elif end := runner.ends.get(node):
         if end.kind == "setup":
             console.say(end.report("The node could not start"))
-        host.records.record_end(node, end)
+        runner.records.record_end(node, end)
     return 1
 
 

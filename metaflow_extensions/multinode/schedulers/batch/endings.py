@@ -5,6 +5,7 @@ from typing import Any
 
 from ...gang.errors import GangError
 from ...gang.failure import TIMEOUT_EXCEPTION, Failure
+from ..interface import NO_CAPACITY, Status
 from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job, aws_errors, connect
 from .status_line import explain
 
@@ -16,7 +17,6 @@ QUEUE_LIMIT = re.compile(
     r"((Cancell?ed|Terminated) by JobStateTimeLimit action due to reason: )?"
     r"(?P<kind>CAPACITY|MISCONFIGURATION):[A-Z0-9]+_[A-Z_]+\b"
 )
-NO_CAPACITY = "no capacity within queue_timeout"
 
 
 def is_withdrawn(job: Job) -> bool:
@@ -35,10 +35,16 @@ def found_no_capacity(job: Job) -> bool:
     return job["status"] == "FAILED" and (by_queue or reason.startswith(OUR_REASON + NO_CAPACITY))
 
 
-def capacity_failure(job: Job, wanted: str) -> Failure:
+def final_status(job: Job, machines: str) -> Status:
+    """Of a job that has ended, and that had asked for `machines`."""
+    if job["status"] == "SUCCEEDED":
+        return Status("succeeded")
+    if not found_no_capacity(job):
+        return Status("failed", interruption=interruption(job), may_retry=not was_ended_by_someone(job))
     reason = job["statusReason"].removeprefix(OUR_REASON)
     hint = explain(reason) or "Raise queue_timeout, or run `metaflow multinode doctor`."
-    return Failure("setup", f"no capacity was found for {wanted}: {reason}", hint)
+    failure = Failure("setup", f"no capacity was found for {machines}: {reason}", hint)
+    return Status("failed", interruption=failure, found_no_capacity=True)
 
 
 def was_ended_by_someone(job: Job) -> bool:

@@ -1,4 +1,4 @@
-"""Reads @batch, @resources, @environment and the Metaflow configuration into a plan for the gang's job."""
+"""Reads @batch, @resources, @environment and the Metaflow configuration into a template of the gang's job."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from ... import internals, settings
 from ...gang.errors import GangError
 from ...gang.options import Options
 from ...gang.spec import Hardware
-from ...plugins.graph_rules import find_decorator
+from ...internals import find_decorator
 from . import instances, step_preflight
 from .api import BatchApi
 from .definition import Container, job_definition

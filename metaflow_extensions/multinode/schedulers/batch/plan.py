@@ -9,9 +9,7 @@ from metaflow.util import get_username
 from ... import internals
 from ...gang.options import Options
 from ...gang.spec import GangSpec
-from ...plugins.gang_steps import gang_steps, put_on_batch
-from ...plugins.graph_rules import blaming
-from ..steps import describe_step
+from ..steps import blaming, describe_step, gang_steps
 from . import job_template
 from .definition import job_definition
 from .request import submit_request, usable_choices
@@ -20,7 +18,7 @@ Json = dict[str, Any]
 
 ASSUMED_NODES = 2
 # Stand-ins for what only a run has.
-RUN_ID, TASK_ID, INSTRUCTIONS_URL = "RUN_ID", "TASK_ID", "s3://DATASTORE/ORDER"
+RUN_ID, TASK_ID = "RUN_ID", "TASK_ID"
 PACKAGE = internals.CodePackage(
     url="s3://DATASTORE/CODE_PACKAGE",
     sha="CODE_SHA",
@@ -42,7 +40,9 @@ def plan_flow(nodes: int, warn: Callable[[str], None]) -> list[Json]:
 
 
 def batch_candidates(state: Any, step: Any, options: Options) -> list[job_template.Candidate]:
-    put_on_batch(state, step)
+    """As `run --with batch` would find them."""
+    if not internals.find_decorator(step.decorators, "batch"):
+        internals.put_on_batch(state, step)
     return job_template.candidates(step.decorators, options)
 
 
@@ -50,7 +50,7 @@ def batch_choices(
     step: Any, options: Options, wanted: list[job_template.Candidate], nodes: int, warn: Callable[[str], None]
 ) -> list[Json]:
     choices = job_template.checked_choices(step, options, wanted, warn)
-    plan = job_template.build_template(step, choices, PACKAGE, user=get_username())
+    template = job_template.build_template(step, choices, PACKAGE, user=get_username())
     next_step = internals.command_state().graph[step.__name__].out_funcs[0]
     described = describe_step(
         step, next_step, options, script="", top_level_options={}, tags=(), namespace=""
@@ -69,9 +69,9 @@ def batch_choices(
             "shared_memory_mib": container.shared_memory_mib,
             "efa_devices": container.efa_devices,
             "job_definition": job_definition(container),
-            "request": submit_request(plan, spec, index, INSTRUCTIONS_URL),
+            "request": submit_request(template, spec, index),
         }
-        for index in usable_choices(plan, nodes)
+        for index in usable_choices(template, nodes)
     ]
 
 

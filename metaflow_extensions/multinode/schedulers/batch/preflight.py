@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from ...gang.errors import GangError
+from ..interface import Unavailable
 from . import instances
-from .api import AccessDenied, StaleCredentials, Unavailable
+from .api import AccessDenied, StaleCredentials
 from .definition import Container
 from .instances import InstanceType
 from .queues import Catalogue, Environment, efa_interfaces

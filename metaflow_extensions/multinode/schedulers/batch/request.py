@@ -1,5 +1,6 @@
 """What is known of a gang's job before a run, and the SubmitJob request that it becomes. Pure."""
 
+import copy
 import hashlib
 import json
 import re
@@ -18,6 +19,7 @@ MAX_OVERRIDES_CHARACTERS = 8192
 MAX_GANG_OVERRIDES_CHARACTERS = 7400
 MAX_TAGS = 50
 INSTRUCTIONS_VARIABLE = "METAFLOW_MULTINODE_ORDER"
+INSTRUCTIONS_TO_COME = "s3://DATASTORE/INSTRUCTIONS"
 SETUP_LOG_VARIABLE = "MFLOG_STDOUT"
 
 
@@ -59,28 +61,28 @@ def container_command(setup: Sequence[str], python: str, module: str) -> list[st
     return ["bash", "-c", " && ".join(["true", *start, *setup, f"exec {python} -m {module}"])]
 
 
-def job_name_prefix(plan: JobTemplate, spec: GangSpec) -> str:
+def job_name_prefix(template: JobTemplate, spec: GangSpec) -> str:
     """Shared by all of a gang's jobs, and by no other. `batch list` looks for the user and the flow in it."""
     step = spec.step
-    readable = f"{plan.user}-{step.flow_name}-{spec.run_id}-{step.name}-{spec.control_task_id}"
+    readable = f"{template.user}-{step.flow_name}-{spec.run_id}-{step.name}-{spec.control_task_id}"
     digest = hashlib.sha256(f"{step.datastore_root} {readable}".encode()).hexdigest()[:12]
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', readable).lstrip('_-')[:106]}-{digest}-"
 
 
-def job_name(plan: JobTemplate, spec: GangSpec, choice_index: int) -> str:
-    return f"{job_name_prefix(plan, spec)}{spec.attempt}-{choice_index}"
+def job_name(template: JobTemplate, spec: GangSpec, choice_index: int) -> str:
+    return f"{job_name_prefix(template, spec)}{spec.attempt}-{choice_index}"
 
 
-def usable_choices(plan: JobTemplate, num_nodes: int) -> list[int]:
+def usable_choices(template: JobTemplate, num_nodes: int) -> list[int]:
     """The indexes of the choices that can hold the gang."""
     if num_nodes > MAX_NODES:
         raise GangError(
             f"the foreach has {num_nodes} items, and a Batch job has at most {MAX_NODES} nodes. "
             "Give each item more of the work"
         )
-    usable = [i for i, c in enumerate(plan.choices) if c.max_nodes is None or num_nodes <= c.max_nodes]
+    usable = [i for i, c in enumerate(template.choices) if c.max_nodes is None or num_nodes <= c.max_nodes]
     if not usable:
-        limits = ", ".join(f"queue {choice.queue!r} holds {choice.max_nodes}" for choice in plan.choices)
+        limits = ", ".join(f"queue {choice.queue!r} holds {choice.max_nodes}" for choice in template.choices)
         raise GangError(
             f"the foreach has {num_nodes} items, which would wait for ever: {limits} of these nodes. "
             "Use fewer items, or raise the compute environment's maxvCpus"
@@ -89,29 +91,31 @@ def usable_choices(plan: JobTemplate, num_nodes: int) -> list[int]:
 
 
 def submit_request(
-    plan: JobTemplate, spec: GangSpec, choice_index: int, instructions_url: str
+    template: JobTemplate, spec: GangSpec, choice_index: int, instructions_url: str = INSTRUCTIONS_TO_COME
 ) -> dict[str, Any]:
     """The rest of what nodes need is at `instructions_url`, so that any gang's request is of one size."""
-    choice = plan.choices[choice_index]
+    choice = template.choices[choice_index]
     run_id = spec.run_id.removeprefix("sfn-")
-    environment = plan.environment | {"METAFLOW_RUN_ID": run_id, INSTRUCTIONS_VARIABLE: instructions_url}
+    environment = template.environment | {"METAFLOW_RUN_ID": run_id, INSTRUCTIONS_VARIABLE: instructions_url}
     overrides = {
-        "command": plan.command,
+        "command": template.command,
         "environment": [{"name": name, "value": value} for name, value in environment.items()],
     }
     names = {
         "metaflow.flow_name": spec.step.flow_name,
         "metaflow.run_id": run_id,
         "metaflow.step_name": spec.step.name,
-        "metaflow.user": plan.user,
-        "metaflow.version": plan.metaflow_version,
+        "metaflow.user": template.user,
+        "metaflow.version": template.metaflow_version,
     }
     tags = (
-        {"app": "metaflow"} | {k: _tag_value(v) for k, v in names.items()} if plan.tags_name_the_run else {}
+        {"app": "metaflow"} | {k: _tag_value(v) for k, v in names.items()}
+        if template.tags_name_the_run
+        else {}
     )
-    tags |= plan.tags
+    tags |= template.tags
     request = {
-        "jobName": job_name(plan, spec, choice_index),
+        "jobName": job_name(template, spec, choice_index),
         "jobQueue": choice.queue,
         "jobDefinition": choice.definition,
         "parameters": names
@@ -120,12 +124,20 @@ def submit_request(
             "numNodes": spec.num_nodes,
             "nodePropertyOverrides": [{"targetNodes": "0:", "containerOverrides": overrides}],
         },
-        "timeout": {"attemptDurationSeconds": plan.timeout},
+        "timeout": {"attemptDurationSeconds": template.timeout},
         **({"tags": tags} if tags else {}),
     }
     cure = "Move large values out of @environment, into a Config or @secrets"
     check_overrides(overrides, cure, MAX_GANG_OVERRIDES_CHARACTERS)
     _check_request(request, environment)
+    return request
+
+
+def with_instructions(request: dict[str, Any], url: str) -> dict[str, Any]:
+    request = copy.deepcopy(request)
+    for variable in request["nodeOverrides"]["nodePropertyOverrides"][0]["containerOverrides"]["environment"]:
+        if variable["name"] == INSTRUCTIONS_VARIABLE:
+            variable["value"] = url
     return request
 
 

@@ -83,10 +83,6 @@ class StatusLine:
         """A wait of hours should not fill the log."""
         return min(max(REPEAT_SECONDS, self.seconds_in_state / 10), MAX_REPEAT_SECONDS)
 
-    def complain(self, text: str, silent_for: float) -> None:
-        if min(silent_for, time.monotonic() - self._said_at) > REPEAT_SECONDS:
-            self._say(f"No news of the job for {duration(silent_for)}: {text}")
-
     def _say(self, text: str) -> None:
         self._said_at = time.monotonic()
         self._console.say(text)

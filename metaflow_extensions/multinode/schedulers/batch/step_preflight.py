@@ -8,7 +8,8 @@ from ... import internals, settings
 from ...frameworks import get_framework
 from ...gang.errors import GangError
 from ...gang.options import Options
-from .api import AccessDenied, StaleCredentials, Unavailable, aws_errors, connect
+from ..interface import Unavailable
+from .api import AccessDenied, StaleCredentials, aws_errors, connect
 from .definition import Container
 from .instances import is_too_new_for
 from .preflight import Preflight

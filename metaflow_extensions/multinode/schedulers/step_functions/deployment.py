@@ -7,9 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ... import internals
-from ...gang.options import Options, parse_options
+from ...gang.options import Options
 from ...gang.spec import GangSpec
-from ...plugins.graph_rules import blaming, find_decorator, is_gang
 from ..batch import job_template
 from ..batch.instructions import store_instructions
 from ..batch.request import (
@@ -20,7 +19,7 @@ from ..batch.request import (
     container_command,
     submit_request,
 )
-from ..steps import describe_step
+from ..steps import blaming, describe_step, gang_options
 from . import launcher_job as launcher
 from .launcher_resources import launcher_decorator
 
@@ -44,8 +43,8 @@ LONGEST_JOB_ID = "x" * 36
 def compile_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any]) -> Any:
     """The Batch job of any step in a flow that has a gang."""
     with blaming(node.name):
-        if is_gang(compiler.graph, node.name):
-            return _launcher_job(compiler, node, stock_job)
+        if options := gang_options(getattr(compiler.flow, node.name)):
+            return _launcher_job(compiler, node, options, stock_job)
         job = stock_job(node.decorators)
         # Batch would say so only at run time, which for a later step is after the training.
         cure = "Move large values out of @environment and the parameters' defaults"
@@ -55,9 +54,8 @@ def compile_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any])
         return job
 
 
-def _launcher_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any]) -> Any:
+def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callable[[list[Any]], Any]) -> Any:
     step = getattr(compiler.flow, node.name)
-    options = parse_options(find_decorator(step.decorators, "multinode").attributes)
     choices = job_template.register_choices(
         step, options, job_template.candidates(step.decorators, options), _warn
     )
@@ -67,22 +65,22 @@ def _launcher_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any
         compiler.code_package_url, compiler.code_package_sha, compiler.code_package_metadata
     )
     inherited = {v["name"]: v["value"] for v in overrides["environment"] if v["name"] in INHERITED_VARIABLES}
-    plan = job_template.build_template(
+    template = job_template.build_template(
         step, choices, package, user="SFN", extra_environment=inherited, extra_tags=compiler.aws_batch_tags
     )
 
     overrides["command"] = container_command(internals.setup_commands(package), "python", launcher.__name__)
-    job.environment_variable(INSTRUCTIONS_VARIABLE, _store_instructions(compiler, node, options, plan))
+    job.environment_variable(INSTRUCTIONS_VARIABLE, _store_instructions(compiler, node, options, template))
     check_overrides(overrides, "Shorten the flow's name, its tags or METAFLOW_SERVICE_HEADERS")
     job.payload["timeout"] = {"attemptDurationSeconds": LAUNCHER_TIMEOUT}
     job.payload["retryStrategy"] = {
-        "attempts": launcher.LIVES,
+        "attempts": launcher.MAX_STARTS,
         "evaluateOnExit": [{"onExitCode": str(launcher.EXIT_FOR_GOOD), "action": "EXIT"}],
     }
     return job
 
 
-def _store_instructions(compiler: Any, node: Any, options: Options, plan: JobTemplate) -> str:
+def _store_instructions(compiler: Any, node: Any, options: Options, template: JobTemplate) -> str:
     """All that the launcher knows of the flow. Returns its URL."""
     step = getattr(compiler.flow, node.name)
     spec = describe_step(
@@ -95,10 +93,10 @@ def _store_instructions(compiler: Any, node: Any, options: Options, plan: JobTem
         namespace=compiler.namespace,
     )
     (parent_step,) = node.in_funcs
-    order = {"step": asdict(spec), "plan": asdict(plan), "parent_step": parent_step}
-    url = store_instructions(compiler.flow_datastore, order)
+    instructions = {"step": asdict(spec), "plan": asdict(template), "parent_step": parent_step}
+    url = store_instructions(compiler.flow_datastore, instructions)
     # Build the largest request that any execution can lead to, so that it is refused now and not then.
-    submit_request(plan, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)
+    submit_request(template, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)
     return url
 
 

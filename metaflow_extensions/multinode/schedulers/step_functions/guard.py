@@ -1,6 +1,6 @@
 """A small job that ends a deployed gang in the queue, if its launcher ends with no chance to do so.
 
-Between two of its lives a launcher runs no code, so an execution that is stopped then tells nobody.
+Between two of its starts a launcher runs no code, so an execution that is stopped then tells nobody.
 Once the gang has started, its main node keeps this watch.
 """
 
@@ -9,20 +9,34 @@ import os
 import time
 from typing import Any
 
+from ...gang.errors import GangError
 from ...tasks.logs.console import Console
 from ..batch import endings
-from ..batch.api import QUEUED, BatchApi, Job, Unavailable
+from ..batch.api import QUEUED, BatchApi, Job
 from ..batch.request import INSTRUCTIONS_VARIABLE
+from ..batch.scheduler import BatchScheduler
+from ..interface import Json, Unavailable
 
 GUARD_VARIABLE = "METAFLOW_MULTINODE_GUARD"
-LIVES = 10
+MAX_STARTS = 10
 MAX_POLL_SECONDS = 15.0
+
+
+class GuardedBatchScheduler(BatchScheduler):
+    def before_sending(self, body: Json) -> None:
+        """The guard comes before the gang, so that there is no moment at which that waits unguarded."""
+        try:
+            if not (launcher := self.api.describe(self.config["launcher_job_id"])):
+                raise Unavailable(f"Batch does not know job {self.config['launcher_job_id']}")
+            self.api.submit(guard_request(launcher, body))
+        except GangError as error:
+            self.console.say(f"Warning: if this launcher is lost, its gang may stay in the queue: {error}.")
 
 
 def guard_request(launcher: Job, gang_request: dict[str, Any]) -> dict[str, Any]:
     """The launcher's own job once more, with a variable that makes it a guard."""
     container = launcher["container"]
-    order = {
+    watched = {
         "launcher": launcher["jobId"],
         "queue": gang_request["jobQueue"],
         "name": gang_request["jobName"],
@@ -39,22 +53,24 @@ def guard_request(launcher: Job, gang_request: dict[str, Any]) -> dict[str, Any]
         "containerOverrides": {
             "command": container["command"],
             "resourceRequirements": container["resourceRequirements"],
-            "environment": [*inherited, {"name": GUARD_VARIABLE, "value": json.dumps(order)}],
+            "environment": [*inherited, {"name": GUARD_VARIABLE, "value": json.dumps(watched)}],
         },
-        "retryStrategy": {"attempts": LIVES},
+        "retryStrategy": {"attempts": MAX_STARTS},
     }
 
 
 def stand_guard(console: Console) -> None:
-    order, api, started = json.loads(os.environ[GUARD_VARIABLE]), BatchApi(), time.monotonic()
-    console.say(f"Guarding {order['name']} while it waits, in case its launcher {order['launcher']} ends.")
+    watched, api, started = json.loads(os.environ[GUARD_VARIABLE]), BatchApi(), time.monotonic()
+    console.say(
+        f"Guarding {watched['name']} while it waits, in case its launcher {watched['launcher']} ends."
+    )
     while True:
         try:
-            launcher, gangs = api.describe(order["launcher"]), api.find(order["queue"], order["name"])
+            launcher, gangs = api.describe(watched["launcher"]), api.find(watched["queue"], watched["name"])
             queued = [gang["jobId"] for gang in gangs if gang["status"] in QUEUED]
             if launcher and endings.is_over(launcher):
                 for job_id in queued:
-                    api.terminate(job_id, f"its launcher, Batch job {order['launcher']}, has ended")
+                    api.terminate(job_id, f"its launcher, Batch job {watched['launcher']}, has ended")
                     console.say(f"Terminated the gang's Batch job {job_id}.")
                 return
             if gangs and not queued:

@@ -1,7 +1,7 @@
 """The launcher job that a state machine runs for a gang. It never imports the flow file.
 
-Batch's attempts are spare lives for this job. Metaflow's attempts, the user's retries, are counted here,
-from the datastore, so that a new life carries on where the last one was.
+Batch starts this job again if it is lost. Metaflow's attempts, the user's retries, are counted here from the
+datastore, so that each start carries on where the last one was.
 """
 
 import os
@@ -18,15 +18,15 @@ from ...gang.spec import GangSpec, StepSpec
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
 from .. import interrupts
-from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, Unavailable, aws_errors
+from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, aws_errors
 from ..batch.instructions import own_instructions
-from ..batch.launcher import Launcher
-from ..batch.request import JobTemplate
 from ..conclusion import write_caught_tasks
-from .guard import GUARD_VARIABLE, stand_guard
+from ..interface import Json, Scheduler, Unavailable
+from ..launcher import run_attempt
+from .guard import GUARD_VARIABLE, GuardedBatchScheduler, stand_guard
 
-LIVES = 5
-# Batch gives the launcher another life after any exit code but this one.
+MAX_STARTS = 5
+# Batch starts the launcher again after any exit code but this one.
 EXIT_FOR_GOOD = 3
 # To a role that may not list the bucket, S3 refuses a read of a key that does not exist.
 S3_READ_PERMISSIONS = "s3:GetObject or s3:ListBucket"
@@ -50,7 +50,7 @@ def describe_gang(step: StepSpec, parent_step: str) -> GangSpec:
     )
 
 
-def run_attempts(first: GangSpec, plan: JobTemplate, console: Console, stop: interrupts.StopRequest) -> bool:
+def run_attempts(first: GangSpec, template: Json, console: Console, stop: interrupts.StopRequest) -> bool:
     """Whether the flow goes on: an attempt succeeded, or @catch took the failure."""
     step = first.step
     for attempt in range(step.retries + 1):
@@ -60,30 +60,33 @@ def run_attempts(first: GangSpec, plan: JobTemplate, console: Console, stop: int
             continue
         if attempt:
             console.say(f"Retrying the gang: attempt {attempt}, of attempts 0 to {step.retries}.")
-        launcher = Launcher(spec, plan, console, stop, launcher_job_id=spec.control_task_id)
-        with _leaving_no_orphan(launcher, console), _naming_s3_permissions():
-            result = launcher.run()
+        config = {"template": template, "launcher_job_id": spec.control_task_id}
+        scheduler = GuardedBatchScheduler(spec, config, console, stop)
+        with _leaving_no_orphan(scheduler), _naming_s3_permissions():
+            result = run_attempt(scheduler, fetch_metadata=False)
         if result.failure is None or not result.may_retry:
             return result.failure is None
     if step.catch is not None:
-        write_caught_tasks(Records(replace(first, attempt=step.retries + 1)), console)
+        write_caught_tasks(replace(first, attempt=step.retries + 1), console)
     return step.catch is not None
 
 
 @contextmanager
-def _leaving_no_orphan(launcher: Launcher, console: Console) -> Iterator[None]:
+def _leaving_no_orphan(scheduler: Scheduler) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         try:
-            if reason := _why_no_life_follows(error):
-                launcher.terminate(reason)
+            if reason := _why_no_start_follows(error):
+                scheduler.stop(reason)
         except GangError as second_error:
-            console.say(f"If the gang runs, it stops by itself once this job has ended: {second_error}.")
+            scheduler.console.say(
+                f"If the gang runs, it stops by itself once this job has ended: {second_error}."
+            )
         raise
 
 
-def _why_no_life_follows(error: Exception) -> str | None:
+def _why_no_start_follows(error: Exception) -> str | None:
     """None if Batch will start this job again. Ending the gang then would cost the user a retry."""
     if _is_final(error):
         return "its launcher failed"
@@ -92,14 +95,14 @@ def _why_no_life_follows(error: Exception) -> str | None:
         job = BatchApi().describe(os.environ["AWS_BATCH_JOB_ID"])
         if job and (job.get("isTerminated") or job.get("isCancelled")):
             return "its execution was stopped"
-    return "its launcher has no life left" if _life() >= LIVES else None
+    return "its launcher will not be started again" if _start_number() >= MAX_STARTS else None
 
 
 def _is_final(error: Exception) -> bool:
     return isinstance(error, GangError) and not isinstance(error, Unavailable)
 
 
-def _life() -> int:
+def _start_number() -> int:
     return int(os.environ["AWS_BATCH_JOB_ATTEMPT"])
 
 
@@ -121,13 +124,13 @@ def _naming_s3_permissions() -> Iterator[None]:
 
 
 def launch(console: Console, stop: interrupts.StopRequest) -> bool:
-    order = own_instructions()
-    spec = describe_gang(StepSpec.from_json(order["step"]), order["parent_step"])
+    instructions = own_instructions()
+    spec = describe_gang(StepSpec.from_json(instructions["step"]), instructions["parent_step"])
     # The ids are known already, and a missing permission should not wait for the end of the training.
     with aws_errors("dynamodb:UpdateItem"):
         foreach_task_id = os.environ["METAFLOW_SPLIT_PARENT_TASK_ID_FOR_FOREACH_JOIN"]
         internals.record_join_inputs(foreach_task_id, spec.task_ids)
-    return run_attempts(spec, JobTemplate.from_json(order["plan"]), console, stop)
+    return run_attempts(spec, instructions["plan"], console, stop)
 
 
 def main() -> int:
@@ -137,8 +140,8 @@ def main() -> int:
         stand_guard(console)
         return 0
     interrupts.on_signals(stop.request)
-    if _life() > 1:
-        console.say(f"The launcher was lost. This is its life {_life()} of {LIVES}.")
+    if _start_number() > 1:
+        console.say(f"The launcher was lost. This is its start {_start_number()} of {MAX_STARTS}.")
     try:
         with _naming_s3_permissions():
             return 0 if launch(console, stop) else EXIT_FOR_GOOD

@@ -8,10 +8,10 @@ from metaflow import metaflow_config as config
 
 from ... import internals, settings
 from ...gang.errors import GangError
-from ...plugins.graph_rules import find_decorator
+from ...internals import find_decorator
 from ..batch.api import AccessDenied, Throttled
+from ..batch.launcher_queue import CHOOSE_A_QUEUE, check_launcher_queue
 from ..batch.queues import Catalogue
-from .launcher_queue import CHOOSE_A_QUEUE, check_launcher_queue
 
 
 def launcher_decorator(compiler: Any, step: Any, warn: Callable[[str], None]) -> Any:

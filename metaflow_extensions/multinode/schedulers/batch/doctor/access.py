@@ -7,9 +7,10 @@ from metaflow import metaflow_config as config
 
 from .... import internals, settings
 from ....gang.errors import GangError
-from ...step_functions.launcher_queue import check_launcher_queue
-from ..api import AccessDenied, Unavailable, aws_errors, connect
-from ..instructions import split_s3_url
+from ....storage.s3 import split_s3_url
+from ...interface import Unavailable
+from ..api import AccessDenied, aws_errors, connect
+from ..launcher_queue import check_launcher_queue
 from ..queues import Catalogue, Queue
 from .findings import Finding, failure, ok, warning
 from .setup import Setup

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from ....gang.errors import GangError
-from ..api import AccessDenied, Unavailable
+from ...interface import Unavailable
+from ..api import AccessDenied
 from ..queues import Catalogue, Queue
 from . import access, capacity, groups, network
 from .findings import Finding, failure, ok, skipped

@@ -7,7 +7,7 @@ from typing import Any
 from .... import internals
 from ....gang.errors import GangError
 from ....gang.options import Options
-from ....plugins.gang_steps import gang_steps
+from ...steps import gang_steps
 from .. import doctor, plan
 from .findings import Finding, failure, ok, warning
 

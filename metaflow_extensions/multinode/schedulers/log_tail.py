@@ -1,17 +1,15 @@
-"""Shows the nodes' stored logs as they grow."""
+"""Shows remote nodes' stored logs as they grow."""
 
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from botocore.exceptions import BotoCoreError, ClientError
-
-from ... import internals
-from ...tasks.logs import log_format
-from ...tasks.logs.console import Console
-from ...tasks.logs.node_log import STREAM_NAMES
-from ...tasks.records import Records
-from .instructions import split_s3_url
+from .. import internals
+from ..storage.s3 import split_s3_url
+from ..tasks.logs import log_format
+from ..tasks.logs.console import Console
+from ..tasks.logs.node_log import STREAM_NAMES
+from ..tasks.records import Records
 
 READERS = 8  # within boto3's ten connections
 MAX_READS_PER_SECOND = 100
@@ -53,6 +51,8 @@ class LogTail:
                 self._is_last_pass.wait(max(by_age, len(self._offsets) / MAX_READS_PER_SECOND))
 
     def _read(self, log: tuple[int, int]) -> bytes:
+        from botocore.exceptions import BotoCoreError, ClientError
+
         node, stream = log
         bucket, key = split_s3_url(
             self._records.task(node, "w").get_log_location("task", STREAM_NAMES[stream])

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from ...gang.errors import GangError
-from ..batch.api import AccessDenied, Unavailable
-from ..batch.queues import Catalogue, Queue
+from ..interface import Unavailable
+from .api import AccessDenied
+from .queues import Catalogue, Queue
 
 CHOOSE_A_QUEUE = "Set METAFLOW_MULTINODE_LAUNCHER_QUEUE to a queue of ordinary instances"
 

@@ -1,0 +1,166 @@
+"""AWS Batch as a scheduler: each attempt of a gang is one multi-node parallel job."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from metaflow.util import get_username
+
+from ... import internals, settings
+from ...gang.failure import Failure
+from ...gang.options import Options
+from ...gang.spec import GangSpec
+from ...tasks.logs.console import Console
+from ...tasks.records import Records
+from ..interface import Configure, Json, Request, Scheduler, Status, Unavailable
+from ..interrupts import StopRequest
+from . import endings, job_template
+from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job
+from .instructions import store_instructions
+from .request import JobTemplate, job_name_prefix, submit_request, usable_choices, with_instructions
+from .status_line import StatusLine
+
+# How long Batch has to fail a job that was ended in the queue, before we go on as if it had.
+WITHDRAWAL_SECONDS = 60.0
+
+
+class BatchScheduler(Scheduler):
+    """`config` has a JobTemplate, the `delay` before a retry, and the `launcher_job_id` to end with."""
+
+    name = "Batch"
+    is_remote = True
+    how_to_stop_by_hand = "end it with `batch kill`"
+
+    def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
+        super().__init__(spec, config, console, stop)
+        self.api = BatchApi()
+        self._template = JobTemplate.from_json(config["template"])
+        self._delay: float = config.get("delay", 0)
+        self._job_id = self._stop_reason = ""
+        self._withdrawn_at: dict[str, float] = {}
+
+    @staticmethod
+    def preflight(step: Any, options: Options, say: Callable[[str], None]) -> Configure:
+        candidates = job_template.candidates(step.decorators, options)
+        choices = job_template.register_choices(step, options, candidates, say)
+
+        def configure(spec: GangSpec, environ: Mapping[str, str]) -> Json:
+            package = internals.uploaded_package(internals.find_decorator(step.decorators, "batch"))
+            template = job_template.build_template(step, choices, package, user=get_username())
+            # Built here for its checks, so that a refusal ends the run at once and is not retried.
+            submit_request(template, spec, usable_choices(template, spec.num_nodes)[0], package.url)
+            if settings.is_rehearsal() and (gpus := candidates[0].container.gpus):
+                say(f"Rehearsal: step {spec.step.name} asks for {gpus} GPUs a node, and runs on the CPU.")
+            retry = internals.find_decorator(step.decorators, "retry")
+            delay = float(retry.attributes["minutes_between_retries"]) * 60 if retry and spec.attempt else 0
+            return {"template": asdict(template), "delay": delay}
+
+        return configure
+
+    def requests(self) -> list[Request]:
+        return [
+            Request(
+                index,
+                (choice := self._template.choices[index]).instance_type or f"queue {choice.queue}",
+                submit_request(self._template, self.spec, index),
+            )
+            for index in usable_choices(self._template, self.spec.num_nodes)
+        ]
+
+    def submit(self, request: Request) -> str:
+        if self._delay:
+            self.console.say(f"Waiting {self._delay:g} s before the next attempt (minutes_between_retries).")
+            self.stop_request.pause(self._delay)
+        self._request, self._job_id, self._stop_reason, self._delay = request, "", "", 0
+        records = Records(self.spec)
+        self._job_id = self._find(records)
+        self._is_inherited = bool(self._job_id)
+        if not self._is_inherited:
+            self._send(records)
+        self._status_line, self._submitted_at = StatusLine(self.console), time.monotonic()
+        return self._job_id
+
+    def observe(self) -> Status:
+        if not (job := self.api.describe(self._job_id)):
+            raise Unavailable(f"Batch does not know job {self._job_id}")
+        if self._lingers_withdrawn(job):
+            reason = OUR_REASON + self._stop_reason if self._stop_reason else "it was ended in the queue"
+            job |= {"status": "FAILED", "statusReason": reason}
+        self._job = job
+        if job["status"] in ENDED:
+            return endings.final_status(job, self._request.machines)
+        self._status_line.update(job)
+        if self.api.may_have_submitted_twice:
+            self._end_other_jobs("submitted twice")
+        if job["status"] in QUEUED:
+            # A laptop's clock may disagree with AWS's, but only a launcher on AWS inherits a job.
+            by_aws, by_us = time.time() - job["createdAt"] / 1000, time.monotonic() - self._submitted_at
+            return Status("queued", job.get("statusReason", ""), by_aws if self._is_inherited else by_us)
+        if job["status"] != "RUNNING":
+            return Status("starting")
+        # Batch itself would ignore a failed child.
+        return Status("running", failed_node=self.api.first_failed_node(self._job_id) or None)
+
+    def stop(self, reason: str) -> None:
+        self._stop_reason = self._stop_reason or reason
+        if self._job_id:
+            self.api.terminate(self._job_id, reason)
+        # A submission may have gone through without our hearing of it.
+        self._end_other_jobs(reason)
+
+    def end_of(self, node: int) -> Failure | None:
+        return endings.node_failure(self.api, self._job, node)
+
+    def before_sending(self, body: Json) -> None:
+        """A subclass's chance to act before the job exists."""
+
+    def _find(self, records: Records) -> str:
+        """The job that an earlier start of this launcher submitted, if any."""
+        body, job_id = self._request.body, records.get(f"job_{self._request.choice}")
+        if job_id is None:
+            job_id = next((job["jobId"] for job in self.api.find(body["jobQueue"], body["jobName"])), "")
+        if job_id:
+            self.console.say(f"Found the gang's Batch job {job_id}.")
+        return str(job_id)
+
+    def _send(self, records: Records) -> None:
+        if self.spec.attempt:
+            for leftover in self._end_other_jobs("a new attempt is starting"):
+                self._wait_for_end(leftover)
+        choice = self._template.choices[self._request.choice]
+        spec = replace(self.spec, hardware=choice.hardware, submitted_at=time.time())
+        instructions = {"spec": asdict(spec), "launcher_job_id": self.config.get("launcher_job_id")}
+        body = with_instructions(self._request.body, store_instructions(records.datastore, instructions))
+        self.before_sending(body)
+        self.stop_request.pause(0)
+        self._job_id = self.api.submit(body)
+        records.put(f"job_{self._request.choice}", self._job_id)
+        self.console.say(
+            f"Submitted Batch job {self._job_id}: {self.spec.num_nodes} x "
+            f"{choice.instance_type or 'node'} on queue {choice.queue}."
+        )
+
+    def _end_other_jobs(self, reason: str) -> list[str]:
+        """The live jobs of all of this gang's attempts are found by name, so none is missed."""
+        live = [
+            job["jobId"]
+            for queue in dict.fromkeys(choice.queue for choice in self._template.choices)
+            for job in self.api.find(queue, job_name_prefix(self._template, self.spec) + "*")
+            if job["status"] not in ENDED and job["jobId"] != self._job_id
+        ]
+        for job_id in live:
+            self.api.terminate(job_id, reason)
+        return live
+
+    def _wait_for_end(self, job_id: str) -> None:
+        while not (
+            (job := self.api.describe(job_id)) and (job["status"] in ENDED or self._lingers_withdrawn(job))
+        ):
+            self.stop_request.pause(1)
+
+    def _lingers_withdrawn(self, job: Job) -> bool:
+        if not endings.is_withdrawn(job):
+            return False
+        since = self._withdrawn_at.setdefault(job["jobId"], time.monotonic())
+        return time.monotonic() - since >= WITHDRAWAL_SECONDS

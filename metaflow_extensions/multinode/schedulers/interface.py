@@ -1,0 +1,101 @@
+"""What a scheduler has to do, and which one runs a step."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from ..gang.errors import GangError
+from ..gang.failure import Failure
+from ..gang.options import Options
+from ..gang.spec import GangSpec
+from ..tasks.logs.console import Console
+from .interrupts import StopRequest
+
+Json = dict[str, Any]
+# Given a gang and its task's environment, returns the scheduler's `config`, or raises GangError.
+Configure = Callable[[GangSpec, Mapping[str, str]], Json]
+
+LOCAL = f"{__package__}.local:LocalScheduler"
+BY_DECORATOR = {"batch": f"{__package__}.batch.scheduler:BatchScheduler"}
+# The start of the reason with which a launcher stops a job that has waited too long.
+NO_CAPACITY = "no capacity within queue_timeout"
+
+
+class Unavailable(GangError):
+    """The call may succeed later, and may even have taken effect."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One way to get the gang's machines."""
+
+    choice: int  # its place in `instance_type`
+    machines: str  # what it asks for, in words
+    body: Json  # what is sent
+
+
+@dataclass(frozen=True)
+class Status:
+    """How a job stands."""
+
+    state: Literal["queued", "starting", "running", "succeeded", "failed"]
+    reason: str = ""  # in the scheduler's words
+    queued_for: float = 0.0
+    failed_node: int | None = None  # the first that was seen to fail
+    # Of a failed job.
+    interruption: Failure | None = None  # what ended it as a whole, unless one of its nodes did
+    found_no_capacity: bool = False
+    may_retry: bool = True
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("succeeded", "failed")
+
+
+class Scheduler(ABC):
+    """Gives one attempt of one gang its machines. Each of those runs a `NodeRunner`."""
+
+    name: ClassVar[str]  # as in "could not be run on Batch"
+    # Its jobs run the code package, store their logs in S3, and go on if the launcher dies.
+    is_remote: ClassVar[bool]
+    how_to_stop_by_hand: ClassVar[str] = ""
+
+    def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
+        self.spec, self.config, self.console, self.stop_request = spec, config, console, stop
+
+    @staticmethod
+    @abstractmethod
+    def preflight(step: Any, options: Options, say: Callable[[str], None]) -> Configure:
+        """Runs in the flow's own process, before its first step. Refuses what is sure to fail."""
+
+    @abstractmethod
+    def requests(self) -> list[Request]:
+        """In order of preference. Changes nothing."""
+
+    @abstractmethod
+    def submit(self, request: Request) -> str:
+        """Start the job, or find it if it exists. Returns the id that its nodes have as `Site.launch_id`."""
+
+    @abstractmethod
+    def observe(self) -> Status:
+        """Of the job that was submitted last. Raises Unavailable if the scheduler does not answer."""
+
+    @abstractmethod
+    def stop(self, reason: str) -> None:
+        """Have every job of this gang end, whoever submitted it. Does not wait, and may be called again."""
+
+    @abstractmethod
+    def end_of(self, node: int) -> Failure | None:
+        """How a node of the failed job ended, as seen from outside it."""
+
+
+def scheduler_name(step: Any) -> str:
+    """The `module:Class` of the scheduler that the step's decorators choose."""
+    return next((BY_DECORATOR[each.name] for each in step.decorators if each.name in BY_DECORATOR), LOCAL)
+
+
+def scheduler_class(name: str) -> type[Scheduler]:
+    found: type[Scheduler] = pkgutil.resolve_name(name)
+    return found

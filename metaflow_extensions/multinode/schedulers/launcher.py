@@ -1,0 +1,161 @@
+"""The one loop that submits a gang, watches it, falls back to other machines, relays logs and concludes.
+
+Under `run` and `resume`, Metaflow's runtime starts this module as the gang's control task.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..gang.errors import GangError
+from ..gang.failure import Failure
+from ..gang.spec import GangSpec
+from ..tasks.logs.console import RuntimeConsole
+from . import interrupts
+from .interface import NO_CAPACITY, Scheduler, Status, Unavailable, scheduler_class
+
+if TYPE_CHECKING:
+    from ..tasks.records import Records
+
+MAX_POLL_SECONDS = 10.0
+COMPLAIN_SECONDS = 30.0
+# A laptop that loses its network for a while should find its gang still running.
+GIVE_UP_SECONDS = 1800.0
+# After a verdict of failure, the main node has its task, log and card to store.
+WIND_UP_SECONDS = 180.0
+# Metaflow's runtime does not retry a task that exits with this.
+EXIT_WITHOUT_RETRY = 202
+
+
+@dataclass(frozen=True)
+class Result:
+    failure: Failure | None
+    may_retry: bool = True
+
+
+def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
+    """When told to stop, this raises Stopped and leaves a remote job alive: another launcher may follow."""
+    spec, console, stop = scheduler.spec, scheduler.console, scheduler.stop_request
+    requests = scheduler.requests()
+    for request in requests:
+        job_id = scheduler.submit(request)
+        # Late, so that Metaflow is imported here while a local gang imports its framework.
+        from ..tasks.records import Records
+        from . import conclusion
+        from .log_tail import LogTail
+
+        records = Records(spec, job_id)
+        records.begin_attempt()
+        tail = LogTail(records, console) if scheduler.is_remote else None
+        status, first_end = _watch(scheduler, job_id, records, tail.start if tail else lambda: None)
+        if not status.found_no_capacity:
+            break
+        if request is not requests[-1]:
+            console.say(f"No capacity for {request.machines}. Trying the next instance type.")
+    if tail:
+        tail.finish()
+        if fetch_metadata and spec.step.metadata_type == "local":
+            records.download_local_metadata()
+    if status.state == "succeeded":
+        return Result(None)
+    interruption = status.interruption
+    if stop.reason and not scheduler.is_remote:
+        interruption = Failure("stopped", stop.reason)
+
+    def end_of(node: int) -> Failure | None:
+        return None if status.interruption else records.end(node) or scheduler.end_of(node)
+
+    failure = conclusion.find_root_cause(records, end_of, first_end, interruption)
+    conclusion.announce(records, failure, console)
+    return Result(failure, status.may_retry)
+
+
+def _watch(
+    scheduler: Scheduler, job_id: str, records: "Records", on_running: Callable[[], None]
+) -> tuple[Status, int | None]:
+    """The job's last status, and a node that failed before the coordinator had a verdict."""
+    stop, queue_timeout = scheduler.stop_request, scheduler.spec.step.options.queue_timeout
+    changed_at = answered_at = complained_at = time.monotonic()
+    state, first_end, stop_at, reason = "", None, None, ""
+    while True:
+        now = time.monotonic()
+        try:
+            status = scheduler.observe()
+            if status.failed_node is not None and not reason:
+                # A scheduler may let the other nodes wait for ever. A verdict means that they are ending.
+                first_end = None if records.failure() else status.failed_node
+                stop_at = now + (WIND_UP_SECONDS if first_end is None else 0)
+                reason = f"node {status.failed_node} failed"
+            if status.has_ended:
+                return status, first_end
+            if status.state == "running":
+                on_running()
+            if (
+                status.state == "queued"
+                and queue_timeout
+                and status.queued_for >= queue_timeout
+                and not reason
+            ):
+                stop_at, reason = now, f"{NO_CAPACITY}, {queue_timeout:g} s. {status.reason}".strip()
+            if stop_at is not None and now >= stop_at:
+                scheduler.stop(reason)
+                stop_at = None
+            state, changed_at, answered_at = status.state, changed_at if status.state == state else now, now
+        except Unavailable as error:
+            if now - answered_at > GIVE_UP_SECONDS:
+                raise GangError(
+                    f"{error}. Job {job_id} may still run: {scheduler.how_to_stop_by_hand}"
+                ) from None
+            if now - max(answered_at, complained_at) > COMPLAIN_SECONDS:
+                scheduler.console.say(f"No news of the job for {now - answered_at:.0f} s: {error}")
+                complained_at = now
+        stop.sleep(min(0.5 + (now - changed_at) / 20, MAX_POLL_SECONDS))
+        if stop.reason and scheduler.is_remote:
+            raise interrupts.Stopped(stop.reason)
+        if stop.reason:
+            scheduler.stop(stop.reason)
+
+
+def _run_as_control_task(scheduler: Scheduler) -> int:
+    console = scheduler.console
+    try:
+        result = run_attempt(scheduler)
+    except BaseException as error:
+        try:
+            scheduler.stop(scheduler.stop_request.reason or "its launcher failed")
+        except GangError as second_error:
+            console.say(f"The gang's job may still run, so {scheduler.how_to_stop_by_hand}: {second_error}.")
+        if isinstance(error, interrupts.Stopped):
+            console.say(f"Terminated the gang's {scheduler.name} job: {error}.")
+            return EXIT_WITHOUT_RETRY
+        if not isinstance(error, GangError):
+            raise
+        console.say(f"The gang could not be run on {scheduler.name}: {error}.")
+        return 1
+    return 0 if result.failure is None else 1 if result.may_retry else EXIT_WITHOUT_RETRY
+
+
+def main(instructions_file: str) -> int:
+    instructions = json.loads(Path(instructions_file).read_text())
+    spec, console = GangSpec.from_json(instructions["spec"]), RuntimeConsole()
+    try:
+        if spec.attempt > spec.step.retries:
+            from .conclusion import write_caught_tasks
+
+            write_caught_tasks(spec, console)
+            return 0
+        stop = interrupts.StopRequest()
+        interrupts.on_signals(stop.request)
+        interrupts.on_runtime_exit(stop.request)
+        scheduler = scheduler_class(instructions["scheduler"])(spec, instructions["config"], console, stop)
+        return _run_as_control_task(scheduler)
+    finally:
+        console.flush()
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))
