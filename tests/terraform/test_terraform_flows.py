@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from harness import EXAMPLES, ROOT, Workspace, local_environment
-from preflight.asking import metaflow, start
+from schedulers.preflight.asking import metaflow, start
 from terraform import harness
 from terraform.permissions import allows, needs, role_statements
 

@@ -1,7 +1,7 @@
 """A gang of one, gangs in branches and gangs in an outer foreach, in both kinds of Map."""
 
 import pytest
-from step_functions.deployed import FLOWS, result, trigger, wait
+from schedulers.step_functions.deployed import FLOWS, result, trigger, wait
 
 pytestmark = pytest.mark.slow
 

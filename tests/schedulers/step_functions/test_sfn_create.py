@@ -10,7 +10,7 @@ import pytest
 from harness import Command
 from sandbox.jobs import FLOWS as STOCK_FLOWS
 from sandbox.jobs import Jobs
-from step_functions.deployed import FLOWS, definition
+from schedulers.step_functions.deployed import FLOWS, definition
 
 from metaflow_extensions.multinode.sandbox import account
 from metaflow_extensions.multinode.sandbox.containers.image import Images

@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from preflight.asking import start_on_batch
-from preflight.pools import P4D
+from schedulers.preflight.asking import start_on_batch
+from schedulers.preflight.pools import P4D
 
 pytestmark = pytest.mark.slow
 

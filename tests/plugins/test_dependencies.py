@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from gang_flow import gang_flow
 from harness import Command
-from step_functions import deployed
+from schedulers.step_functions import deployed
 
 pytestmark = pytest.mark.slow
 

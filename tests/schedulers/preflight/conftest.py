@@ -2,7 +2,7 @@ import os
 
 import pytest
 from metaflow.plugins.datatools.s3 import s3util
-from preflight.pools import Pools
+from schedulers.preflight.pools import Pools
 
 from metaflow_extensions.multinode import internals
 

@@ -2,9 +2,9 @@ import os
 
 import pytest
 import torch
+from frameworks.support import two_listed_gpus
 from gang_flow import gang_flow
 from harness import EXAMPLES
-from workloads.support import two_listed_gpus
 
 from metaflow_extensions.multinode.frameworks.share import only_own_gpu
 

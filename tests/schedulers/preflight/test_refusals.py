@@ -1,7 +1,7 @@
 """Each test breaks one thing about a queue or a request, and expects its cause and cure."""
 
 import pytest
-from preflight.pools import P4D, container
+from schedulers.preflight.pools import P4D, container
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.options import Options

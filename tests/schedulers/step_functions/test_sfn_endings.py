@@ -2,7 +2,7 @@
 
 import pytest
 from harness import PATIENCE
-from step_functions.deployed import FLOWS, LAUNCHER, module_workspace, trigger, wait
+from schedulers.step_functions.deployed import FLOWS, LAUNCHER, module_workspace, trigger, wait
 
 from metaflow_extensions.multinode.sandbox import account
 from metaflow_extensions.multinode.schedulers.step_functions.launcher_job import MAX_STARTS

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from frameworks.support import artifacts, digits, train_alone
 from gang_flow import gang_flow
 from harness import EXAMPLES
-from workloads.support import artifacts, digits, train_alone
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from harness import PATIENCE
-from step_functions.deployed import FLOWS, LAUNCHER, module_workspace, result, trigger, wait
+from schedulers.step_functions.deployed import FLOWS, LAUNCHER, module_workspace, result, trigger, wait
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from preflight.pools import ANYWHERE, P4D, container, from_itself
+from schedulers.preflight.pools import ANYWHERE, P4D, container, from_itself
 
 from metaflow_extensions.multinode.sandbox import account
 from metaflow_extensions.multinode.schedulers.batch import doctor

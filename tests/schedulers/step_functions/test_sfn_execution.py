@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from harness import PATIENCE
-from step_functions.deployed import FLOWS, LAUNCHER, module_workspace, result, wait
+from schedulers.step_functions.deployed import FLOWS, LAUNCHER, module_workspace, result, wait
 
 from metaflow_extensions.multinode.sandbox import account
 

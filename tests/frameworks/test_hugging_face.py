@@ -2,8 +2,8 @@ import runpy
 
 import pytest
 import torch
+from frameworks.support import QUIET, artifacts
 from harness import EXAMPLES
-from workloads.support import QUIET, artifacts
 
 pytestmark = pytest.mark.slow
 

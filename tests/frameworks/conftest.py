@@ -3,8 +3,8 @@ import subprocess
 from dataclasses import dataclass
 
 import pytest
+from frameworks.support import QUIET
 from harness import Workspace
-from workloads.support import QUIET
 
 from metaflow_extensions.multinode.sandbox import Sandbox
 

@@ -6,7 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from preflight.asking import start, start_on_batch
+from schedulers.preflight.asking import start, start_on_batch
 
 from metaflow_extensions.multinode.frameworks.torch import torch_health
 from metaflow_extensions.multinode.gang.errors import GangError

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from step_functions.deployed import FLOWS, LAUNCHER, module_workspace, trigger, wait
+from schedulers.step_functions.deployed import FLOWS, LAUNCHER, module_workspace, trigger, wait
 
 pytestmark = pytest.mark.slow
 

@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
+from frameworks.support import artifacts, digits, train_alone
 from gang_flow import gang_flow
 from harness import EXAMPLES
 from torch import nn
-from workloads.support import artifacts, digits, train_alone
 
 from metaflow_extensions.multinode.gang.machine.devices import discover_machine
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from frameworks.support import artifacts, digits, train_alone, two_listed_gpus
 from gang_flow import gang_flow
 from harness import EXAMPLES
 from sklearn.datasets import load_digits
-from workloads.support import artifacts, digits, train_alone, two_listed_gpus
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import signal
 from functools import partial
 
 import pytest
-from preflight.asking import FLOW, decorate, metaflow, printed_json, start, start_on_batch
-from preflight.pools import P4D
+from schedulers.preflight.asking import FLOW, decorate, metaflow, printed_json, start, start_on_batch
+from schedulers.preflight.pools import P4D
 
 NO_CREDENTIALS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
 TROUBLES = {
