@@ -36,7 +36,7 @@ bench: $(VENV)/installed
 $(VENV)/installed: setup.py requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable ".[sandbox]"
-	$(BIN)/python -m compileall -q metaflow_extensions
+	$(BIN)/python -m compileall -q metaflow_extensions metaflow_multinode_sandbox
 	touch $@
 
 $(VENV)/installed-workloads: $(VENV)/installed requirements-workloads.txt

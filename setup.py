@@ -10,8 +10,10 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
-    packages=find_namespace_packages(include=["metaflow_extensions", "metaflow_extensions.*"]),
-    package_data={"metaflow_extensions.multinode": ["py.typed"]},
+    packages=find_namespace_packages(
+        include=["metaflow_extensions", "metaflow_extensions.*", "metaflow_multinode_sandbox*"]
+    ),
+    package_data={"metaflow_extensions.multinode": ["py.typed"], "metaflow_multinode_sandbox": ["py.typed"]},
     install_requires=["metaflow>=2.19.0,<2.20", "boto3"],
     extras_require={
         # An extra, so that installing this package never replaces a CUDA build.

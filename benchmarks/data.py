@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from metaflow_extensions.multinode.sandbox import Sandbox, account
+from metaflow_multinode_sandbox import Sandbox, account
 
 from .trial import OURS, Sample, trial
 

@@ -15,7 +15,7 @@ from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.machine import network
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
-from metaflow_extensions.multinode.sandbox import Sandbox, account
+from metaflow_multinode_sandbox import Sandbox, account
 
 from .trial import Sample, trial
 

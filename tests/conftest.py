@@ -24,7 +24,7 @@ def shared_local(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def session_sandbox():
-    from metaflow_extensions.multinode.sandbox import Sandbox
+    from metaflow_multinode_sandbox import Sandbox
 
     with Sandbox() as sandbox:
         yield sandbox

@@ -32,6 +32,7 @@ if sys.version_info < (3, 10):  # noqa: UP036
 
 METAFLOW_DIRECTORY = os.path.dirname(metaflow.__file__) + os.sep
 TASK_HOOKS = ("task_pre_step", "task_decorate", "task_post_step", "task_exception", "task_finished")
+COMPUTE_DECORATORS = ("batch",)
 CONTEXT_HOOKS = ("task_pre_step_ctx", "task_decorate_ctx", "task_step_completed_ctx", "task_finished_ctx")
 
 # Configuration and the command line
@@ -175,7 +176,10 @@ def set_current(**members: Any) -> None:
     current._update_env(members)
 
 
-def set_current_as_batch_does(attributes: Mapping[str, Any]) -> None:
+def set_current_as_compute_decorator_does(decorators: Sequence[Any]) -> None:
+    if not (batch := find_decorator(decorators, "batch")):
+        return
+    attributes = batch.attributes
     # A gang is never on Spot, so the notice never appears.
     set_current(spot_termination_notice="/tmp/spot_termination_notice")
     if not attributes["tmpfs_tempdir"]:

@@ -6,7 +6,7 @@ import pytest
 from frameworks.support import QUIET
 from harness import Workspace
 
-from metaflow_extensions.multinode.sandbox import Sandbox
+from metaflow_multinode_sandbox import Sandbox
 
 
 @dataclass

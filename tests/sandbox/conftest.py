@@ -1,7 +1,7 @@
 import pytest
 from sandbox.jobs import Jobs
 
-from metaflow_extensions.multinode.sandbox import Sandbox
+from metaflow_multinode_sandbox import Sandbox
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from metaflow_extensions.multinode.sandbox import Job, Sandbox, account
+from metaflow_multinode_sandbox import Job, Sandbox, account
 
 FLOWS = Path(__file__).with_name("flows")
 FOREVER = "echo up; exec sleep 600"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from sandbox.jobs import alive, python
 
-CLI = ["-m", "metaflow_extensions.multinode.sandbox"]
+CLI = ["-m", "metaflow_multinode_sandbox"]
 
 LEAVES_A_JOB = """
 import boto3, os, signal, sys

@@ -2,7 +2,7 @@ import pytest
 from botocore.exceptions import ClientError, ConnectionClosedError
 from sandbox.jobs import FOREVER, multinode, ordinary
 
-from metaflow_extensions.multinode.sandbox import account
+from metaflow_multinode_sandbox import account
 
 
 def test_throttling_ends_after_its_times(aws, jobs):

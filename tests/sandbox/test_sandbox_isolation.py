@@ -7,8 +7,8 @@ import pytest
 from botocore.exceptions import ClientError
 from sandbox.jobs import ordinary, python
 
-from metaflow_extensions.multinode.sandbox import account
-from metaflow_extensions.multinode.sandbox.clients import ClientFactory
+from metaflow_multinode_sandbox import account
+from metaflow_multinode_sandbox.clients import ClientFactory
 
 
 def run_python(jobs, code, **fields):

@@ -3,7 +3,7 @@
 import pytest
 from sandbox.jobs import FOREVER, alive, multinode, ordinary
 
-from metaflow_extensions.multinode.sandbox import SandboxError, account
+from metaflow_multinode_sandbox import SandboxError, account
 
 TRAPS = "trap 'echo got SIGTERM; exit 0' TERM; echo up; sleep 600 & wait"
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from sandbox.jobs import Jobs, multinode
 
-from metaflow_extensions.multinode.sandbox import Sandbox, account
+from metaflow_multinode_sandbox import Sandbox, account
 
 pytestmark = pytest.mark.root
 

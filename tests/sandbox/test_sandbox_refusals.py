@@ -4,7 +4,7 @@ import pytest
 from botocore.exceptions import ClientError
 from sandbox.jobs import container, multinode, ordinary
 
-from metaflow_extensions.multinode.sandbox import account
+from metaflow_multinode_sandbox import account
 
 
 def variables(**values):

@@ -9,9 +9,9 @@ import pytest
 from botocore.exceptions import ClientError
 from sandbox.jobs import FOREVER, ordinary, python
 
-from metaflow_extensions.multinode.sandbox import SandboxError, account
+from metaflow_multinode_sandbox import SandboxError, account
 
-CLI = ["-m", "metaflow_extensions.multinode.sandbox"]
+CLI = ["-m", "metaflow_multinode_sandbox"]
 
 
 def task(jobs, script, name="job", **fields):

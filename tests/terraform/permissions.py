@@ -5,7 +5,7 @@ from typing import Any
 
 from terraform.harness import Json
 
-from metaflow_extensions.multinode.sandbox import Call, Job, account
+from metaflow_multinode_sandbox import Call, Job, account
 
 # S3's calls whose permission has another name.
 S3_PERMISSIONS = {

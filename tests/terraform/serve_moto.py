@@ -5,7 +5,7 @@ import sys
 
 from moto.server import ThreadedMotoServer
 
-from metaflow_extensions.multinode.sandbox import moto_infra
+from metaflow_multinode_sandbox import moto_infra
 
 if __name__ == "__main__":
     logging.getLogger("werkzeug").setLevel(logging.ERROR)

@@ -12,7 +12,7 @@ from schedulers.preflight.asking import metaflow, start
 from terraform import harness
 from terraform.permissions import allows, needs, role_statements
 
-from metaflow_extensions.multinode.sandbox import Call, Job, Sandbox
+from metaflow_multinode_sandbox import Call, Job, Sandbox
 
 pytestmark = [pytest.mark.slow, pytest.mark.terraform]
 

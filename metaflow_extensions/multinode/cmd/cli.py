@@ -38,7 +38,7 @@ def multinode() -> None:
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def sandbox(arguments: tuple[str, ...]) -> None:
     # A process of its own, so that nothing in the product imports moto.
-    os.execv(sys.executable, [sys.executable, "-m", "metaflow_extensions.multinode.sandbox", *arguments])
+    os.execv(sys.executable, [sys.executable, "-m", "metaflow_multinode_sandbox", *arguments])
 
 
 @multinode.command(help="Check that this AWS account and Metaflow profile can run gangs. Starts nothing.")

@@ -50,7 +50,7 @@ class StepSpec:
 
 @dataclass(frozen=True)
 class Hardware:
-    """What each node of a Batch job was asked to have."""
+    """What the scheduler was asked to give each node."""
 
     gpus: int = 0
     efa_devices: int = 0
@@ -68,7 +68,7 @@ class GangSpec:
     origin_run_id: str | None = None
     task_metadata: dict[str, str] = field(default_factory=dict)
     hardware: Hardware | None = None  # None in a local run and in a rehearsal
-    submitted_at: float | None = None  # when its Batch job entered the queue
+    submitted_at: float | None = None  # when its job entered the queue
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "GangSpec":

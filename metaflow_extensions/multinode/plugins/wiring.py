@@ -7,6 +7,7 @@ from metaflow.decorators import StepDecorator
 from .. import internals
 from ..gang.errors import GangError
 from ..gang.options import parse_options
+from ..schedulers.interface import prepare_command
 from ..schedulers.steps import blaming
 from ..tasks import role
 from . import graph_rules
@@ -34,10 +35,7 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
         decorator.options = options = parse_options(decorator.attributes)
         graph_rules.refuse_unsupported_scheduler(command)
         step = getattr(flow, step_name)
-        if _is_metaflows_aws_command(command, step):
-            from ..schedulers.batch.step_preflight import require_aws
-
-            require_aws(command)
+        prepare_command(command, step)
         (parent_name,) = graph[step_name].in_funcs
         parent_decorators = getattr(flow, parent_name).decorators
         if not internals.find_decorator(parent_decorators, ForeachBeforeGang.name):
@@ -54,15 +52,4 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
             internals.clone_whole_gangs_only(
                 internals.command_state().flow_datastore, step_name, gang_step.resumes
             )
-        elif command[:1] == ["step-functions"] and "create" in command:
-            from ..schedulers.step_functions.deployment import compile_job
-
-            internals.compile_gangs_with(compile_job)
     return gang_step
-
-
-def _is_metaflows_aws_command(command: list[str], step: Any) -> bool:
-    if command[:1] == ["resume"]:
-        # It reads the old run first, and without credentials retries that for minutes.
-        return bool(internals.find_decorator(step.decorators, "batch"))
-    return command[:1] == ["step-functions"] or command[:2] in (["batch", "list"], ["batch", "kill"])

@@ -19,6 +19,11 @@ Configure = Callable[[GangSpec, Mapping[str, str]], Json]
 
 LOCAL = f"{__package__}.local:LocalScheduler"
 BY_DECORATOR = {"batch": f"{__package__}.batch.scheduler:BatchScheduler"}
+# Metaflow's own commands for a scheduler, and what is called ahead of them.
+BEFORE_COMMAND = {
+    "batch": f"{__package__}.batch.step_preflight:before_batch_command",
+    "step-functions": f"{__package__}.step_functions.deployment:before_command",
+}
 # The start of the reason with which a launcher stops a job that has waited too long.
 NO_CAPACITY = "no capacity within queue_timeout"
 
@@ -70,6 +75,10 @@ class Scheduler(ABC):
     def preflight(step: Any, options: Options, say: Callable[[str], None]) -> Configure:
         """Runs in the flow's own process, before its first step. Refuses what is sure to fail."""
 
+    @staticmethod  # noqa: B027
+    def before_resume(command: list[str]) -> None:
+        """Runs before `resume` reads the old run, which comes before the preflight."""
+
     @abstractmethod
     def requests(self) -> list[Request]:
         """In order of preference. Changes nothing."""
@@ -99,3 +108,11 @@ def scheduler_name(step: Any) -> str:
 def scheduler_class(name: str) -> type[Scheduler]:
     found: type[Scheduler] = pkgutil.resolve_name(name)
     return found
+
+
+def prepare_command(command: list[str], step: Any) -> None:
+    """Called for each gang step, as one of the flow's commands starts."""
+    if command[:1] == ["resume"]:
+        scheduler_class(scheduler_name(step)).before_resume(command)
+    elif command and command[0] in BEFORE_COMMAND:
+        pkgutil.resolve_name(BEFORE_COMMAND[command[0]])(command)

@@ -30,15 +30,15 @@ from .role import Role
 MUTED_HOOKS = {
     "timeout": internals.TASK_HOOKS,
     "catch": ("task_exception",),
-    "batch": internals.TASK_HOOKS,
+    **dict.fromkeys(internals.COMPUTE_DECORATORS, internals.TASK_HOOKS),
 }
 
 
 class NodeRole(Role):
-    def __init__(self, arguments: dict[str, Any], door: int) -> None:
+    def __init__(self, arguments: dict[str, Any], requests: int) -> None:
         super().__init__()
         self._arguments = arguments
-        self._spawner = Spawner(socket.socket(fileno=door))
+        self._spawner = Spawner(socket.socket(fileno=requests))
         self._output = NodeOutput()
         self._failure: Failure | None = None
         self._supervisor: Supervisor | None = None

@@ -158,7 +158,7 @@ class NodeRunner:
         }
         streams = (answers, node_stdout, node_stderr)
         child = spawner.spawn(
-            NODE_ENTRY, arguments, env=os.environ, streams=streams, files=[spawner.door.fileno()]
+            NODE_ENTRY, arguments, env=os.environ, streams=streams, files=[spawner.requests.fileno()]
         )
         for fd in streams:
             os.close(fd)

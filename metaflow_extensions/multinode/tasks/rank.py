@@ -15,7 +15,6 @@ from ..gang.metrics.figures import Figures
 from ..gang.node.rank_link import RankLink
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
-from ..internals import find_decorator
 from .artifact_watch import ArtifactWatch
 from .gang import Gang
 from .role import Role
@@ -68,8 +67,7 @@ class RankRole(Role):
         topology = self.topology
         self._gang = Gang(topology, self._framework, self.spec, self._checkpoint_urls, self._figures)
         internals.set_current(multinode=self._gang)
-        if batch := find_decorator(self._step.decorators, "batch"):
-            internals.set_current_as_batch_does(batch.attributes)
+        internals.set_current_as_compute_decorator_does(self._step.decorators)
         internals.set_current_parallel(
             topology.main_ip, topology.num_nodes, topology.node_rank, self.spec.control_task_id
         )

@@ -4,7 +4,7 @@ import pytest
 from gang_flow import gang_flow
 from harness import Workspace
 
-from metaflow_extensions.multinode.sandbox import Sandbox
+from metaflow_multinode_sandbox import Sandbox
 
 pytestmark = [pytest.mark.root, pytest.mark.slow]
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from gang_flow import gang_flow
 
-from metaflow_extensions.multinode.sandbox import account
+from metaflow_multinode_sandbox import account
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import json
 import uuid
 from dataclasses import dataclass
 
-from metaflow_extensions.multinode.sandbox import account
 from metaflow_extensions.multinode.schedulers.batch.definition import Container
+from metaflow_multinode_sandbox import account
 
 ANYWHERE = "0.0.0.0/0"
 P4D = "p4d.24xlarge"

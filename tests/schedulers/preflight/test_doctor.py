@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 from schedulers.preflight.pools import ANYWHERE, P4D, container, from_itself
 
-from metaflow_extensions.multinode.sandbox import account
 from metaflow_extensions.multinode.schedulers.batch import doctor
 from metaflow_extensions.multinode.schedulers.batch.doctor import Setup, Target
+from metaflow_multinode_sandbox import account
 
 pytestmark = pytest.mark.usefixtures("inside")
 

@@ -5,9 +5,9 @@ from schedulers.preflight.pools import P4D, container
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.options import Options
-from metaflow_extensions.multinode.sandbox.account import CPU_QUEUE
 from metaflow_extensions.multinode.schedulers.batch.preflight import Preflight
 from metaflow_extensions.multinode.schedulers.batch.step_preflight import check_cuda, check_image
+from metaflow_multinode_sandbox.account import CPU_QUEUE
 
 pytestmark = pytest.mark.usefixtures("inside")
 

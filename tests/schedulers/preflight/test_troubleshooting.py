@@ -8,7 +8,6 @@ def test_every_message_on_the_page_is_one_that_the_code_prints():
     texts = "\n".join(
         node.value
         for path in (ROOT / "metaflow_extensions").rglob("*.py")
-        if "sandbox" not in path.relative_to(ROOT).parts
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     )

@@ -12,8 +12,8 @@ from sandbox.jobs import FLOWS as STOCK_FLOWS
 from sandbox.jobs import Jobs
 from schedulers.step_functions.deployed import FLOWS, definition
 
-from metaflow_extensions.multinode.sandbox import account
-from metaflow_extensions.multinode.sandbox.containers.image import Images
+from metaflow_multinode_sandbox import account
+from metaflow_multinode_sandbox.containers.image import Images
 
 FLOW = """
 from metaflow import FlowSpec, batch, environment, multinode, step

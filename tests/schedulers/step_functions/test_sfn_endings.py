@@ -4,8 +4,8 @@ import pytest
 from harness import PATIENCE
 from schedulers.step_functions.deployed import FLOWS, LAUNCHER, module_workspace, trigger, wait
 
-from metaflow_extensions.multinode.sandbox import account
 from metaflow_extensions.multinode.schedulers.step_functions.launcher_job import MAX_STARTS
+from metaflow_multinode_sandbox import account
 
 pytestmark = pytest.mark.slow
 

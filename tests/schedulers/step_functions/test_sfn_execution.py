@@ -7,7 +7,7 @@ import pytest
 from harness import PATIENCE
 from schedulers.step_functions.deployed import FLOWS, LAUNCHER, module_workspace, result, wait
 
-from metaflow_extensions.multinode.sandbox import account
+from metaflow_multinode_sandbox import account
 
 IMAGE = "small-python"
 ROLE = f"arn:aws:iam::{account.ACCOUNT_ID}:role/launcher"

@@ -1,4 +1,4 @@
-"""The main node's door: lets the gang's nodes in, and keeps strangers out."""
+"""The main node's server: it lets the gang's nodes check in, and refuses any other connection."""
 
 import asyncio
 import socket
@@ -49,7 +49,7 @@ class Roster:
 
     @property
     def node_ips(self) -> list[str]:
-        # Batch never tells the main node its address, but a child has just used it.
+        # A scheduler may not tell the main node its address, but another node has just used it.
         main_ip = self.members[self.num_nodes - 1].channel.local_ip
         return [main_ip, *(self.members[node].ip for node in range(1, self.num_nodes))]
 

@@ -37,8 +37,8 @@ class Child:
 
 
 class Spawner:
-    def __init__(self, door: socket.socket) -> None:
-        self.door = door
+    def __init__(self, requests: socket.socket) -> None:
+        self.requests = requests
 
     def spawn(
         self,
@@ -57,7 +57,7 @@ class Spawner:
             request.flush()
             # If the warm process is gone, the lease ends at once and says so.
             with contextlib.suppress(ConnectionError):
-                socket.send_fds(self.door, [b"+"], [far_end.fileno(), request.fileno(), *streams, *files])
+                socket.send_fds(self.requests, [b"+"], [far_end.fileno(), request.fileno(), *streams, *files])
         return Child(lease)
 
 
@@ -80,7 +80,7 @@ class WarmProcess:
             "fork": fork and sys.platform == "linux",
             "script_directory": os.path.dirname(os.path.realpath(script)),
         }
-        door, far_end = socket.socketpair(type=socket.SOCK_DGRAM)
+        requests, far_end = socket.socketpair(type=socket.SOCK_DGRAM)
         with far_end:
             # In its own session, so that it survives a signal to the run's group and can clean up.
             self._process = subprocess.Popen(
@@ -90,7 +90,7 @@ class WarmProcess:
                 env=env,
                 start_new_session=True,
             )
-        self.spawner = Spawner(door)
+        self.spawner = Spawner(requests)
 
     def close(self) -> None:
         """End the warm process and every child that it still has."""
@@ -98,4 +98,4 @@ class WarmProcess:
             self._process.communicate(timeout=1)
         self._process.kill()
         self._process.wait()
-        self.spawner.door.close()
+        self.spawner.requests.close()

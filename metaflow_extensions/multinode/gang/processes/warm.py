@@ -4,7 +4,7 @@ It never runs user code and holds no client, store or thread of ours, which is w
 A child lives only while whoever asked for it holds its lease, and all children only while standard
 input stays open.
 
-Run as `python -m ...warm DOOR_FD SETTINGS_JSON`; `spawner.py` is the other side.
+Run as `python -m ...warm REQUESTS_FD SETTINGS_JSON`; `spawner.py` is the other side.
 """
 
 import contextlib
@@ -33,8 +33,8 @@ def resolve(name: str) -> Callable[..., Any]:
 
 
 class _Server:
-    def __init__(self, door: socket.socket) -> None:
-        self._door = door
+    def __init__(self, requests: socket.socket) -> None:
+        self._requests = requests
         self._leases: dict[int, socket.socket] = {}
         self._child_exits, self._wakeup = socket.socketpair()
         self._selector = selectors.DefaultSelector()
@@ -44,7 +44,7 @@ class _Server:
         self._wakeup.setblocking(False)
         signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for source in (sys.stdin, self._door, self._child_exits):
+        for source in (sys.stdin, self._requests, self._child_exits):
             self._selector.register(source, selectors.EVENT_READ)
         while True:
             for key, _ in self._selector.select():
@@ -55,14 +55,14 @@ class _Server:
                 if key.fileobj is self._child_exits:
                     self._child_exits.recv(4096)
                     self._reap()
-                elif key.fileobj is self._door:
+                elif key.fileobj is self._requests:
                     if (files := self._fork()) is not None:
                         return files
                 elif key.data in self._leases:
                     self._obey(key.data)
 
     def _fork(self) -> list[int] | None:
-        lease_fd, *files = socket.recv_fds(self._door, 1, MAX_FDS)[1]
+        lease_fd, *files = socket.recv_fds(self._requests, 1, MAX_FDS)[1]
         lease = socket.socket(fileno=lease_fd)
         has_session, tell_parent = os.pipe()
         pid = os.fork()
@@ -72,7 +72,7 @@ class _Server:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._selector.close()
-            for held in (lease, self._door, self._child_exits, self._wakeup, *self._leases.values()):
+            for held in (lease, self._requests, self._child_exits, self._wakeup, *self._leases.values()):
                 held.close()
             os.close(has_session)
             os.close(tell_parent)

@@ -20,6 +20,7 @@ from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job
 from .instructions import store_instructions
 from .request import JobTemplate, job_name_prefix, submit_request, usable_choices, with_instructions
 from .status_line import StatusLine
+from .step_preflight import require_aws
 
 # How long Batch has to fail a job that was ended in the queue, before we go on as if it had.
 WITHDRAWAL_SECONDS = 60.0
@@ -57,6 +58,10 @@ class BatchScheduler(Scheduler):
             return {"template": asdict(template), "delay": delay}
 
         return configure
+
+    @staticmethod
+    def before_resume(command: list[str]) -> None:
+        require_aws(command)  # Without credentials, Metaflow would try for minutes to read the old run.
 
     def requests(self) -> list[Request]:
         return [

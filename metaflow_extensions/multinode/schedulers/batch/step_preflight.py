@@ -21,6 +21,11 @@ OFFICIAL_REGISTRIES = (None, "docker.io/", "docker.io/library/", "public.ecr.aws
 PACKAGE_DECORATORS = ("pypi", "conda")
 
 
+def before_batch_command(command: Sequence[str]) -> None:
+    if list(command[1:2]) in (["list"], ["kill"]):
+        require_aws(command)
+
+
 def require_aws(command: Sequence[str]) -> None:
     """Ahead of Metaflow's own AWS commands, which show missing credentials or region as a traceback."""
     if "--help" in command:

@@ -19,6 +19,7 @@ from ..batch.request import (
     container_command,
     submit_request,
 )
+from ..batch.step_preflight import require_aws
 from ..steps import blaming, describe_step, gang_options
 from . import launcher_job as launcher
 from .launcher_resources import launcher_decorator
@@ -38,6 +39,12 @@ INHERITED_VARIABLES = (
 )
 LONGEST_RUN_ID = "sfn-" + "x" * 80
 LONGEST_JOB_ID = "x" * 36
+
+
+def before_command(command: list[str]) -> None:
+    require_aws(command)
+    if "create" in command:
+        internals.compile_gangs_with(compile_job)
 
 
 def compile_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any]) -> Any:
