@@ -60,8 +60,11 @@ def test_node_that_reads_a_half_written_invitation_looks_again(local):
 
         def load_too_early(task, names, *args):
             is_early = contents and "invitation" in names[0]
-            return {names[0]: contents.pop()} if is_early else load(task, names, *args)
+            if is_early:
+                report(names[0], "HALF_WRITTEN")
+                return {names[0]: contents.pop()}
+            return load(task, names, *args)
 
         TaskDataStore._load_file = load_too_early
     """
-    local.run(gang_flow(local, top=top), "run")
+    assert local.run(gang_flow(local, top=top), "run").reports("HALF_WRITTEN")

@@ -1,0 +1,47 @@
+"""Copied as `sitecustomize`, it takes the launcher's place and calls the run's scheduler directly."""
+
+import json
+import os
+import sys
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+
+
+def drive(instructions, scenario):
+    from metaflow_extensions.multinode.gang.spec import GangSpec
+    from metaflow_extensions.multinode.schedulers.interface import scheduler_class
+    from metaflow_extensions.multinode.schedulers.interrupts import StopRequest
+    from metaflow_extensions.multinode.tasks.logs.console import Console
+
+    spec, stop = GangSpec.from_json(instructions["spec"]), StopRequest()
+    scheduler = scheduler_class(instructions["scheduler"])(spec, instructions["config"], Console(), stop)
+
+    def wait_until(condition):
+        while not condition(status := scheduler.observe()):
+            stop.sleep(0.2)
+        return status
+
+    seen = {"requests": [[asdict(request) for request in scheduler.requests()] for _ in range(2)]}
+    scheduler.stop("there is no job yet")
+    seen["ids"] = [scheduler.submit(scheduler.requests()[0]) for _ in range(2)]
+    if scenario == "stopped":
+        wait_until(lambda status: status.state == "running")
+    elif scenario == "lost":
+        seen["failed_node"] = wait_until(lambda status: status.failed_node is not None).failed_node
+    if scenario != "succeeds":
+        scheduler.stop("the test says so")
+    seen["status"] = asdict(wait_until(lambda status: status.has_ended))
+    scheduler.stop("it has ended already")
+    seen["later"] = scheduler.observe().state
+    seen["end"] = asdict(scheduler.end_of(1)) if scenario == "lost" else None
+    return seen
+
+
+if sys.orig_argv[-2:-1] == ["metaflow_extensions.multinode.schedulers.launcher"]:
+    try:
+        result = drive(json.loads(Path(sys.orig_argv[-1]).read_text()), os.environ["SCENARIO"])
+        Path("seen.json").write_text(json.dumps(result))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
