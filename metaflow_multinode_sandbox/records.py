@@ -60,6 +60,7 @@ class Job:
 
     @property
     def multinode(self) -> bool:
+        """Whether this is a multi-node parallel job."""
         return bool(self.definition["type"] == "multinode")
 
     @property
@@ -69,6 +70,7 @@ class Job:
 
     @classmethod
     def from_json(cls, data: Json) -> "Job":
+        """The job that the sandbox's server described as `data`."""
         attempts = [
             [Node(**node | {"folder": node["folder"] and Path(node["folder"])}) for node in nodes]
             for nodes in data["attempts"]

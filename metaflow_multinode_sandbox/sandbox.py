@@ -28,6 +28,17 @@ class Sandbox:
 
     The server is a process of its own, because moto's state is global. It ends when its standard
     input closes, so it cannot outlive this process, and no container can outlive it.
+
+    Args:
+        provision: Create the bucket, queues and roles that `account` names. False gives an empty account.
+        metadata_service: Let flows use a metadata service by default, in place of local metadata.
+        network_namespaces: Give each container a network of its own. Needs root.
+        stop_wait: Seconds between SIGTERM and SIGKILL when a container is stopped.
+
+    Attributes:
+        endpoint: The URL at which the sandbox answers for all AWS services.
+        folder: Its temporary folder, which holds `server.log`.
+        faults: Injects failures.
     """
 
     endpoint: str

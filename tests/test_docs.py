@@ -1,7 +1,11 @@
+import inspect
 import re
 
 import pytest
 from harness import ROOT
+
+import metaflow_multinode_sandbox
+from metaflow_extensions.multinode import api
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,3 +34,28 @@ def test_every_setting_is_documented():
     assert len(names) > 10
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in names if f"`{name}`" not in reference] == []
+
+
+def public_names(module):
+    """What the module exports, and the public methods and properties of its classes."""
+    for name in module.__all__:
+        exported = getattr(module, name)
+        yield name, exported
+        if inspect.isclass(exported):
+            for member, value in vars(exported).items():
+                if not member.startswith("_") and hasattr(value, "__get__"):
+                    yield f"{name}.{member}", value
+
+
+@pytest.mark.parametrize("module", [api, metaflow_multinode_sandbox], ids=["api", "sandbox"])
+def test_every_public_name_has_a_docstring(module):
+    docstrings = {name: value.__doc__ for name, value in public_names(module)}
+    assert {"Gang.device", "Job.from_json"} & set(docstrings)
+    # A dataclass without a docstring is given its signature as one.
+    assert [name for name, text in docstrings.items() if not text or text.startswith(f"{name}(")] == []
+
+
+def test_every_attribute_of_a_gang_is_in_its_docstring():
+    attributes = re.findall(r"self\.([a-z]\w*)(?::[^=]*)? = ", inspect.getsource(api.Gang.__init__))
+    assert "rank" in attributes
+    assert [name for name in attributes if f" {name}: " not in api.Gang.__doc__] == []

@@ -37,7 +37,21 @@ def multinode(
 
 
 def multinode(*step: Any, **options: Any) -> Any:
-    """Run the step after a foreach as a gang: one node for each item, all started together."""
+    """Run the step after a foreach as a gang: one node for each item, all started together.
+
+    The step's body runs once in each rank. Times are seconds, or text such as "10m".
+
+    Args:
+        procs_per_node: Ranks on each node. By default one for each GPU, or 1 without GPUs.
+        instance_type: An EC2 instance type, or several in order of preference. Ignored in a local run.
+        framework: What to set up in each rank before the body runs.
+        max_restarts: How often to restart all ranks on the same nodes after a failure.
+        queue_timeout: How long to wait for capacity before trying the next instance type, or failing.
+        start_timeout: How long to wait for all nodes to check in.
+        hang_timeout: How long ranks may wait in a collective before the gang is stopped.
+        gpu_memory: A cap for each rank: a fraction of its GPU, or a size such as "10GiB".
+        pin_cores: Give each rank CPU cores of its own.
+    """
     return vars(metaflow)["multinode"](*step, **options)
 
 

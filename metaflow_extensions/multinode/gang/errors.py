@@ -2,7 +2,7 @@
 
 
 class GangError(Exception):
-    """A fault of the set-up or of a call. Its text names the cause and the cure."""
+    """A problem with a gang's set-up or with a call. Its message names the cause and the fix."""
 
 
 class PeerError(GangError):

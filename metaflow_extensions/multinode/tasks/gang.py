@@ -26,7 +26,24 @@ Model = TypeVar("Model", bound="torch.nn.Module")
 
 
 class Gang:
-    """Where this rank stands in its gang, and thin ways into torch. Every rank must make the same calls."""
+    """`current.multinode`: this rank's place in the gang, and helpers for torch.
+
+    Every rank must call the same helpers in the same order. `log` is the exception.
+
+    Attributes:
+        rank: This process's index among all ranks, from 0.
+        world_size: The number of ranks on all nodes together.
+        is_main: Whether this is rank 0, which is on node 0.
+        local_rank: This process's index among the ranks of its node.
+        local_world_size: The number of ranks on each node.
+        node_rank: This node's index, which is also that of its foreach item.
+        num_nodes: The number of nodes.
+        node_ips: The IP address of each node, in node order.
+        main_ip: The IP address of node 0, as in `MASTER_ADDR`.
+        main_port: The port of torch's store on node 0, as in `MASTER_PORT`.
+        restart_count: How often the ranks have been restarted in place, in this attempt.
+        backend: The torch.distributed backend that suits the devices, "nccl" or "gloo".
+    """
 
     def __init__(
         self,
@@ -84,7 +101,11 @@ class Gang:
         split: Literal["gang", "node"] = "gang",
         **options: Any,
     ) -> DataLoader[Any]:
-        """A DataLoader of this rank's share of the rows."""
+        """A DataLoader of this rank's share of the rows. `batch_size` is per rank.
+
+        With `train`, rows are shuffled, and repeated until all ranks take the same number of steps; without,
+        each row comes once. `split="node"` is for a data set of which each node holds its own shard.
+        """
         topology = self._for_torch("loader")
         from ..training.loader import loader
 
