@@ -36,20 +36,21 @@ def test_every_setting_is_documented():
     assert [name for name in names if f"`{name}`" not in reference] == []
 
 
-def public_names(module):
-    """What the module exports, and the public methods and properties of its classes."""
+def public_docstrings(module):
+    """Of what the module exports, and of the public methods and properties of its classes."""
     for name in module.__all__:
         exported = getattr(module, name)
-        yield name, exported
+        yield name, exported.__doc__
         if inspect.isclass(exported):
             for member, value in vars(exported).items():
                 if not member.startswith("_") and hasattr(value, "__get__"):
-                    yield f"{name}.{member}", value
+                    # An override inherits its docstring.
+                    yield f"{name}.{member}", inspect.getdoc(getattr(exported, member))
 
 
 @pytest.mark.parametrize("module", [api, metaflow_multinode_sandbox], ids=["api", "sandbox"])
 def test_every_public_name_has_a_docstring(module):
-    docstrings = {name: value.__doc__ for name, value in public_names(module)}
+    docstrings = dict(public_docstrings(module))
     assert {"Gang.device", "Job.from_json"} & set(docstrings)
     # A dataclass without a docstring is given its signature as one.
     assert [name for name, text in docstrings.items() if not text or text.startswith(f"{name}(")] == []

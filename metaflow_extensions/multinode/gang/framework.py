@@ -51,6 +51,7 @@ class Framework:
         raise GangError("gang.client needs framework='dask'. Under framework='ray', call ray.init().")
 
     def device(self, topology: Topology) -> Any:
+        """`gang.device`."""
         return topology.device
 
     @contextmanager

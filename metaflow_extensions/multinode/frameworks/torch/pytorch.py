@@ -27,6 +27,8 @@ EXTRAS = {"lightning": "lightning", "transformers": "huggingface", "accelerate":
 
 
 class Torch(Framework):
+    """`framework="torch"`: torchrun's environment, the store, and the detection of hangs."""
+
     library = extra = "torch"
     # Optimizers and DDP import torch._dynamo on first use, which takes as long as torch itself.
     preload = ("torch", "torch._dynamo")
