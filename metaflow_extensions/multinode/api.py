@@ -4,15 +4,17 @@ from metaflow_extensions.multinode.api import current_gang, multinode
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import metaflow
 
+from .frameworks.torch.pytorch import Torch
 from .gang.errors import GangError
+from .gang.framework import Framework
 from .tasks.gang import Gang
 from .tasks.stored_checkpoints import load_checkpoint
 
-__all__ = ["Gang", "GangError", "current_gang", "load_checkpoint", "multinode"]
+__all__ = ["Framework", "Gang", "GangError", "Torch", "current_gang", "load_checkpoint", "multinode"]
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -26,7 +28,7 @@ def multinode(
     *,
     procs_per_node: int | None = None,
     instance_type: str | Sequence[str] | None = None,
-    framework: Literal["torch", "tensorflow", "ray", "dask", "none"] = "torch",
+    framework: str = "torch",
     max_restarts: int = 0,
     queue_timeout: float | str | None = None,
     start_timeout: float | str = 1800,

@@ -16,7 +16,7 @@ BODY = """
     assert again == AT_IMPORT and [ticks.get(), ticks.get(), ticks.get()] == [0, 1, 2]
     draws = gang.gather([random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item()])
     if gang.is_main:
-        report({"draws": draws, "command": open("/proc/self/cmdline").read().split("\\0")})
+        report({"draws": draws, "command": sys.orig_argv})
 """
 
 

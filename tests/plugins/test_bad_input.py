@@ -53,7 +53,6 @@ def test_misuse_is_refused_before_the_first_step(local, old, new, expected):
         ({"start_timeout": 0}, "seconds above 0"),
         ({"instance_type": []}, "EC2 instance type"),
         ({"instance_type": "p4d; rm -rf"}, "EC2 instance type"),
-        ({"framework": "jax"}, "one of 'torch'"),
         ({"pin_cores": "maybe"}, "True or False"),
         ({"hang_timeout": "1,800"}, "such as '10m'"),
         ({"hang_timeout": "10 months"}, "such as '10m'"),

@@ -1,4 +1,4 @@
-"""What a framework adds to a gang. `frameworks/` has one subclass for each."""
+"""What a framework adds to a gang. `frameworks/` has one subclass for each, and a user may add more."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -10,7 +10,6 @@ from typing import Any
 from . import values
 from .errors import GangError
 
-FRAMEWORKS = ("torch", "tensorflow", "ray", "dask", "none")
 INSTANCE_TYPE = re.compile(r"[a-z][a-z0-9-]*\.[a-z0-9-]+")
 
 
@@ -80,6 +79,13 @@ def _instance_types(name: str, value: Any) -> tuple[str, ...]:
     return types
 
 
+def _framework(name: str, value: Any) -> str:
+    """`frameworks/` checks the name. That of a user's own class keeps its letter case."""
+    if isinstance(value, type):
+        raise values.refusal(name, value, f"a name, such as '{value.__module__}:{value.__name__}'")
+    return ":".join(map(str.strip, str(value).split(":"))) if ":" in str(value) else values.word(value)
+
+
 def _gpu_memory(name: str, value: Any) -> float | str:
     from .machine.placement import parse_gpu_memory
 
@@ -90,7 +96,7 @@ def _gpu_memory(name: str, value: Any) -> float | str:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "procs_per_node": values.whole_number,
     "instance_type": _instance_types,
-    "framework": partial(values.choice, choices=FRAMEWORKS),
+    "framework": _framework,
     "max_restarts": partial(values.whole_number, least=0),
     "queue_timeout": values.seconds,
     "start_timeout": values.seconds,

@@ -25,7 +25,7 @@ class MultinodeDecorator(StepDecorator):
     instance_type : Union[str, List[str]], optional, default None
         On AWS: the EC2 instance type, or several in order of preference.
     framework : str, default 'torch'
-        What the ranks are set up for.
+        What the ranks are set up for: a name, or the 'package.module:Class' of your own Framework.
     max_restarts : int, default 0
         How often all ranks start again, on the nodes already held, after one fails.
     queue_timeout : float, optional, default None

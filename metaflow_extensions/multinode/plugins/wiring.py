@@ -5,6 +5,7 @@ from typing import Any
 from metaflow.decorators import StepDecorator
 
 from .. import internals
+from ..frameworks import get_framework
 from ..gang.errors import GangError
 from ..gang.options import parse_options
 from ..schedulers.interface import prepare_command
@@ -33,6 +34,9 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
         if not graph_rules.is_gang(graph, step_name):
             return None
         decorator.options = options = parse_options(decorator.attributes)
+        # A user's own framework may be missing where the flow's other steps run.
+        if _launches_gangs(command) or ":" not in options.framework:
+            get_framework(options.framework)
         graph_rules.refuse_unsupported_scheduler(command)
         step = getattr(flow, step_name)
         prepare_command(command, step)
@@ -53,3 +57,7 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
                 internals.command_state().flow_datastore, step_name, gang_step.resumes
             )
     return gang_step
+
+
+def _launches_gangs(command: list[str]) -> bool:
+    return command[:1] in (["run"], ["resume"]) or (command[:1] == ["step-functions"] and "create" in command)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from ..gang.errors import GangError
 from ..gang.failure import Failure
+from ..gang.processes.title import show_role
 from ..gang.spec import GangSpec
 from ..tasks.logs.console import RuntimeConsole
 from . import interrupts
@@ -140,6 +141,7 @@ def _run_as_control_task(scheduler: Scheduler) -> int:
 
 
 def main(instructions_file: str) -> int:
+    show_role("launcher")
     instructions = json.loads(Path(instructions_file).read_text())
     spec, console = GangSpec.from_json(instructions["spec"]), RuntimeConsole()
     try:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.framework import Framework
 from ..gang.metrics.figures import Figures
@@ -195,6 +196,7 @@ class Gang:
         return self._checkpoints
 
     def _for_torch(self, member: str) -> Topology:
-        if (name := self._spec.step.options.framework) != "torch":
+        if not isinstance(self._framework, Torch):
+            name = self._spec.step.options.framework
             raise GangError(f"gang.{member}() is built on torch, and this step has framework={name!r}.")
         return self._topology

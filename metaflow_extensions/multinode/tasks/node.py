@@ -12,6 +12,7 @@ from metaflow.unbounded_foreach import CONTROL_TASK_TAG, UBF_CONTROL
 
 from .. import internals
 from ..frameworks import get_framework
+from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.failure import Failure
 from ..gang.machine.placement import NodePlacement, Placement
@@ -141,7 +142,7 @@ class NodeRole(Role):
         first, ranks = node.plan.ranks[0], len(node.plan.ranks)
         shape = f"{_count(self.spec.num_nodes, 'node')} x {_count(ranks, 'rank')}"
         means = "CPU" if first.device == "cpu" else "GPU"
-        if self.spec.step.options.framework == "torch":
+        if isinstance(node.framework, Torch):
             means += f", {self.spec.step.tuning.backend or first.backend}"
         self._output.say("\n".join([f"Starting a gang of {shape} ({means}).", *node.plan.notes]))
 

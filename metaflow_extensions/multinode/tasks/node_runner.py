@@ -3,6 +3,7 @@
 import os
 import queue
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -100,7 +101,10 @@ class NodeRunner:
         """The result is whether the nodes here succeeded."""
         step, site, succeeded = self._spec.step, self.site, Future[bool]()
         succeeded.add_done_callback(lambda _: self._on_change())
+        # A user's own framework may lie beside the flow file.
+        sys.path.insert(0, flow_directory := os.path.dirname(os.path.realpath(step.flow_command[0])))
         try:
+            framework = get_framework(step.options.framework)
             placed = place_nodes(step, len(site.node_ranks), os.environ, site.ignore_gpus, site.in_container)
         except Exception as error:
             self.ends[site.node_ranks[0]] = from_setup_error(error, site.node_ranks[0], os.uname().nodename)
@@ -112,11 +116,11 @@ class NodeRunner:
         with ExitStack() as stack:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="multinode-")))
             warm = WarmProcess(
-                framework=get_framework(step.options.framework),
+                framework=framework,
                 # A flow file may set Metaflow's variables before it imports it. A local run has them already.
                 modules=[] if site.in_container else [NODE_ENTRY.partition(":")[0]],
                 fork=step.tuning.start_method == "fork",
-                script=step.flow_command[0],
+                directory=flow_directory,
                 # Maths libraries read this as they load.
                 env=os.environ | {k: v for k, v in placed[0].ranks[0].env.items() if k == "OMP_NUM_THREADS"},
             )
@@ -158,7 +162,12 @@ class NodeRunner:
         }
         streams = (answers, node_stdout, node_stderr)
         child = spawner.spawn(
-            NODE_ENTRY, arguments, env=os.environ, streams=streams, files=[spawner.requests.fileno()]
+            NODE_ENTRY,
+            arguments,
+            role=f"node {node}",
+            env=os.environ,
+            streams=streams,
+            files=[spawner.requests.fileno()],
         )
         for fd in streams:
             os.close(fd)

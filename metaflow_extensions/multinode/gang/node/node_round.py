@@ -167,7 +167,7 @@ class NodeRound:
         with open(os.devnull, "r+") as nothing:
             streams = (nothing.fileno(), nothing.fileno(), STDERR)
             service = self._node.spawner.spawn(
-                entry, {}, env=os.environ, streams=streams, files=[listener.fileno()]
+                entry, {}, role="store", env=os.environ, streams=streams, files=[listener.fileno()]
             )
 
         async def watch() -> None:

@@ -72,6 +72,7 @@ class RankProcess:
             self.child = spawner.spawn(
                 entry,
                 arguments,
+                role=f"rank {self.topology.rank}",
                 env=env,
                 streams=(nothing.fileno(), rank_stdout, rank_stderr),
                 files=(far_end.fileno(), far_questions.fileno(), self._crash_file.fileno()),

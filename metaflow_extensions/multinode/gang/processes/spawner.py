@@ -45,6 +45,7 @@ class Spawner:
         entry: str,
         arguments: Mapping[str, Any],
         *,
+        role: str,
         env: Mapping[str, str],
         streams: tuple[int, int, int],
         files: Sequence[int] = (),
@@ -53,7 +54,8 @@ class Spawner:
         """Run `module:function(arguments, files)` in a new session. The caller closes its own files."""
         lease, far_end = socket.socketpair()
         with far_end, _anonymous_file() as request:
-            json.dump({"entry": entry, "arguments": arguments, "env": dict(env), "cores": cores}, request)
+            call = {"entry": entry, "arguments": arguments}
+            json.dump(call | {"role": role, "env": dict(env), "cores": cores}, request)
             request.flush()
             # If the warm process is gone, the lease ends at once and says so.
             with contextlib.suppress(ConnectionError):
@@ -71,14 +73,20 @@ def _anonymous_file() -> IO[str]:
 
 class WarmProcess:
     def __init__(
-        self, *, framework: Framework, modules: Sequence[str], fork: bool, script: str, env: Mapping[str, str]
+        self,
+        *,
+        framework: Framework,
+        modules: Sequence[str],
+        fork: bool,
+        directory: str,
+        env: Mapping[str, str],
     ) -> None:
         settings = {
             "framework": f"{type(framework).__module__}:{type(framework).__name__}",
             "modules": [*framework.preload, *modules],
             # macOS's system libraries do not survive a fork.
             "fork": fork and sys.platform == "linux",
-            "script_directory": os.path.dirname(os.path.realpath(script)),
+            "directory": directory,
         }
         requests, far_end = socket.socketpair(type=socket.SOCK_DGRAM)
         with far_end:

@@ -1,6 +1,6 @@
 """The warm process: it imports the framework once, and every supervisor and rank on a machine is its child.
 
-It never runs user code and holds no client, store or thread of ours, which is what makes forking safe.
+It never runs the flow file and holds no client, store or thread of ours, which makes forking safe.
 A child lives only while whoever asked for it holds its lease, and all children only while standard
 input stays open.
 
@@ -22,6 +22,7 @@ from typing import Any
 
 from . import reaping
 from .quick_exit import quick_exit
+from .title import show_role
 
 MAX_FDS = 16
 
@@ -130,13 +131,14 @@ def _become_child(files: list[int], after_fork: Callable[[], bool] | None) -> No
         return
     for fd in (request_fd, *rest[3:]):
         os.set_inheritable(fd, True)
-    os.execv(sys.executable, command("child", str(request_fd), *map(str, rest[3:])))
+    os.execv(sys.executable, command("child", sys.path[0], str(request_fd), *map(str, rest[3:])))
 
 
 def _run_child(request_fd: int, files: list[int]) -> None:
     with open(request_fd) as stream:
         stream.seek(0)
         request = json.load(stream)
+    show_role(request["role"])
     for fd in files:
         fcntl.fcntl(fd, fcntl.F_SETFD, fcntl.FD_CLOEXEC)
     resolve(request["entry"])(request["arguments"], files)
@@ -148,9 +150,9 @@ def command(*arguments: str) -> list[str]:
 
 
 def _warm_up(settings: dict[str, Any]) -> Callable[[], bool] | None:
+    sys.path[0] = settings["directory"]
     if not settings["fork"]:
         return None
-    sys.path[0] = settings["script_directory"]
     # Collecting while importing only costs time, and collecting later would copy every shared page.
     gc.disable()
     try:
@@ -167,8 +169,10 @@ def _warm_up(settings: dict[str, Any]) -> Callable[[], bool] | None:
 
 def main(arguments: list[str]) -> None:
     if arguments[0] == "child":
-        _run_child(int(arguments[1]), [int(fd) for fd in arguments[2:]])
+        sys.path[0] = arguments[1]
+        _run_child(int(arguments[2]), [int(fd) for fd in arguments[3:]])
         return
+    show_role("fork server")
     reaping.adopt_orphans()
     with quick_exit():
         after_fork = _warm_up(json.loads(arguments[1]))

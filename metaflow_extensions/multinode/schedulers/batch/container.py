@@ -11,6 +11,7 @@ from pathlib import Path
 from ... import settings
 from ...gang.errors import GangError
 from ...gang.machine.network import LOOPBACK
+from ...gang.processes.title import show_role
 from ...gang.spec import GangSpec
 from ...tasks.logs.console import Console
 from ...tasks.node_runner import NodeRunner, Site
@@ -64,6 +65,7 @@ def watch_launcher(job_id: str, stop: Callable[[str], None], console: Console) -
 
 
 def main() -> int:
+    show_role("container")
     # Process 1 ignores a signal that it has no handler for.
     interrupts.on_signals(lambda reason: sys.exit(reason))
     instructions, site, console = own_instructions(), describe_site(), Console()

@@ -14,6 +14,7 @@ from botocore.exceptions import ClientError
 
 from ... import internals
 from ...gang.errors import GangError
+from ...gang.processes.title import show_role
 from ...gang.spec import GangSpec, StepSpec
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
@@ -134,6 +135,7 @@ def launch(console: Console, stop: interrupts.StopRequest) -> bool:
 
 
 def main() -> int:
+    show_role("launcher")
     console, stop = Console(), interrupts.StopRequest()
     if GUARD_VARIABLE in os.environ:
         interrupts.on_signals(lambda reason: sys.exit(reason))
