@@ -1,5 +1,6 @@
 """Fits a gang step into whichever Metaflow command is running."""
 
+import functools
 from typing import Any
 
 from metaflow.decorators import StepDecorator
@@ -30,6 +31,8 @@ class ForeachBeforeGang(StepDecorator):
 def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep | None:
     """Returns what launches the gang under `run` and `resume`, or None if the step is no gang."""
     command = internals.command_line()
+    if _launches_gangs(command):
+        _warn_of_untested_metaflow()
     with blaming(step_name):
         if not graph_rules.is_gang(graph, step_name):
             return None
@@ -61,3 +64,9 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
 
 def _launches_gangs(command: list[str]) -> bool:
     return command[:1] in (["run"], ["resume"]) or (command[:1] == ["step-functions"] and "create" in command)
+
+
+@functools.cache
+def _warn_of_untested_metaflow() -> None:
+    if warning := internals.version_warning():
+        internals.warn(warning)

@@ -64,7 +64,7 @@ def describe_step(
         metadata_type=state.metadata.TYPE,
         options=options,
         tuning=settings.tuning(on_terminal),
-        timeout=timeout.secs if timeout else None,
+        timeout=internals.timeout_seconds(timeout) if timeout else None,
         retries=max(decorator.step_task_retry_count()[0] or 0 for decorator in step.decorators),
         catch=dict(catch.attributes) if catch else None,
         has_card=any(map(is_gang_card, step.decorators)),

@@ -16,23 +16,11 @@ class ArtifactWatch:
         self._assigned: set[str] = set()
         self._read: dict[str, bytes | None] = {}
         self._known = set(vars(flow))
-        cls: Any = type(flow)
-        load, assign = cls.__getattr__, cls.__setattr__
+        internals.watch_artifacts(flow, self._note_load, self._assigned.add)
 
-        def load_and_note(target: Any, name: str) -> Any:
-            value = load(target, name)
-            # Metaflow caches an artifact that it has loaded by assigning it.
-            if target is flow and name in vars(flow):
-                self._assigned.discard(name)
-                self._read[name] = _fingerprint(value)
-            return value
-
-        def assign_and_note(target: Any, name: str, value: Any) -> None:
-            assign(target, name, value)
-            if target is flow:
-                self._assigned.add(name)
-
-        cls.__getattr__, cls.__setattr__ = load_and_note, assign_and_note
+    def _note_load(self, name: str, value: Any) -> None:
+        self._assigned.discard(name)
+        self._read[name] = _fingerprint(value)
 
     def finish(self) -> list[str]:
         return [

@@ -13,11 +13,6 @@ def is_gang_card(decorator: Any) -> bool:
     return bool(decorator.name == "card" and decorator.attributes["type"] == CARD_TYPE)
 
 
-def render_on_failure_too(decorator: Any) -> None:
-    finished = decorator.task_finished
-    decorator.task_finished = lambda step, flow, graph, _, *rest: finished(step, flow, graph, True, *rest)
-
-
 def show(journal: dict[str, Any]) -> None:
     for card in current.card.get(type=CARD_TYPE):
         card.refresh(journal)

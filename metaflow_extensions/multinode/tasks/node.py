@@ -52,9 +52,9 @@ class NodeRole(Role):
         for decorator in step.decorators:
             internals.mute(decorator, MUTED_HOOKS.get(decorator.name, ()))
             if live_card.is_gang_card(decorator):
-                live_card.render_on_failure_too(decorator)
+                internals.render_on_failure_too(decorator)
         internals.replace_body(step.decorators, self._supervise)
-        step.wrappers.clear()  # User decorators wrap the body, so they run in the ranks.
+        internals.drop_user_decorators(step)  # They wrap the body, so they run in the ranks.
         super().take_over(step)
 
     def task_pre_step(
@@ -69,11 +69,10 @@ class NodeRole(Role):
     ) -> None:
         self._metadata, self._flow = metadata, flow
         internals.fill_in_local_metadata(metadata, self.spec.task_paths[self.node_rank])
-        # Metaflow prints a failed flow with its input, which would unpickle the whole foreach.
-        flow.__class__.__str__ = lambda _: f"<flow {flow.name} step {step_name}[{self.node_rank}]>"
+        internals.describe_without_input(flow, f"<flow {flow.name} step {step_name}[{self.node_rank}]>")
         position = internals.gang_position(flow)
         self._checkpoint_urls = checkpoint_places.checkpoint_urls(
-            task_datastore.parent_datastore, run_id, step_name, position
+            internals.flow_datastore_of(task_datastore), run_id, step_name, position
         )
         fields = {
             checkpoint_places.METADATA_FIELD: json.dumps(self._checkpoint_urls),

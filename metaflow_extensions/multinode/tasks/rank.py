@@ -82,7 +82,7 @@ class RankRole(Role):
         )
         self._link.watch_for_aborts()
         if not self._runs_body:
-            self._step.wrappers.clear()
+            internals.drop_user_decorators(self._step)
         self._watch = ArtifactWatch(flow)
 
     def task_decorate(self, step_func: Any, *_: Any) -> Any:

@@ -25,7 +25,7 @@ def _urls(source: Any) -> list[str]:
     if isinstance(source, FlowSpec):
         task = internals.task_datastore_of(source)
         return checkpoint_urls(
-            task.parent_datastore, task.run_id, task.step_name, internals.gang_position(source)
+            internals.flow_datastore_of(task), task.run_id, task.step_name, internals.gang_position(source)
         )
     if isinstance(source, str) and source.count("/") in (2, 3):
         source = internals.in_any_namespace(Step if source.count("/") == 2 else Task, source)

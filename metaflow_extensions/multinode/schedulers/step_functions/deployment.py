@@ -64,13 +64,11 @@ def compile_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any])
 def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callable[[list[Any]], Any]) -> Any:
     step = getattr(compiler.flow, node.name)
     choices = job_template.register_choices(
-        step, options, job_template.candidates(step.decorators, options), _warn
+        step, options, job_template.candidates(step.decorators, options), internals.warn
     )
-    job = stock_job([launcher_decorator(compiler, step, _warn)])
+    job = stock_job([launcher_decorator(compiler, step, internals.warn)])
     overrides = job.payload["containerOverrides"]
-    package = internals.CodePackage(
-        compiler.code_package_url, compiler.code_package_sha, compiler.code_package_metadata
-    )
+    package = internals.compiled_package(compiler)
     inherited = {v["name"]: v["value"] for v in overrides["environment"] if v["name"] in INHERITED_VARIABLES}
     template = job_template.build_template(
         step, choices, package, user="SFN", extra_environment=inherited, extra_tags=compiler.aws_batch_tags
@@ -105,7 +103,3 @@ def _store_instructions(compiler: Any, node: Any, options: Options, template: Jo
     # Build the largest request that any execution can lead to, so that it is refused now and not then.
     submit_request(template, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)
     return url
-
-
-def _warn(text: str) -> None:
-    internals.command_state().echo_always(f"Warning: {text}", err=True)

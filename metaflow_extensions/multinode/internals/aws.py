@@ -1,0 +1,110 @@
+"""Metaflow's code package, @batch and compiler for Step Functions."""
+
+import copy
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import metaflow
+
+from .decorators import find_decorator
+
+
+@dataclass(frozen=True)
+class CodePackage:
+    url: str
+    sha: str
+    metadata: str
+
+
+def uploaded_package(batch_decorator: Any) -> CodePackage:
+    return CodePackage(
+        batch_decorator.package_url, batch_decorator.package_sha, batch_decorator.package_metadata
+    )
+
+
+def aws_client(service: str, **config: Any) -> Any:
+    from botocore.config import Config
+    from metaflow.plugins.aws.aws_client import get_aws_client
+
+    return get_aws_client(service, client_params={"config": Config(**config)})
+
+
+def s3_client() -> Any:
+    from metaflow.plugins.datatools.s3.s3util import get_s3_client
+
+    return get_s3_client()[0]
+
+
+def setup_commands(package: CodePackage, environment: Any = None, step_name: str | None = None) -> list[str]:
+    """Shell commands that fetch the code package and, given a step, build its environment."""
+    from metaflow.metaflow_environment import MetaflowEnvironment
+    from metaflow.mflog import BASH_FLUSH_LOGS
+
+    environment = environment or MetaflowEnvironment(None)
+    commands = environment.get_package_commands(package.url, "s3", package.metadata)
+    if step_name:
+        commands += environment.bootstrap_commands(step_name, "s3")
+    # Our entry point stores these logs. Metaflow writes its commands for the inside of double quotes.
+    return [
+        "flush_mflogs(){ :; }" if command == BASH_FLUSH_LOGS else shlex.split(f'"{command}"')[0]
+        for command in commands
+    ]
+
+
+def put_on_batch(state: Any, step: Any) -> None:
+    metaflow.batch(step)
+    batch = find_decorator(step.decorators, "batch")
+    batch.external_init()
+    context = (state.environment, state.flow_datastore, state.logger)
+    batch.step_init(state.flow, state.graph, step.__name__, step.decorators, *context)
+
+
+def batch_decorator(compiler: Any, step_name: str, **attributes: Any) -> Any:
+    """A @batch that is ready to be compiled, though no step carries it."""
+    from metaflow.plugins.aws.batch.batch_decorator import BatchDecorator
+
+    decorator = BatchDecorator(attributes, statically_defined=True)
+    decorator.external_init()
+    decorator.step_init(
+        compiler.flow, compiler.graph, step_name, [], compiler.environment, compiler.flow_datastore, None
+    )
+    return decorator
+
+
+def record_join_inputs(foreach_task_id: str, task_ids: Sequence[str]) -> None:
+    """Replaces what is there: a redriven execution has a new launcher, and the old one's ids must go."""
+    from metaflow.metaflow_config import SFN_DYNAMO_DB_TABLE
+
+    aws_client("dynamodb").update_item(
+        TableName=SFN_DYNAMO_DB_TABLE,
+        Key={"pathspec": {"S": foreach_task_id}},
+        UpdateExpression="SET parent_task_ids_for_foreach_join = :ids",
+        # One element, because DynamoDB returns a set in any order. The join puts commas between them anyway.
+        ExpressionAttributeValues={":ids": {"SS": [",".join(task_ids)]}},
+    )
+
+
+def compile_gangs_with(build_job: Callable[[Any, Any, Callable[[Any], Any]], Any]) -> None:
+    """Have `build_job(compiler, node, stock_job)` make each step's Batch job for Step Functions.
+
+    `stock_job(decorators)` is the job that Metaflow would make if the step had those decorators.
+    """
+    from metaflow.plugins.aws.step_functions import step_functions_cli
+    from metaflow.plugins.aws.step_functions.step_functions import StepFunctions
+
+    class StepFunctionsWithGangs(StepFunctions):
+        def _batch(self, node: Any) -> Any:
+            def stock_job(decorators: Any) -> Any:
+                stand_in = copy.copy(node)
+                stand_in.decorators = decorators
+                return StepFunctions._batch(self, stand_in)
+
+            return build_job(self, node, stock_job)
+
+    step_functions_cli.StepFunctions = StepFunctionsWithGangs
+
+
+def compiled_package(compiler: Any) -> CodePackage:
+    return CodePackage(compiler.code_package_url, compiler.code_package_sha, compiler.code_package_metadata)
