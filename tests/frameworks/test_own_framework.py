@@ -56,6 +56,12 @@ def test_missing_module_is_refused_before_the_first_step(local):
     assert "No module named 'absent'" in output and "Task is starting" not in output
 
 
+def test_option_that_its_base_cannot_honour_is_refused(local):
+    local.write("own.py", "from metaflow_extensions.multinode.frameworks.ray import Ray\nclass Own(Ray): ...")
+    output = local.run(gang_flow(local, framework="own:Own", pin_cores=True), "run", ok=False).output
+    assert "pin_cores cannot pin Ray's workers" in output
+
+
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [

@@ -36,6 +36,16 @@ def get_framework(name: str) -> Framework:
     return framework
 
 
+def base_name(name: str) -> str:
+    """Which of FRAMEWORKS the named one is, or is built on. "none" is the base of all, and so comes last."""
+    if name in FRAMEWORKS:
+        return name
+    framework = get_framework(name)
+    return next(
+        base for base, path in FRAMEWORKS.items() if isinstance(framework, pkgutil.resolve_name(path))
+    )
+
+
 def require_library(name: str) -> None:
     framework = get_framework(name)
     if framework.library and importlib.util.find_spec(framework.library) is None:

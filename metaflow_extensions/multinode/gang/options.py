@@ -41,17 +41,17 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         name: _CHECKS[name](name, value) for name, value in given.items() if not _is_unset(name, value)
     }
     options = Options(**checked)
-    _refuse_what_has_no_effect(options)
+    refuse_what_has_no_effect(options, options.framework)
     return options
 
 
-def _refuse_what_has_no_effect(options: Options) -> None:
-    if options.framework in ("ray", "dask") and options.gpu_memory is not None:
+def refuse_what_has_no_effect(options: Options, base_framework: str) -> None:
+    if base_framework in ("ray", "dask") and options.gpu_memory is not None:
         raise GangError(
             f"gpu_memory cannot cap the workers of framework={options.framework!r}, which are not ranks. "
             "Remove it, and set the cap in the task's own code."
         )
-    if options.framework == "ray" and options.pin_cores:
+    if base_framework == "ray" and options.pin_cores:
         raise GangError("pin_cores cannot pin Ray's workers, which Ray places itself. Remove it.")
 
 
