@@ -191,7 +191,8 @@ def test_stack_of_a_killed_rank_is_not_that_of_a_process_that_it_forked(local):
 @pytest.mark.parametrize("method", ["coordinator.Coordinator._stop_round", "node_round.NodeRound.stop"])
 def test_error_in_the_gangs_own_work_fails_the_step_and_does_not_hang_it(local, method):
     top = f"""
-        from metaflow_extensions.multinode.gang import coordinator, node_round
+        from metaflow_extensions.multinode.gang.control import coordinator
+        from metaflow_extensions.multinode.gang.node import node_round
         {method} = lambda self: 1 / 0
     """
     flow = gang_flow(local, "assert gang.rank == 0\nwait_for_ever()", top=top)

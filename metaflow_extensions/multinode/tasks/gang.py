@@ -166,7 +166,8 @@ class Gang:
     def log(self, /, step: int | None = None, **values: Any) -> None:
         """Numbers or text for the progress line and the card. Without `step`, each call is one step.
 
-        It does not communicate, so any rank may call it at any time.
+        It does not communicate, so any rank may call it at any time. A call on the main thread also shows
+        that the rank is alive, so ranks that wait for it are not taken for hung.
         """
         self._figures.log(step, values)
 

@@ -27,6 +27,7 @@ def finished(session_sandbox, tmp_path_factory):
     aws.faults.page_size(1)
     run = workspace.run("ddp_flow.py", "--datastore", "s3", "run", "--nodes", 3)
     run.workspace, run.jobs, run.blocked = workspace, aws.jobs(), aws.blocked_requests()
+    run.submissions = len(aws.calls("batch:SubmitJob"))
     aws.reset()
     return run
 
@@ -39,6 +40,7 @@ def test_ddp_over_3x2_ends_with_the_weights_of_one_process(finished):
 
 def test_gang_is_exactly_one_job_although_a_reply_was_lost(finished):
     (job,) = finished.jobs
+    assert finished.submissions >= 3, "the faults did not fire"
     assert (job.multinode, job.status, job.request["jobQueue"]) == (True, "SUCCEEDED", "sandbox-p4d")
     assert job.request["nodeOverrides"]["numNodes"] == 3
     assert [entry["targetNodes"] for entry in job.definition["nodeProperties"]["nodeRangeProperties"]] == [

@@ -87,8 +87,10 @@ class _RuntimePipe:
             self._changed.notify_all()
 
     def wait_until_read(self, timeout: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._held, timeout)
+        """The runtime takes the last line from the pipe only when it has shown all those before it."""
+        deadline = time.monotonic() + timeout
+        while (self._held or not self._is_empty()) and time.monotonic() < deadline:
+            time.sleep(0.002)
 
     def _drain(self) -> None:
         while True:
