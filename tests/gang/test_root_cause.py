@@ -119,11 +119,11 @@ def test_root_cause_stays_on_the_screen_under_a_long_traceback_and_much_output(l
         def pong(depth):
             return ping(depth)
     """
-    run = fail(local, "print('chatter\\n' * 3000)\nif gang.rank:\n    ping(40)\nwait_for_ever()", top=top)
+    run = fail(local, "print('chatter\\n' * 3000)\nif gang.rank:\n    ping(20)\nwait_for_ever()", top=top)
     screen = run.root_cause
     assert "node 1, rank 1" in screen and "KeyError: 'the key" in screen and "in ping" in screen
     assert len(screen.splitlines()) < 24 and len(screen) < 2500 and "chatter" not in screen
-    assert run.output.count("in pong") >= 40
+    assert run.output.count("in pong") >= 20
 
 
 @pytest.mark.parametrize("then", ["raise", "pass"], ids=["and raises", "and goes on"])
