@@ -60,6 +60,14 @@ def test_entry_point_in_a_string_counts_as_an_import():
     assert f"{PACKAGE}.tasks.node" in imports(SOURCE / "tasks" / "node_runner.py")
 
 
+def test_every_module_named_in_a_string_exists():
+    named = {
+        module for path in SOURCE.rglob("*.py") for module in imports(path) if module.startswith(PACKAGE)
+    }
+    assert f"{PACKAGE}.frameworks.torch.torch_probe" in named
+    assert [module for module in named if not importlib.util.find_spec(module)] == []
+
+
 def test_only_internals_reaches_into_metaflow():
     reaching = {
         path

@@ -31,7 +31,7 @@ class MultinodeProbe(FlowSpec):
     @multinode(**{options!r})
     @step
     def measure(self):
-        from metaflow_extensions.multinode.frameworks.torch_probe import measure
+        from metaflow_extensions.multinode.frameworks.torch.torch_probe import measure
 
         self.figures = measure(current.multinode, {megabytes!r})
         self.next(self.join)
