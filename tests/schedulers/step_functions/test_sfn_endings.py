@@ -97,7 +97,7 @@ def test_a_launcher_takes_its_gang_along_only_in_its_last_life(deployed, aws):
     launcher = aws.wait_for_job(LAUNCHER, output="Submitted Batch job", timeout=PATIENCE)
     aws.faults.lose_host(launcher.id, sigterm=True)
     for life in range(2, MAX_STARTS + 1):
-        aws.wait_for_job(launcher.id, output=f"life {life} of {MAX_STARTS}", timeout=PATIENCE)
+        aws.wait_for_job(launcher.id, output=f"start {life} of {MAX_STARTS}", timeout=PATIENCE)
         assert aws.jobs(multinode=True)[0].status != "FAILED"
         aws.faults.lose_host(launcher.id, sigterm=True)
     wait(aws, run_id, "FAILED")

@@ -111,7 +111,10 @@ class RankProcess:
                 failure = replace(failure, kind="unstored", summary=summary)
         else:
             assert self.status is not None
-            failure = Failure("ended", self._describe_end(self.status), last_output + self._last_stack())
+            # The end of the details stays on the screen, so what says most comes last.
+            stack = self._last_stack()
+            details = last_output + stack if self._crash_stack else stack + last_output
+            failure = Failure("ended", self._describe_end(self.status), details)
         return replace(failure, node=self.topology.node_rank, rank=self.topology.rank, host=self._host)
 
     async def refresh(self) -> None:
