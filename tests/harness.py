@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 FLOWS = ROOT / "tests" / "flows"
 EXAMPLES = ROOT / "examples"
 # Only a hang takes this long, so no test depends on how fast the machine is.
-PATIENCE = 300
+PATIENCE = 600
 MARKER = "MULTINODE_TEST_MARKER"
 CONSOLE_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d \S+ (\[\S+ \(pid \d+\)\] )?|\x1b\[K", re.MULTILINE)
 

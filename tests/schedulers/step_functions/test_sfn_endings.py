@@ -92,7 +92,7 @@ def test_a_queued_gang_ends_with_an_execution_that_is_stopped_between_two_lives(
     assert aws.wait_for_job("guard-*").status == "SUCCEEDED"
 
 
-def test_a_launcher_takes_its_gang_along_only_in_its_last_life(deployed, aws):
+def test_a_launcher_takes_its_gang_along_only_in_its_last_start(deployed, aws):
     run_id = start(deployed, aws, has_capacity=False)
     launcher = aws.wait_for_job(LAUNCHER, output="Submitted Batch job", timeout=PATIENCE)
     aws.faults.lose_host(launcher.id, sigterm=True)
@@ -102,7 +102,7 @@ def test_a_launcher_takes_its_gang_along_only_in_its_last_life(deployed, aws):
         aws.faults.lose_host(launcher.id, sigterm=True)
     wait(aws, run_id, "FAILED")
     _, gang = ended(aws)
-    assert gang.reason == "metaflow-multinode: its launcher has no life left"
+    assert gang.reason == "metaflow-multinode: its launcher will not be started again"
 
 
 def test_queue_timeout_counts_the_wait_before_the_launcher_was_lost(deployed, aws):
