@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
-from metaflow_extensions.multinode.gang.control.wire import Channel, Message
+from metaflow_extensions.multinode.gang.control.wire import MAX_MESSAGE_BYTES, Channel, Message
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.machine import network
 from metaflow_extensions.multinode.gang.options import Options
@@ -67,7 +67,7 @@ async def _play_nodes(size: int, port: int, main: multiprocessing.process.BasePr
     """Every node's side of a round that fails and one that succeeds, in one process."""
 
     async def join(node: int) -> Channel:
-        streams = await asyncio.open_connection(network.LOOPBACK, port)
+        streams = await asyncio.open_connection(network.LOOPBACK, port, limit=MAX_MESSAGE_BYTES)
         channel = await Channel.open(*streams, SECRET, accepting=False, silence_limit=60)
         channel.send("check_in", node=node, host="host", ip=f"10.0.{node // 250}.{node % 250}", facts={})
         return channel

@@ -97,7 +97,7 @@ def test_falling_back_to_the_cpu_is_explained(with_smi):
     assert "CUDA_VISIBLE_DEVICES=9" in discover_machine(with_smi(CUDA_VISIBLE_DEVICES="9")).notes[0]
 
 
-def test_a_stuck_driver_is_an_error_whose_cure_works(with_smi, monkeypatch):
+def test_a_stuck_driver_is_an_error_whose_fix_works(with_smi, monkeypatch):
     monkeypatch.setattr(devices, "_SMI_TIMEOUT_S", 0.05)
     with pytest.raises(GangError, match="did not answer"):
         discover_machine(with_smi("exec sleep 60"))

@@ -21,7 +21,7 @@ UNRULY = """
 @pytest.fixture
 def run(local):
     run = local.start(gang_flow(local, UNRULY, procs_per_node=2), "run")
-    run.warm_pid = int(run.wait_for(r"UP (\d+)", 4)[0])
+    run.server_pid = int(run.wait_for(r"UP (\d+)", 4)[0])
     assert sum(process.name() == "sleep" for process in local.processes()) >= 4
     return run
 
@@ -50,10 +50,10 @@ def test_supervisor_is_killed(local, run, node):
     assert local.survivors() == []
 
 
-@pytest.mark.parametrize("generations", [0, 1], ids=["warm process", "control task"])
+@pytest.mark.parametrize("generations", [0, 1], ids=["fork server", "control task"])
 def test_process_above_the_supervisors_is_killed(local, run, generations):
-    warm = psutil.Process(run.warm_pid)
-    [warm, *warm.parents()][generations].kill()
+    server = psutil.Process(run.server_pid)
+    [server, *server.parents()][generations].kill()
     run.finish(ok=False)
     assert local.survivors() == []
 

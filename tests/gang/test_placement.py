@@ -20,7 +20,7 @@ def machine(gpus=0, cores=16, **fields):
     )
 
 
-def plan(on, procs=None, slot=0, slots=1, gpu_memory=None, pin_cores=False):
+def place(on, procs=None, slot=0, slots=1, gpu_memory=None, pin_cores=False):
     return place_node(
         on, procs_per_node=procs, slot=slot, slots=slots, gpu_memory=gpu_memory, pin_cores=pin_cores
     )
@@ -28,17 +28,17 @@ def plan(on, procs=None, slot=0, slots=1, gpu_memory=None, pin_cores=False):
 
 def test_cpu_node():
     rank = Placement("cpu", "gloo", {"OMP_NUM_THREADS": "8"}, None, None)
-    assert plan(machine(), slots=2) == NodePlacement((rank,), 0, ())
+    assert place(machine(), slots=2) == NodePlacement((rank,), 0, ())
 
 
 def test_a_whole_machine_runs_one_rank_a_gpu():
     env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "OMP_NUM_THREADS": "2"}
     ranks = tuple(Placement(f"cuda:{n}", "nccl", env, None, None) for n in range(8))
-    assert plan(machine(8)) == NodePlacement(ranks, 8, ())
+    assert place(machine(8)) == NodePlacement(ranks, 8, ())
 
 
 def test_local_nodes_divide_the_gpus():
-    node = plan(machine(8), slot=2, slots=3)
+    node = place(machine(8), slot=2, slots=3)
     seen = [(rank.device, rank.env["CUDA_VISIBLE_DEVICES"]) for rank in node.ranks]
     assert seen == [("cuda:0", "4,5"), ("cuda:1", "4,5")]
     assert node.notes == ("Only 6 of this machine's 8 GPUs have a rank.",)
@@ -46,7 +46,7 @@ def test_local_nodes_divide_the_gpus():
 
 def test_nodes_agree_and_load_is_even_for_every_shape():
     for gpus, slots, procs in itertools.product(range(1, 9), range(1, 7), [None, 1, 2, 3, 5]):
-        nodes = [plan(machine(gpus), procs, slot, slots) for slot in range(slots)]
+        nodes = [place(machine(gpus), procs, slot, slots) for slot in range(slots)]
         assert {len(node.ranks) for node in nodes} == {procs or max(1, gpus // slots)}
         load = Counter(dict.fromkeys(map(str, range(gpus)), 0))
         for node in nodes:
@@ -62,17 +62,17 @@ def test_nodes_agree_and_load_is_even_for_every_shape():
 def test_the_users_settings_win():
     environ = {"CUDA_VISIBLE_DEVICES": "5,3", "OMP_NUM_THREADS": "7"}
     on = Machine((Gpu("5", "GPU-5"), Gpu("3", "GPU-3")), environ=environ)
-    assert plan(on).ranks[0].env == {}
-    assert plan(on, slot=1, slots=2).ranks[0].env == {"CUDA_VISIBLE_DEVICES": "3"}
+    assert place(on).ranks[0].env == {}
+    assert place(on, slot=1, slots=2).ranks[0].env == {"CUDA_VISIBLE_DEVICES": "3"}
 
 
 def test_ignored_gpus_are_hidden():
-    assert plan(machine(gpus_ignored=True)).ranks[0].env["CUDA_VISIBLE_DEVICES"] == ""
+    assert place(machine(gpus_ignored=True)).ranks[0].env["CUDA_VISIBLE_DEVICES"] == ""
 
 
 def test_each_rank_sees_one_mig_slice():
     on = Machine((Gpu("MIG-a", "MIG-a", 20 << 30, True), Gpu("MIG-b", "MIG-b", 5 << 30, True)))
-    node = plan(on, gpu_memory="5GiB")
+    node = place(on, gpu_memory="5GiB")
     assert [
         (r.device, r.backend, r.env["CUDA_VISIBLE_DEVICES"], r.gpu_memory_fraction) for r in node.ranks
     ] == [
@@ -83,7 +83,7 @@ def test_each_rank_sees_one_mig_slice():
 
 
 def test_mps_clients_name_gpus_by_uuid():
-    node = plan(machine(2, mps_directory="/run/mps"), procs=4)
+    node = place(machine(2, mps_directory="/run/mps"), procs=4)
     assert node.ranks[3].env == {
         "CUDA_VISIBLE_DEVICES": "GPU-0,GPU-1",
         "CUDA_MPS_PIPE_DIRECTORY": "/run/mps",
@@ -93,11 +93,11 @@ def test_mps_clients_name_gpus_by_uuid():
 
 
 def test_gpu_memory():
-    fits = plan(machine(1), procs=4, gpu_memory="10GiB")
+    fits = place(machine(1), procs=4, gpu_memory="10GiB")
     assert [rank.gpu_memory_fraction for rank in fits.ranks] == [0.25] * 4
     assert "add up" not in " ".join(fits.notes)
-    assert "add up" in plan(machine(1), procs=4, gpu_memory=0.3).notes[-1]
-    assert "no effect" in plan(machine(), gpu_memory=0.3).notes[0]
+    assert "add up" in place(machine(1), procs=4, gpu_memory=0.3).notes[-1]
+    assert "no effect" in place(machine(), gpu_memory=0.3).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_bad_gpu_memory(value):
 
 def test_pinned_cores_are_disjoint_and_within_the_allowance():
     on = Machine(cores=(2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15), cpu_quota=9.5)
-    ranks = [rank for slot in (0, 1) for rank in plan(on, 2, slot, 2, pin_cores=True).ranks]
+    ranks = [rank for slot in (0, 1) for rank in place(on, 2, slot, 2, pin_cores=True).ranks]
     assert [rank.cores for rank in ranks] == [(2, 10), (3, 11), (4, 12), (5, 13)]
     assert {rank.env["OMP_NUM_THREADS"] for rank in ranks} == {"2"}
 
@@ -139,4 +139,4 @@ def test_pinned_cores_are_disjoint_and_within_the_allowance():
 )
 def test_impossible_plans(on, options, message):
     with pytest.raises(GangError, match=message):
-        plan(on, **options)
+        place(on, **options)

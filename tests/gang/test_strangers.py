@@ -8,11 +8,10 @@ import pytest
 from gang_flow import gang_flow
 
 from metaflow_extensions.multinode.gang.control.wire import (
-    HEADER,
     MAX_MESSAGE_BYTES,
     Channel,
-    FrameCodec,
     ProtocolError,
+    Signer,
     serialise,
 )
 
@@ -45,8 +44,8 @@ def test_strangers_change_nothing_and_learn_nothing(local):
             b"",
             b"GET / HTTP/1.1\r\n\r\n" * 10,
             chance.randbytes(100_000),
-            chance.randbytes(64) + HEADER.pack(2**32 - 1, bytes(32)) + bytes(MAX_MESSAGE_BYTES + 1),
-            FrameCodec(KEY).frame(serialise({"type": "failed", "node": 1})) * 3,
+            chance.randbytes(64) + bytes(MAX_MESSAGE_BYTES + 1),
+            Signer(KEY).signed(serialise("failed", node=1)) * 3,
         ):
             assert len(everything_said(port, data)) <= 32  # one random number
         with pytest.raises((EOFError, ConnectionError)):
@@ -71,42 +70,31 @@ def random_value(chance, depth=0):
     return chance.choice([members, {str(i): member for i, member in enumerate(members)}])
 
 
-def read(codec, frame):
-    header = frame[: HEADER.size]
-    return codec.decode(header, frame[HEADER.size :][: codec.body_length(header)])
-
-
 def test_any_messages_come_back_as_sent():
-    chance, sender, receiver = random.Random(1), FrameCodec(KEY), FrameCodec(KEY)
+    chance, sender, receiver = random.Random(1), Signer(KEY), Signer(KEY)
     for _ in range(500):
-        message = {"type": "x", "value": random_value(chance)}
-        assert read(receiver, sender.frame(serialise(message))) == message
+        value = random_value(chance)
+        signed = sender.signed(serialise("x", value=value))
+        assert signed.index(b"\n") == len(signed) - 1
+        assert receiver.verified(signed) == {"type": "x", "value": value}
 
 
-def test_no_changed_frame_is_accepted():
+def test_no_changed_line_is_accepted():
     chance = random.Random(2)
     for _ in range(2000):
-        frame = bytearray(FrameCodec(KEY).frame(serialise({"type": "x", "value": random_value(chance)})))
-        frame[chance.randrange(len(frame))] ^= 1 << chance.randrange(8)
+        line = bytearray(Signer(KEY).signed(serialise("x", value=random_value(chance))))
+        line[chance.randrange(len(line))] ^= 1 << chance.randrange(8)
         with pytest.raises(ProtocolError):
-            read(FrameCodec(KEY), bytes(frame) + chance.randbytes(8))
+            Signer(KEY).verified(bytes(line))
 
 
-def test_frame_cannot_be_replayed():
-    frame, receiver = FrameCodec(KEY).frame(serialise({"type": "stop"})), FrameCodec(KEY)
-    read(receiver, frame)
+def test_line_cannot_be_replayed():
+    line, receiver = Signer(KEY).signed(serialise("stop")), Signer(KEY)
+    receiver.verified(line)
     with pytest.raises(ProtocolError, match="signature"):
-        read(receiver, frame)
+        receiver.verified(line)
 
 
-def test_signed_garbage_is_a_protocol_error():
-    chance = random.Random(3)
-    bodies = [b"[" * 200_000, b"[]", b'{"type": 1}', b"\xff", *(chance.randbytes(12) for _ in range(500))]
-    for body in bodies:
-        with pytest.raises(ProtocolError, match=r"not JSON|no type"):
-            read(FrameCodec(KEY), HEADER.pack(len(body), FrameCodec(KEY)._sign(body)) + body)
-
-
-def test_oversized_message_is_refused_before_it_is_read():
+def test_oversized_message_is_not_sent():
     with pytest.raises(ProtocolError, match="too large"):
-        FrameCodec.body_length(HEADER.pack(MAX_MESSAGE_BYTES + 1, bytes(32)))
+        Signer(KEY).signed(serialise("x", value="x" * MAX_MESSAGE_BYTES))

@@ -11,7 +11,6 @@ from ..gang.errors import GangError
 from ..gang.framework import Framework
 from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
-from .meeting import Guest, Host
 
 WATCH_SECONDS = 0.2
 
@@ -46,26 +45,26 @@ class Cluster(Framework, ABC):
 
     @contextmanager
     def _lead(self, topology: Topology, placement: Placement) -> Iterator[None]:
-        with Host(topology) as host, self.head(topology, placement) as address:
+        with self.head(topology, placement) as address:
             with self._watching():
-                host.tell(address)
-                host.wait_for_all()
+                self.meet(address)
+                self.meet("started")
                 with self.connection(topology, address):
                     yield
             self._check()
             # The others leave first, or they would take the head's end for a failure.
-            host.tell("leave")
-            host.wait_for_all()
+            self.meet("leave")
+            self.meet("left")
 
     def _serve(self, topology: Topology, placement: Placement) -> None:
-        with Guest(topology) as guest:
-            with self.member(topology, placement, guest.listen()):
-                guest.answer()
-                while not guest.has_news(WATCH_SECONDS):
-                    self._check()
-                guest.listen()
+        with self.member(topology, placement, self.meet(None)[0]):
+            self.meet("started")
+            serving = threading.Thread(target=self.meet, args=["leave"], daemon=True)
+            serving.start()
+            while serving.is_alive():
+                serving.join(WATCH_SECONDS)
                 self._check()
-            guest.answer()
+        self.meet("left")
 
     def _check(self) -> None:
         if trouble := self.trouble():

@@ -27,7 +27,7 @@ HINTS = (
     ),
     (
         r"SIGBUS|[Bb]us error|/dev/shm|(?<!out of resource: )shared memory",
-        "/dev/shm may be too small for the data loader's workers. Raise @batch(shared_memory=...), in MiB.",
+        "/dev/shm may be too small for the data loader's workers. Raise the step's shared_memory, in MiB.",
     ),
     (
         r"killed by SIGKILL|killed by signal: Killed|\bMemoryError|can't allocate memory",

@@ -1,6 +1,6 @@
 """What a framework adds to a gang. `frameworks/` has one subclass for each, and a user may add more."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -24,6 +24,8 @@ class Framework:
     # `module:function` that serves the main port for one round. Without one the port is left free.
     main_service: str | None = None
     ports_per_rank = 0
+    # In a rank: waits until every rank has called it, and returns the JSON value of each, in rank order.
+    meet: Callable[[Any], list[Any]]
 
     def environment(
         self, topology: Topology, *, ports: Sequence[int], gang_id: str, max_restarts: int
@@ -68,7 +70,7 @@ class Framework:
         return []
 
     def explain(self, error: Exception, topology: Topology) -> Exception:
-        """What to report for an error of the body: itself, or one that names its cause and cure."""
+        """What to report for an error of the body: itself, or one that names its cause and the fix."""
         return error
 
     def shut_down(self) -> None:

@@ -36,7 +36,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     """Check what the user wrote. None and empty text stand for an option's default."""
     for name in given:
         if name not in OPTION_NAMES:
-            raise GangError(f"there is no option {name!r}. {_cure_for_unknown(name)}")
+            raise GangError(f"there is no option {name!r}. {_fix_for_unknown(name)}")
     checked = {
         name: _CHECKS[name](name, value) for name, value in given.items() if not _is_unset(name, value)
     }
@@ -55,7 +55,7 @@ def refuse_what_has_no_effect(options: Options, base_framework: str) -> None:
         raise GangError("pin_cores cannot pin Ray's workers, which Ray places itself. Remove it.")
 
 
-def _cure_for_unknown(name: str) -> str:
+def _fix_for_unknown(name: str) -> str:
     if name in BATCH_OPTIONS:
         return f"Set it on @batch: @batch({name}=...)."
     if name in NODE_COUNT_OPTIONS:

@@ -25,8 +25,8 @@ def is_gang(graph: Any, step_name: str) -> bool:
         return False
     with blaming(step_name):
         for other in graph[step_name].decorators:
-            if cure := RIVALS.get("parallel" if getattr(other, "IS_PARALLEL", False) else other.name):
-                raise GangError(f"@multinode cannot be used together with @{other.name}. {cure}")
+            if fix := RIVALS.get("parallel" if getattr(other, "IS_PARALLEL", False) else other.name):
+                raise GangError(f"@multinode cannot be used together with @{other.name}. {fix}")
         if misplacement:
             raise GangError(misplacement)
     return True

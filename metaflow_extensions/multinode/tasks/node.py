@@ -45,8 +45,10 @@ class NodeRole(Role):
         self._supervisor: Supervisor | None = None
         self.spec = GangSpec.from_json(arguments["spec"])
         self.node_rank: int = arguments["node_rank"]
-        plan = arguments["plan"]
-        self._plan = NodePlacement(**plan | {"ranks": tuple(Placement(**placed) for placed in plan["ranks"])})
+        placement = arguments["placement"]
+        self._placement = NodePlacement(
+            **placement | {"ranks": tuple(Placement(**placed) for placed in placement["ranks"])}
+        )
 
     def take_over(self, step: Any) -> None:
         for decorator in step.decorators:
@@ -103,7 +105,7 @@ class NodeRole(Role):
             spec=spec,
             rank=self.node_rank,
             host=socket.gethostname(),
-            plan=self._plan,
+            placement=self._placement,
             framework=get_framework(spec.step.options.framework),
             spawner=self._spawner,
             output=self._output,
@@ -119,7 +121,11 @@ class NodeRole(Role):
             self._introduce(node)
         records = Records(spec, self._arguments["launch_id"])
         self._supervisor = supervisor = Supervisor(
-            node, self._arguments["main_ip"], records, lambda: inspect_node(spec, self._plan), live_card.show
+            node,
+            self._arguments["main_ip"],
+            records,
+            lambda: inspect_node(spec, self._placement),
+            live_card.show,
         )
         signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop("the node was sent SIGTERM"))
         outcome = supervisor.run()
@@ -138,12 +144,12 @@ class NodeRole(Role):
         vars(self._flow).update(internals.transition_to(spec.step.next_step))
 
     def _introduce(self, node: Node) -> None:
-        first, ranks = node.plan.ranks[0], len(node.plan.ranks)
+        first, ranks = node.placement.ranks[0], len(node.placement.ranks)
         shape = f"{_count(self.spec.num_nodes, 'node')} x {_count(ranks, 'rank')}"
         means = "CPU" if first.device == "cpu" else "GPU"
         if isinstance(node.framework, Torch):
             means += f", {self.spec.step.tuning.backend or first.backend}"
-        self._output.say("\n".join([f"Starting a gang of {shape} ({means}).", *node.plan.notes]))
+        self._output.say("\n".join([f"Starting a gang of {shape} ({means}).", *node.placement.notes]))
 
     def _describe_failure(self) -> None:
         if failure := self._failure:

@@ -22,7 +22,7 @@ from ..gang.machine.placement import NodePlacement, place_node
 from ..gang.node.lines import write_all
 from ..gang.node.output import STDERR, STDOUT
 from ..gang.processes import reaping
-from ..gang.processes.spawner import Child, Spawner, WarmProcess
+from ..gang.processes.spawner import Child, ForkServer, Spawner
 from ..gang.spec import GangSpec, StepSpec
 from .logs.console import Console
 from .logs.node_log import NodeLog
@@ -87,7 +87,7 @@ class NodeRunner:
 
     @cached_property
     def records(self) -> "Records":
-        # Late, so that Metaflow is imported here while the warm process imports the framework.
+        # Late, so that Metaflow is imported here while the fork server imports the framework.
         from .records import Records
 
         return Records(self._spec, self.site.launch_id)
@@ -115,7 +115,7 @@ class NodeRunner:
         reaping.adopt_orphans()
         with ExitStack() as stack:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="multinode-")))
-            warm = WarmProcess(
+            fork_server = ForkServer(
                 framework=framework,
                 # A flow file may set Metaflow's variables before it imports it. A local run has them already.
                 modules=[] if site.in_container else [NODE_ENTRY.partition(":")[0]],
@@ -124,9 +124,9 @@ class NodeRunner:
                 # Maths libraries read this as they load.
                 env=os.environ | {k: v for k, v in placed[0].ranks[0].env.items() if k == "OMP_NUM_THREADS"},
             )
-            stack.callback(self._clean_up, warm)
+            stack.callback(self._clean_up, fork_server)
             for node, placement in zip(site.node_ranks, placed, strict=True):
-                self._start_node(warm.spawner, node, placement, directory)
+                self._start_node(fork_server.spawner, node, placement, directory)
             _ = self.records  # Here, since two threads must not import Metaflow at once.
             threading.Thread(target=self._store_logs_periodically, daemon=True).start()
             threading.Thread(target=self._finish, args=(stack.pop_all(), succeeded)).start()
@@ -140,21 +140,21 @@ class NodeRunner:
         except BaseException as error:
             succeeded.set_exception(error)
 
-    def _clean_up(self, warm: WarmProcess) -> None:
+    def _clean_up(self, fork_server: ForkServer) -> None:
         self._is_over.set()
-        warm.close()
+        fork_server.close()
         reaping.kill_descendants()
         for node, log in self._logs.items():
             log.wait_for_end()
             self._store_log(node)
 
-    def _start_node(self, spawner: Spawner, node: int, plan: NodePlacement, directory: Path) -> None:
+    def _start_node(self, spawner: Spawner, node: int, placement: NodePlacement, directory: Path) -> None:
         (answers, answer), (stdout, node_stdout), (stderr, node_stderr) = os.pipe(), os.pipe(), os.pipe()
         site = self.site
         arguments = {
             "spec": asdict(self._spec),
             "node_rank": node,
-            "plan": asdict(plan),
+            "placement": asdict(placement),
             "launch_id": site.launch_id,
             "main_ip": site.main_ip,
             "bind_address": site.bind_address,

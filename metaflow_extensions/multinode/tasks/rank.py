@@ -36,6 +36,7 @@ class RankRole(Role):
         self._framework = get_framework(self.spec.step.options.framework)
         self._figures = Figures(keeps_curves=self.topology.is_main and self.spec.step.has_card)
         self._link = RankLink(files, self._framework, self._figures, HIDDEN)
+        self._framework.meet = self._link.meet
         self._around_body = ExitStack()
         self._pid = os.getpid()
         self._has_reported = False

@@ -1,4 +1,4 @@
-"""Each test breaks one thing about a queue or a request, and expects its cause and cure."""
+"""Each test breaks one thing about a queue or a request, and expects its cause and fix."""
 
 import pytest
 from schedulers.preflight.pools import P4D, container

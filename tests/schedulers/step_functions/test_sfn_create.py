@@ -72,12 +72,12 @@ def test_a_spot_queue_is_refused(aws, cloud):
     ],
     ids=["overrides", "definition", "request"],
 )
-def test_what_is_too_large_for_batch_is_refused_with_the_cure(cloud, decorator, message):
+def test_what_is_too_large_for_batch_is_refused_with_the_fix(cloud, decorator, message):
     assert message in refusal(cloud, decorator)
 
 
 @pytest.mark.slow
-def test_an_ordinary_step_that_is_too_large_is_refused_unless_compressing_cures_it(cloud):
+def test_an_ordinary_step_that_is_too_large_is_refused_unless_compressing_fixes_it(cloud):
     source = FLOW.format(decorator="").replace(
         "@step", "@environment(vars={'BULK': 'x' * 4000})\n    @step", 1
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...gang.errors import GangError
 
-CURE = "Call weights = gang.full_state_dict(model) on all ranks, and store that on the main one."
+FIX = "Call weights = gang.full_state_dict(model) on all ranks, and store that on the main one."
 
 
 class NotStoredError(GangError, AttributeError):
@@ -24,7 +24,7 @@ class ShardedModel:
         self._name = name
 
     def __repr__(self) -> str:
-        return f"self.{self._name} was not stored, because it held one rank's part of a sharded model. {CURE}"
+        return f"self.{self._name} was not stored, because it held one rank's part of a sharded model. {FIX}"
 
     def __reduce__(self) -> Any:
         return ShardedModel, (self._name,)
@@ -77,7 +77,7 @@ def portable(name: str, value: Any) -> Any:
         print(f"Warning: {ShardedModel(name)}", file=sys.stderr)
         return ShardedModel(name)
     if finder.has_tensor:
-        raise GangError(f"self.{name} holds only this rank's shard of a tensor, and cannot be stored. {CURE}")
+        raise GangError(f"self.{name} holds only this rank's shard of a tensor, and cannot be stored. {FIX}")
     return value
 
 

@@ -37,10 +37,10 @@ def check_device(topology: Topology) -> None:
         raise GangError(f"{name} cannot use this node's GPUs.{said} Check the driver with nvidia-smi")
     capability, built_for = torch.cuda.get_device_capability(topology.device), torch.cuda.get_arch_list()
     if not has_kernels_for(capability, built_for):
-        cure = "a CUDA 12.6 build of torch up to 2.14" if capability == (7, 0) else "a build for this GPU"
+        fix = "a CUDA 12.6 build of torch up to 2.14" if capability == (7, 0) else "a build for this GPU"
         raise GangError(
             f"{name} has no kernels for the {torch.cuda.get_device_name(topology.device)} "
-            f"(sm_{capability[0]}{capability[1]}), only for {', '.join(built_for)}. Install {cure}"
+            f"(sm_{capability[0]}{capability[1]}), only for {', '.join(built_for)}. Install {fix}"
         )
 
 

@@ -25,17 +25,19 @@ def from_entries(entries: Sequence[Entry], members: Mapping[str, Sequence[int]])
     entries = [e for e in entries if not e["is_p2p"] and e["process_group"][0] in members]
     entries.sort(key=lambda entry: entry["time_created_ns"])
     # A group that is made again has the old name, a new id, and numbers that start afresh.
-    lives: dict[tuple[str, str], dict[int, list[Entry]]] = {}
+    generations: dict[tuple[str, str], dict[int, list[Entry]]] = {}
     for entry in entries:
         key = (entry["profiling_name"].partition(":")[0], entry["process_group"][0])
-        lives[key] = lives.pop(key, {})
-        lives[key].setdefault(entry["pg_id"], []).append(entry)
-    kept = [(key, [*by_id.values()][-1]) for key, by_id in list(lives.items())[-MAX_GROUPS:]]
+        generations[key] = generations.pop(key, {})
+        generations[key].setdefault(entry["pg_id"], []).append(entry)
+    kept = [(key, [*by_id.values()][-1]) for key, by_id in list(generations.items())[-MAX_GROUPS:]]
     pending = [entry for _, group in kept for entry in group if not entry["retired"]]
     current = min(pending or entries[-1:], key=lambda entry: entry["time_created_ns"], default=None)
     world_size = len(members[DEFAULT_GROUP])
     return [
-        _trail(f"{backend} {name}/{len(lives[backend, name])}", members[name], world_size, group, current)
+        _trail(
+            f"{backend} {name}/{len(generations[backend, name])}", members[name], world_size, group, current
+        )
         for (backend, name), group in kept
     ]
 

@@ -1,7 +1,7 @@
 """Runs on the main node and decides for the gang: when to start, stop and restart, and the verdict.
 
-To the nodes:   prepare, start, go, survey, stop, verdict
-From the nodes: ready, loaded, failed, returned, waiting, progress, states, finished, stopped, stored
+To the nodes:   prepare, start, go, met, survey, stop, verdict
+From the nodes: ready, loaded, meet, failed, returned, waiting, progress, states, finished, stopped, stored
 """
 
 import asyncio
@@ -125,6 +125,9 @@ class Coordinator:
             self._failures.append(Failure("lost", summary, node=node, host=self._roster.members[node].host))
         else:
             self._replies[kind][node] = message
+        if len(self._replies["meet"]) == self._roster.num_nodes:
+            nodes = sorted(self._replies.pop("meet").items())
+            self._roster.broadcast("met", values=[value for _, reply in nodes for value in reply["values"]])
         self._changed.set()
 
     async def _until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:

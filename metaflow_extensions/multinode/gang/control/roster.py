@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..failure import Failure, name_all
-from .wire import Channel, ChannelClosed, Message, ProtocolError, serialise
+from .wire import MAX_MESSAGE_BYTES, Channel, ChannelClosed, Message, ProtocolError, serialise
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,14 @@ class Roster:
         self._on_message = on_message
 
     async def serve(self, listener: socket.socket) -> None:
-        self._server = await asyncio.start_server(self._attend, sock=listener, backlog=4096)
+        self._server = await asyncio.start_server(
+            self._attend, sock=listener, backlog=4096, limit=MAX_MESSAGE_BYTES
+        )
 
     def broadcast(self, type_: str, **fields: Any) -> None:
-        body = serialise({"type": type_, **fields})
+        line = serialise(type_, **fields)
         for node in self.present:
-            self.members[node].channel.send_serialised(body)
+            self.members[node].channel.send_serialised(line)
 
     @property
     def missing(self) -> list[int]:

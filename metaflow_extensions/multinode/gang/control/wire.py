@@ -1,18 +1,21 @@
-"""The control channel's frames: size-limited JSON, each signed with a key that only the gang can derive."""
+"""The gang's one protocol: a message is a line of JSON with a type.
+
+Between a rank and its supervisor that is all. Between nodes, on the control channel, each line begins with
+a signature, whose key only the gang can derive.
+"""
 
 import asyncio
 import hashlib
 import hmac
 import json
 import os
-import struct
 from typing import Any
 
 Message = dict[str, Any]
 
-MAX_MESSAGE_BYTES = 4 * 1024 * 1024
+MAX_MESSAGE_BYTES = 4 * 1024 * 1024  # the `limit` of a channel's StreamReader
 NONCE_BYTES = 32
-HEADER = struct.Struct("!I32s")  # the body's length and signature
+SIGNATURE_BYTES = 64
 HEARTBEATS_PER_SILENCE_LIMIT = 10
 
 
@@ -24,44 +27,30 @@ class ChannelClosed(Exception):
     """The other side is gone. The text says how."""
 
 
-def serialise(message: Message) -> bytes:
-    body = json.dumps(message, separators=(",", ":")).encode()
-    if len(body) > MAX_MESSAGE_BYTES:
-        raise ProtocolError(f"a message of {len(body)} bytes is too large")
-    return body
+def serialise(type_: str, **fields: Any) -> bytes:
+    return json.dumps({"type": type_, **fields}, separators=(",", ":")).encode() + b"\n"
 
 
-class FrameCodec:
-    """One direction of a connection. Frames are numbered, so that none can be replayed or dropped."""
+class Signer:
+    """One direction of a connection. Lines are numbered, so that none can be replayed or dropped."""
 
     def __init__(self, key: bytes) -> None:
         self._key = key
         self._count = 0
 
-    def frame(self, body: bytes) -> bytes:
-        return HEADER.pack(len(body), self._sign(body)) + body
-
-    @staticmethod
-    def body_length(header: bytes) -> int:
-        length: int = HEADER.unpack(header)[0]
-        if length > MAX_MESSAGE_BYTES:
-            raise ProtocolError(f"a message of {length} bytes is too large")
-        return length
-
-    def decode(self, header: bytes, body: bytes) -> Message:
-        if not hmac.compare_digest(HEADER.unpack(header)[1], self._sign(body)):
-            raise ProtocolError("a message has a wrong signature")
-        try:
-            message = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise ProtocolError("a message is not JSON") from error
-        if not isinstance(message, dict) or not isinstance(message.get("type"), str):
-            raise ProtocolError("a message has no type")
-        return message
-
-    def _sign(self, body: bytes) -> bytes:
+    def signed(self, line: bytes) -> bytes:
+        if len(line) > MAX_MESSAGE_BYTES - SIGNATURE_BYTES:
+            raise ProtocolError(f"a message of {len(line)} bytes is too large")
         self._count += 1
-        return hmac.digest(self._key, self._count.to_bytes(8, "big") + body, hashlib.sha256)
+        signature = hmac.digest(self._key, self._count.to_bytes(8, "big") + line, hashlib.sha256)
+        return signature.hex().encode() + line
+
+    def verified(self, signed: bytes) -> Message:
+        line = signed[SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signed, self.signed(line)):
+            raise ProtocolError("a message has a wrong signature")
+        message: Message = json.loads(line)
+        return message
 
 
 class Channel:
@@ -71,8 +60,8 @@ class Channel:
         self,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
-        incoming: FrameCodec,
-        outgoing: FrameCodec,
+        incoming: Signer,
+        outgoing: Signer,
         silence_limit: float,
     ) -> None:
         self._reader, self._writer = reader, writer
@@ -109,22 +98,20 @@ class Channel:
             raise ProtocolError("the other side does not know this gang's secret")
         if accepting:
             writer.write(derive(me + b" proof"))
-        return cls(reader, writer, FrameCodec(derive(them)), FrameCodec(derive(me)), silence_limit)
+        return cls(reader, writer, Signer(derive(them)), Signer(derive(me)), silence_limit)
 
     def send(self, type_: str, **fields: Any) -> None:
-        self.send_serialised(serialise({"type": type_, **fields}))
+        self.send_serialised(serialise(type_, **fields))
 
-    def send_serialised(self, body: bytes) -> None:
+    def send_serialised(self, line: bytes) -> None:
         if not self._writer.is_closing():
-            self._writer.write(self._outgoing.frame(body))
+            self._writer.write(self._outgoing.signed(line))
 
     async def receive(self) -> Message:
         while True:
             try:
-                header = await self._reader.readexactly(HEADER.size)
-                body = await self._reader.readexactly(FrameCodec.body_length(header))
-                message = self._incoming.decode(header, body)
-            except ProtocolError as error:
+                message = self._incoming.verified(await self._reader.readuntil())
+            except (ProtocolError, asyncio.LimitOverrunError) as error:
                 raise ChannelClosed(str(error)) from error
             except (OSError, EOFError) as error:
                 if self._missed_heartbeats >= HEARTBEATS_PER_SILENCE_LIMIT:

@@ -14,13 +14,13 @@ PLUGIN = "libnccl-net"
 LIBRARY_FOLDERS = ("usr/lib", "usr/lib64", "usr/lib/*-linux-gnu", "usr/local/lib")
 
 
-def require_gpus(asked: Hardware, plan: NodePlacement, environ: Mapping[str, str]) -> None:
-    # Batch never sets this variable, so the user has hidden GPUs on purpose.
-    if plan.gpu_count >= asked.gpus or "CUDA_VISIBLE_DEVICES" in environ:
+def require_gpus(asked: Hardware, placement: NodePlacement, environ: Mapping[str, str]) -> None:
+    # No scheduler sets this variable, so the user has hidden GPUs on purpose.
+    if placement.gpu_count >= asked.gpus or "CUDA_VISIBLE_DEVICES" in environ:
         return
-    notes = "".join(f" {note.rstrip('.')}." for note in plan.notes if "nvidia-smi" in note)
+    notes = "".join(f" {note.rstrip('.')}." for note in placement.notes if "nvidia-smi" in note)
     raise GangError(
-        f"the job asked for {asked.gpus} GPUs a node, and nvidia-smi shows {plan.gpu_count}.{notes} "
+        f"the job asked for {asked.gpus} GPUs a node, and nvidia-smi shows {placement.gpu_count}.{notes} "
         "Give the compute environment a GPU machine image (ECS_AL2023_NVIDIA), and keep 'utility' in the "
         "container's NVIDIA_DRIVER_CAPABILITIES. If only this node differs, run again"
     )
@@ -30,7 +30,7 @@ def require_efa_devices(asked: Hardware, root: Path) -> None:
     if (found := len(list(root.glob("dev/infiniband/uverbs*")))) < asked.efa_devices:
         raise GangError(
             f"the job asked for {asked.efa_devices} EFA devices a node, and /dev/infiniband has {found}. "
-            f"Attach the interfaces in the pool's launch template, or say @batch(efa={found})"
+            f"Attach the interfaces in the pool's launch template, or give the step efa={found}"
         )
 
 
@@ -65,7 +65,7 @@ def shared_memory_mib(root: Path) -> int | None:
     return stats.f_blocks * stats.f_frsize >> 20 or None
 
 
-def check_shared_memory(size_mib: int | None, asked: Hardware | None, plan: NodePlacement) -> list[str]:
+def check_shared_memory(size_mib: int | None, asked: Hardware | None, placement: NodePlacement) -> list[str]:
     """Raises if the node is left with Docker's default though it asked for more. Returns warnings."""
     if size_mib is None or size_mib > DOCKER_SHARED_MEMORY_MIB:
         return []
@@ -74,7 +74,7 @@ def check_shared_memory(size_mib: int | None, asked: Hardware | None, plan: Node
             f"the job asked for {asked.shared_memory_mib} MiB of /dev/shm, and the node has {size_mib} MiB. "
             "Remove any volume or tmpfs that is mounted over /dev/shm"
         )
-    if not asked and not plan.gpu_count:
+    if not asked and not placement.gpu_count:
         return []
-    cure = "Raise @batch(shared_memory=...)" if asked else "Start this container with a larger --shm-size"
-    return [f"/dev/shm has only {size_mib} MiB, which NCCL and data loader workers soon fill. {cure}."]
+    fix = "Raise the step's shared_memory" if asked else "Start this container with a larger --shm-size"
+    return [f"/dev/shm has only {size_mib} MiB, which NCCL and data loader workers soon fill. {fix}."]

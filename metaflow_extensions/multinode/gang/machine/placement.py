@@ -1,7 +1,7 @@
 """Which GPU and cores each rank of a node gets. Pure: `devices` does the looking.
 
-Nodes plan alone, yet must agree on the number of ranks and on the backend. Both therefore depend on the
-machine and on `slots`, never on `slot`.
+Each node decides alone, yet all must agree on the number of ranks and on the backend. Both therefore depend
+on the machine and on `slots`, never on `slot`.
 """
 
 import re

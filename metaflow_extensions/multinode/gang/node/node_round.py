@@ -35,7 +35,7 @@ class Node:
     spec: GangSpec
     rank: int
     host: str
-    plan: NodePlacement
+    placement: NodePlacement
     framework: Framework
     spawner: Spawner
     output: NodeOutput
@@ -56,12 +56,12 @@ class NodeRound:
         self._service: Child | None = None
         self._main_socket: socket.socket | None = None
         self._reserved: list[socket.socket] = []
-        self._gpu_use: list[dict[str, int]] = [{} for _ in node.plan.ranks]
+        self._gpu_use: list[dict[str, int]] = [{} for _ in node.placement.ranks]
         self._reporters: list[asyncio.Task[None]] = []
 
     def prepare(self) -> None:
         node = self._node
-        wanted = node.framework.ports_per_rank * len(node.plan.ranks)
+        wanted = node.framework.ports_per_rank * len(node.placement.ranks)
         self._reserved = [network.listen(node.bind_address) for _ in range(wanted)]
         ports = [reserved.getsockname()[1] for reserved in self._reserved]
         main_port = None
@@ -70,27 +70,27 @@ class NodeRound:
             main_port = self._main_socket.getsockname()[1]
         self._channel.send("ready", main_port=main_port, ports=ports)
 
-    async def start(self, order: Message) -> None:
+    async def start(self, message: Message) -> None:
         node = self._node
-        own_ip = order["node_ips"][node.rank]
+        own_ip = message["node_ips"][node.rank]
         interfaces = network.interface_environment(own_ip, network.interface_addresses(), os.environ)
         if self._main_socket and node.framework.main_service:
             self._start_service(node.framework.main_service, self._main_socket)
         self._release_ports()
-        for local_rank, placement in enumerate(node.plan.ranks):
+        for local_rank, placement in enumerate(node.placement.ranks):
             topology = Topology(
-                node_ips=tuple(order["node_ips"]),
-                main_port=order["main_port"],
+                node_ips=tuple(message["node_ips"]),
+                main_port=message["main_port"],
                 node_rank=node.rank,
                 local_rank=local_rank,
-                local_world_size=len(node.plan.ranks),
-                restart_count=order["restart_count"],
+                local_world_size=len(node.placement.ranks),
+                restart_count=message["restart_count"],
                 device=placement.device,
                 backend=node.spec.step.tuning.backend or placement.backend,
             )
             injected = node.framework.environment(
                 topology,
-                ports=order["ports"],
+                ports=message["ports"],
                 gang_id=node.spec.task_paths[0].replace("/", "-"),
                 max_restarts=node.spec.step.options.max_restarts,
             )
@@ -101,11 +101,14 @@ class NodeRound:
             self.ranks.append(rank)
         self._review()
 
-    def go(self) -> None:
+    def tell_ranks(self, type_: str, **fields: Any) -> None:
         for rank in self.ranks:
-            rank.send("go")
+            rank.send(type_, **fields)
+
+    def go(self) -> None:
+        self.tell_ranks("go")
         self._reporters.append(asyncio.create_task(self._report_progress_periodically()))
-        if self._node.spec.step.has_card and self._node.plan.gpu_count:
+        if self._node.spec.step.has_card and self._node.placement.gpu_count:
             self._reporters.append(asyncio.create_task(self._measure_gpus_periodically()))
 
     async def survey(self) -> list[dict[str, Any]]:
@@ -113,7 +116,7 @@ class NodeRound:
         return self._states()
 
     async def stop(self) -> Message:
-        """End the ranks, and return what they reported before the order came: the rest is our doing."""
+        """End the ranks, and return what they reported before this call: the rest is our doing."""
         self._is_over = True
         self._report_progress()
         states = await self.survey()
@@ -182,7 +185,7 @@ class NodeRound:
 
     def _review(self) -> None:
         """Tell the coordinator what has changed, whenever a rank speaks or ends."""
-        if self._is_over or len(self.ranks) < len(self._node.plan.ranks):
+        if self._is_over or len(self.ranks) < len(self._node.placement.ranks):
             return
         for rank in self.ranks:
             if rank.has_failed and rank not in self._failed:
@@ -190,6 +193,8 @@ class NodeRound:
                 self._channel.send("failed", failure=asdict(rank.failure()))
         if self._first_time("loaded", self._all_said("loaded")):
             self._channel.send("loaded")
+        if self._all_said("meet"):
+            self._channel.send("meet", values=[rank.said.pop("meet")["value"] for rank in self.ranks])
         if self._first_time("returned", any("returned" in rank.said for rank in self.ranks)):
             self._channel.send("returned")
         if self._first_time("store", self._all_said("returned")):
@@ -222,7 +227,7 @@ class NodeRound:
                 "progress",
                 ranks=[rank.figures() | use for rank, use in zip(self.ranks, self._gpu_use, strict=False)],
                 curves=self.ranks[0].said.pop("curves", {}).get("curves"),
-                gpus=self._node.plan.gpu_count,
+                gpus=self._node.placement.gpu_count,
             )
 
     async def _report_progress_periodically(self) -> None:
@@ -232,7 +237,7 @@ class NodeRound:
 
     async def _measure_gpus_periodically(self) -> None:
         while True:
-            self._gpu_use = await asyncio.to_thread(gpu_use.measure, self._node.plan.ranks)
+            self._gpu_use = await asyncio.to_thread(gpu_use.measure, self._node.placement.ranks)
             await asyncio.sleep(GPU_USE_SECONDS)
 
     def _report_waiting(self) -> None:

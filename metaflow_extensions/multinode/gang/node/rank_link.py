@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
-from ..control.wire import Message
+from ..control.wire import Message, serialise
 from ..errors import PeerError
 from ..failure import Failure, format_stack, from_exception
 from ..framework import Framework
@@ -56,13 +56,18 @@ class RankLink:
         # A process that the user forked shares the socket, and must not speak for the rank.
         if os.getpid() == self._pid:
             with self._lock:
-                self._socket.sendall(json.dumps({"type": type_, **fields}).encode() + b"\n")
+                self._socket.sendall(serialise(type_, **fields))
 
     def receive(self) -> Message:
         if not (line := self._incoming.readline()):
             os._exit(1)  # The supervisor is gone.
         message: Message = json.loads(line)
         return message
+
+    def meet(self, value: Any = None) -> list[Any]:
+        """Wait, with no time limit, until every rank has called this. Returns their small JSON values."""
+        self.send("meet", value=value)
+        return list(self.receive()["values"])
 
     def watch_for_aborts(self) -> None:
         """Call once the framework is loaded."""

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..control.stalls import UNRESPONSIVE_AFTER, RankState
-from ..control.wire import Message
+from ..control.wire import Message, serialise
 from ..failure import Failure, describe_exit, format_stack, shorten
 from ..machine import memory
 from ..machine.placement import Placement
@@ -93,7 +93,7 @@ class RankProcess:
 
     def send(self, type_: str, **fields: Any) -> None:
         if not self._writer.is_closing():
-            self._writer.write(json.dumps({"type": type_, **fields}).encode() + b"\n")
+            self._writer.write(serialise(type_, **fields))
 
     @property
     def has_failed(self) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Protocol, TypeVar
 
 from ..control.coordinator import Coordinator
-from ..control.wire import Channel, ChannelClosed, Message, ProtocolError
+from ..control.wire import MAX_MESSAGE_BYTES, Channel, ChannelClosed, Message, ProtocolError
 from ..errors import GangError
 from ..failure import Failure, from_setup_error
 from ..machine import network
@@ -160,7 +160,7 @@ class Supervisor:
         silence_limit = self._node.spec.step.tuning.silence_limit
         while True:
             try:
-                dialling = asyncio.open_connection(self._main_ip, invitation.port)
+                dialling = asyncio.open_connection(self._main_ip, invitation.port, limit=MAX_MESSAGE_BYTES)
                 reader, writer = await asyncio.wait_for(dialling, CONNECT_SECONDS)
                 opening = Channel.open(
                     reader, writer, invitation.secret, accepting=False, silence_limit=silence_limit
@@ -188,36 +188,38 @@ class Supervisor:
         channel.send("check_in", node=node.rank, host=node.host, ip=channel.local_ip, facts=facts)
         if trouble:
             self._report(trouble)
-        while (order := await channel.receive())["type"] != "verdict":
+        while (message := await channel.receive())["type"] != "verdict":
             try:
-                await self._obey(channel, order)
+                await self._obey(channel, message)
             except Exception as error:
                 self._report(from_setup_error(error, node.rank, node.host))
         # Reading on is what tells the channel that the main node is alive.
         self._listening = asyncio.create_task(_listen_until_closed(channel))
-        self._journal = order["journal"]
-        if order["failure"]:
-            return Failure.from_json(order["failure"])
+        self._journal = message["journal"]
+        if message["failure"]:
+            return Failure.from_json(message["failure"])
         assert self._round
         await self._round.let_ranks_exit()
         return None
 
-    async def _obey(self, channel: Channel, order: Message) -> None:
-        if order["type"] == "prepare":
+    async def _obey(self, channel: Channel, message: Message) -> None:
+        if message["type"] == "prepare":
             self._round = NodeRound(self._node, channel, self._invitation.framework_token)
             self._round.prepare()
-        elif order["type"] == "stop":
+        elif message["type"] == "stop":
             # A long grace must not keep us from reading the main node's heartbeats.
             async def stop() -> None:
                 channel.send("stopped", **await self._stop_round())
 
             self._stopping = self._start_vital(stop())
-        elif order["type"] == "survey":
+        elif message["type"] == "survey":
             channel.send("states", states=await self._round.survey() if self._round else [])
-        elif order["type"] == "start" and self._round:
-            await self._round.start(order)
-        elif order["type"] == "go" and self._round:
+        elif message["type"] == "start" and self._round:
+            await self._round.start(message)
+        elif message["type"] == "go" and self._round:
             self._round.go()
+        elif message["type"] == "met" and self._round:
+            self._round.tell_ranks("met", values=message["values"])
 
     async def _stop_round(self) -> Message:
         if self._round is None:

@@ -29,7 +29,7 @@ def quick_exit() -> Iterator[None]:
 
 
 def _leave(status: int) -> None:
-    # The collector lists only what was made since the warm process froze its heap.
+    # The collector lists only what was made since the fork server froze its heap.
     alive = gc.get_objects()
     if any(map(_needs_shutdown, set(map(type, alive)))):
         return

@@ -1,4 +1,4 @@
-"""Starts the warm process, and asks it for children."""
+"""Starts the fork server, and asks it for children."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from ..framework import Framework
-from . import warm
+from . import fork_server
 
 
 class Child:
@@ -32,7 +32,7 @@ class Child:
             report = self.lease.recv(16)
         except ConnectionError:
             report = b""
-        # With no report the warm process is gone, and its children with it.
+        # With no report the fork server is gone, and its children with it.
         return int(report) if report else -signal.SIGKILL
 
 
@@ -57,7 +57,7 @@ class Spawner:
             call = {"entry": entry, "arguments": arguments}
             json.dump(call | {"role": role, "env": dict(env), "cores": cores}, request)
             request.flush()
-            # If the warm process is gone, the lease ends at once and says so.
+            # If the fork server is gone, the lease ends at once and says so.
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(self.requests, [b"+"], [far_end.fileno(), request.fileno(), *streams, *files])
         return Child(lease)
@@ -71,7 +71,7 @@ def _anonymous_file() -> IO[str]:
     return tempfile.TemporaryFile("w")
 
 
-class WarmProcess:
+class ForkServer:
     def __init__(
         self,
         *,
@@ -92,7 +92,7 @@ class WarmProcess:
         with far_end:
             # In its own session, so that it survives a signal to the run's group and can clean up.
             self._process = subprocess.Popen(
-                warm.command(str(far_end.fileno()), json.dumps(settings)),
+                fork_server.command(str(far_end.fileno()), json.dumps(settings)),
                 stdin=subprocess.PIPE,
                 pass_fds=[far_end.fileno()],
                 env=env,
@@ -101,7 +101,7 @@ class WarmProcess:
         self.spawner = Spawner(requests)
 
     def close(self) -> None:
-        """End the warm process and every child that it still has."""
+        """End the fork server and every child that it still has."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=1)
         self._process.kill()

@@ -127,8 +127,8 @@ def submit_request(
         "timeout": {"attemptDurationSeconds": template.timeout},
         **({"tags": tags} if tags else {}),
     }
-    cure = "Move large values out of @environment, into a Config or @secrets"
-    check_overrides(overrides, cure, MAX_GANG_OVERRIDES_CHARACTERS)
+    fix = "Move large values out of @environment, into a Config or @secrets"
+    check_overrides(overrides, fix, MAX_GANG_OVERRIDES_CHARACTERS)
     _check_request(request, environment)
     return request
 
@@ -141,10 +141,10 @@ def with_instructions(request: dict[str, Any], url: str) -> dict[str, Any]:
     return request
 
 
-def check_overrides(overrides: dict[str, Any], cure: str, limit: int = MAX_OVERRIDES_CHARACTERS) -> None:
+def check_overrides(overrides: dict[str, Any], fix: str, limit: int = MAX_OVERRIDES_CHARACTERS) -> None:
     if (size := len(json.dumps(overrides, separators=(",", ":")))) > limit:
         raise GangError(
-            f"the job's command and environment take {size} characters, and Batch allows {limit}. {cure}"
+            f"the job's command and environment take {size} characters, and Batch allows {limit}. {fix}"
         )
 
 

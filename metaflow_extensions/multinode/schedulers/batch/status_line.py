@@ -39,7 +39,7 @@ LONG_WAIT = "This is long, and Batch gives no reason. Run `metaflow multinode do
 
 
 def explain(reason: str) -> str:
-    """The meaning and cure of a job's statusReason, or nothing if it is not one that we know."""
+    """The meaning and fix of a job's statusReason, or nothing if it is not one that we know."""
     return next((f"{text}." for code, text in REASONS.items() if code in reason), "")
 
 

@@ -65,10 +65,10 @@ def check_image(container: Container, options: Options, warn: Callable[[str], No
     library, bare = get_framework(options.framework).library, PYTHON_IMAGE.fullmatch(container.image)
     if not library or not bare:
         return
-    cure = f"Give @batch(image=...) an image that has {library}, or add it with @pypi or @conda"
+    fix = f"Give @batch(image=...) an image that has {library}, or add it with @pypi or @conda"
     if bare["registry"] in OFFICIAL_REGISTRIES and not (container.host_volumes or container.efs_volumes):
-        raise GangError(f"the image {container.image} is plain Python, without {library}. {cure}")
-    warn(f"The image {container.image} looks like plain Python. If it is: {cure}.")
+        raise GangError(f"the image {container.image} is plain Python, without {library}. {fix}")
+    warn(f"The image {container.image} looks like plain Python. If it is: {fix}.")
 
 
 def check_cuda(container: Container, warn: Callable[[str], None]) -> None:

@@ -54,10 +54,10 @@ def compile_job(compiler: Any, node: Any, stock_job: Callable[[list[Any]], Any])
             return _launcher_job(compiler, node, options, stock_job)
         job = stock_job(node.decorators)
         # Batch would say so only at run time, which for a later step is after the training.
-        cure = "Move large values out of @environment and the parameters' defaults"
+        fix = "Move large values out of @environment and the parameters' defaults"
         if not compiler.compress_state_machine:
-            cure = f"Deploy with --compress-state-machine. If that is not enough: {cure.lower()}"
-        check_overrides(job.payload["containerOverrides"], cure)
+            fix = f"Deploy with --compress-state-machine. If that is not enough: {fix.lower()}"
+        check_overrides(job.payload["containerOverrides"], fix)
         return job
 
 

@@ -47,8 +47,8 @@ def datastore(setup: Setup, check: str) -> Finding:
         with aws_errors("s3:GetObject"):
             s3.get_object(Bucket=bucket, Key=key)["Body"].read()
     except GangError as error:
-        cure = "" if isinstance(error, AccessDenied) else ". Check METAFLOW_DATASTORE_SYSROOT_S3"
-        return failure(check, f"{setup.datastore_root} cannot be used: {str(error).rstrip('.')}{cure}")
+        fix = "" if isinstance(error, AccessDenied) else ". Check METAFLOW_DATASTORE_SYSROOT_S3"
+        return failure(check, f"{setup.datastore_root} cannot be used: {str(error).rstrip('.')}{fix}")
     # Metaflow itself never deletes, so a user need not be allowed to.
     with contextlib.suppress(GangError), aws_errors("s3:DeleteObject"):
         s3.delete_object(Bucket=bucket, Key=key)

@@ -27,27 +27,27 @@ def zone(pool: Pool, check: str) -> Finding:
         if not offered:
             return warning(check, f"EC2 lists no zone for {names[0]}. Check that the region has it")
         if not set(offered) & set(pool.zones):
-            cure = f"Give the environment a subnet in {' or '.join(offered)}"
-            return failure(check, f"EC2 does not offer {names[0]} in {zones}. {cure}")
+            fix = f"Give the environment a subnet in {' or '.join(offered)}"
+            return failure(check, f"EC2 does not offer {names[0]} in {zones}. {fix}")
     if len(pool.zones) == 1:
         return ok(check, f"all nodes start in {zones}")
-    cure = "Give the environment one subnet"
+    fix = "Give the environment one subnet"
     if pool.efa_interfaces or _placement_group(pool):
-        return failure(check, f"the subnets span {zones}, which EFA and a cluster group cannot. {cure}")
-    return warning(check, f"the subnets span {zones}. Traffic between zones is slower, and billed. {cure}")
+        return failure(check, f"the subnets span {zones}, which EFA and a cluster group cannot. {fix}")
+    return warning(check, f"the subnets span {zones}. Traffic between zones is slower, and billed. {fix}")
 
 
 def placement_group(pool: Pool, check: str) -> Finding:
-    cure = "Give the environment a cluster placement group"
+    fix = "Give the environment a cluster placement group"
     if not (name := _placement_group(pool)):
         if pool.template.get("CapacityReservationSpecification", {}).get("CapacityReservationTarget"):
             return ok(check, "none, and the reservation decides where nodes stand")
-        return warning(check, f"none, so nodes may stand far apart. {cure}")
+        return warning(check, f"none, so nodes may stand far apart. {fix}")
     groups = pool.ask("describe_placement_groups", "PlacementGroups")
     if not (group := next((g for g in groups if name in (g["GroupName"], g.get("GroupId"))), None)):
-        return failure(check, f"{name} does not exist, so no instance can start. {cure}")
+        return failure(check, f"{name} does not exist, so no instance can start. {fix}")
     if group["Strategy"] != "cluster":
-        return warning(check, f"{name} is a {group['Strategy']} group, which keeps nodes apart. {cure}")
+        return warning(check, f"{name} is a {group['Strategy']} group, which keeps nodes apart. {fix}")
     return ok(check, f"{name} keeps nodes close together")
 
 
@@ -92,7 +92,7 @@ def quota(pool: Pool, check: str) -> Finding:
     return _room(pool, check, limit, f"the quota of {limit} vCPUs", f"Ask Service Quotas to raise ec2 {code}")
 
 
-def _room(pool: Pool, check: str, limit: int, subject: str, cure: str) -> Finding:
+def _room(pool: Pool, check: str, limit: int, subject: str, fix: str) -> Finding:
     container = pool.target.container
     if pool.types and (pool.target.instance_type or not pool.environment.has_alias):
         vcpus, kind = pool.types[0].vcpus, pool.types[0].name
@@ -102,8 +102,8 @@ def _room(pool: Pool, check: str, limit: int, subject: str, cure: str) -> Findin
     holds, asked = limit // vcpus, pool.setup.nodes
     text = f"{subject} holds {holds} x {kind}"
     if holds < (asked or 1):
-        return failure(check, f"{text}, so a gang of {asked or 1} would wait for ever. {cure}")
-    return warning(check, f"{text}. {cure}") if holds == 1 and not asked else ok(check, text)
+        return failure(check, f"{text}, so a gang of {asked or 1} would wait for ever. {fix}")
+    return warning(check, f"{text}. {fix}") if holds == 1 and not asked else ok(check, text)
 
 
 def _placement_group(pool: Pool) -> str | None:

@@ -15,7 +15,7 @@ Status = Literal["ok", "warn", "FAIL", "skip"]
 class Finding:
     status: Status
     check: str
-    text: str  # what was seen and, unless all is well, the cure
+    text: str  # what was seen and, unless all is well, the fix
     place: str = ""  # the queue that it is about
 
     @property

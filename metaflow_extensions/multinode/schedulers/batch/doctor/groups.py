@@ -26,8 +26,8 @@ def security_groups(pool: Pool, check: str) -> Finding:
         rules = [rule for group in groups for rule in group.get(key, []) if _opens_all_ports(rule)]
         if not all(any(_admits(rule, groups, subnet) for rule in rules) for subnet in pool.subnets):
             found = warning if any(rule.get("PrefixListIds") for rule in rules) else failure
-            cure = f"Allow all traffic {direction} the group itself"
-            return found(check, f"{subject} does not let nodes reach each other. {cure}")
+            fix = f"Allow all traffic {direction} the group itself"
+            return found(check, f"{subject} does not let nodes reach each other. {fix}")
     outbound = [rule for group in groups for rule in group.get("IpPermissionsEgress", [])]
     if not any(rule.get("IpRanges") or rule.get("PrefixListIds") for rule in outbound):
         return warning(check, f"{subject} lets nodes reach no address outside. Allow outbound HTTPS, for S3")

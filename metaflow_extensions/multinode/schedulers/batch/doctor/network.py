@@ -44,13 +44,13 @@ def metadata_service(pool: Pool, check: str) -> Finding:
     """Judged from routes. Whether this machine reaches the service says nothing about the nodes."""
     if not pool.setup.uses_service:
         return ok(check, "none is used")
-    cure = "Set METAFLOW_SERVICE_INTERNAL_URL to an address that nodes can reach"
+    fix = "Set METAFLOW_SERVICE_INTERNAL_URL to an address that nodes can reach"
     try:
         host = urlsplit(pool.setup.service_url or "").hostname
     except ValueError:
         host = None
     if not host:
-        return failure(check, f"nodes are given no URL for the service. {cure}")
+        return failure(check, f"nodes are given no URL for the service. {fix}")
     try:
         address = ipaddress.IPv4Address(socket.gethostbyname(host))
     except (OSError, UnicodeError):
@@ -58,7 +58,7 @@ def metadata_service(pool: Pool, check: str) -> Finding:
     if address.is_loopback or address.is_unspecified:
         if pool.setup.is_rehearsal:
             return ok(check, "the sandbox's own")
-        return failure(check, f"{host} is this machine, which nodes cannot reach. {cure}")
+        return failure(check, f"{host} is this machine, which nodes cannot reach. {fix}")
     for subnet in pool.subnets:
         if (routes := pool.routes(subnet)) is None:
             return warning(check, HIDDEN_ROUTES.format(subnet["SubnetId"]))

@@ -1,10 +1,10 @@
-"""The warm process: it imports the framework once, and every supervisor and rank on a machine is its child.
+"""The fork server: it imports the framework once, and every supervisor and rank on a machine is its child.
 
 It never runs the flow file and holds no client, store or thread of ours, which makes forking safe.
 A child lives only while whoever asked for it holds its lease, and all children only while standard
 input stays open.
 
-Run as `python -m ...warm REQUESTS_FD SETTINGS_JSON`; `spawner.py` is the other side.
+Run as `python -m ...fork_server REQUESTS_FD SETTINGS_JSON`; `spawner.py` is the other side.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import selectors
 import signal
 import socket
@@ -25,12 +26,6 @@ from .quick_exit import quick_exit
 from .title import show_role
 
 MAX_FDS = 16
-
-
-def resolve(name: str) -> Callable[..., Any]:
-    module, _, attribute = name.partition(":")
-    function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
-    return function
 
 
 class _Server:
@@ -141,12 +136,12 @@ def _run_child(request_fd: int, files: list[int]) -> None:
     show_role(request["role"])
     for fd in files:
         fcntl.fcntl(fd, fcntl.F_SETFD, fcntl.FD_CLOEXEC)
-    resolve(request["entry"])(request["arguments"], files)
+    pkgutil.resolve_name(request["entry"])(request["arguments"], files)
 
 
 def command(*arguments: str) -> list[str]:
     isolated = ["-s"] if sys.flags.no_user_site else []
-    return [sys.executable, *isolated, "-u", "-m", f"{__package__}.warm", *arguments]
+    return [sys.executable, *isolated, "-u", "-m", f"{__package__}.fork_server", *arguments]
 
 
 def _warm_up(settings: dict[str, Any]) -> Callable[[], bool] | None:
@@ -158,7 +153,7 @@ def _warm_up(settings: dict[str, Any]) -> Callable[[], bool] | None:
     try:
         for module in settings["modules"]:
             importlib.import_module(module)
-        after_fork: Callable[[], bool] = resolve(settings["framework"])().after_fork
+        after_fork: Callable[[], bool] = pkgutil.resolve_name(settings["framework"])().after_fork
         return after_fork
     except Exception:
         return None  # A fresh interpreter meets the same error where it can be reported.
