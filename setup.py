@@ -19,7 +19,10 @@ setup(
         # An extra, so that installing this package never replaces a CUDA build.
         "torch": ["torch>=2.6"],
         "lightning": ["lightning"],
-        "huggingface": ["transformers", "accelerate"],
+        "huggingface": ["transformers", "accelerate", "peft"],
+        "deepspeed": ["deepspeed"],
+        # The address of its CPU collectives is set through private names.
+        "jax": ["jax>=0.10"],
         "tensorflow": ["tensorflow"],
         # Nodes are started through Ray's own Node class, which is private.
         "ray": ["ray[tune]>=2.61,<3"],

@@ -18,7 +18,7 @@ MAY_USE = {
     "gang": set(),
     "internals": {"metaflow", *AWS},
     "storage": {"gang", *AWS},
-    "frameworks": {"gang", "torch", "ray", "dask", "distributed", "tensorflow"},
+    "frameworks": {"gang", "torch", "ray", "dask", "distributed", "tensorflow", "jax"},
     "training": {"gang", "storage", "torch", "numpy"},
     "tasks": {*BELOW_TASKS, "torch"},
     "schedulers": {*BELOW_TASKS, "tasks", *AWS},

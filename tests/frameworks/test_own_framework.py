@@ -65,7 +65,7 @@ def test_option_that_its_base_cannot_honour_is_refused(local):
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [
-        ("jax", "one of 'torch'.*'package.module:Class'"),
+        ("mxnet", "one of 'torch'.*'package.module:Class'"),
         ("json:Absent", "cannot be loaded.*Absent"),
         ("not a:name", "cannot be loaded"),
         ("json:JSONDecoder", "must be a subclass"),

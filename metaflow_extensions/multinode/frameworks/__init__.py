@@ -9,6 +9,7 @@ from ..gang.framework import Framework
 FRAMEWORKS = {
     "torch": f"{__name__}.torch.pytorch:Torch",
     "tensorflow": f"{__name__}.tensorflow:TensorFlow",
+    "jax": f"{__name__}.jax:Jax",
     "ray": f"{__name__}.ray:Ray",
     "dask": f"{__name__}.dask:Dask",
     "none": f"{Framework.__module__}:Framework",

@@ -75,7 +75,7 @@ class Gang:
 
     @cached_property
     def device(self) -> torch.device:
-        """This rank's GPU, or the CPU. Its name, as a string, under frameworks other than torch."""
+        """This rank's GPU, or the CPU. A `jax.Device` under JAX, and a name under the other frameworks."""
         device: torch.device = self._framework.device(self._topology)
         return device
 

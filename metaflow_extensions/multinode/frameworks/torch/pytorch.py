@@ -23,7 +23,13 @@ NEVER_SYNCED = (
     "be independent, say @multinode(framework='none')."
 )
 # Libraries that a body imports on top of torch, and the extra that brings each.
-EXTRAS = {"lightning": "lightning", "transformers": "huggingface", "accelerate": "huggingface"}
+EXTRAS = {
+    "lightning": "lightning",
+    "transformers": "huggingface",
+    "accelerate": "huggingface",
+    "peft": "huggingface",
+    "deepspeed": "deepspeed",
+}
 
 
 class Torch(Framework):
@@ -50,6 +56,9 @@ class Torch(Framework):
             "GROUP_RANK": topology.node_rank,
             "GROUP_WORLD_SIZE": topology.num_nodes,
             "NODE_RANK": topology.node_rank,
+            # DeepSpeed's launcher gives the node these names.
+            "CROSS_RANK": topology.node_rank,
+            "CROSS_SIZE": topology.num_nodes,
             "ROLE_NAME": "default",
             "ROLE_RANK": topology.rank,
             "ROLE_WORLD_SIZE": topology.world_size,

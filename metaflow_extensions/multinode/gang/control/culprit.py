@@ -12,11 +12,11 @@ from . import collectives, stalls
 from .collectives import Mismatch
 from .stalls import RankState
 
-# How gloo, NCCL, torch's store, gRPC and our own shared calls say that a peer has gone, is late or failed.
+# How gloo, NCCL, torch's store, gRPC, JAX and our shared calls say that a peer has gone, is late or failed.
 PEER_TROUBLE = re.compile(
     r"gloo/transport|connectFullMesh|Dist(Network|Store)Error|ncclRemoteError|NCCL communicator was aborted"
     r"|Watchdog caught collective operation timeout|remote process exited|errors_impl\.UnavailableError"
-    r"|\.gang\.errors\.PeerError\b"
+    r"|JAX distributed service detected fatal errors|\.gang\.errors\.PeerError\b"
 )
 TIMED_OUT = re.compile(r"[Tt]imed out|(operation|wait) timeout")
 TOO_LARGE = "op.preamble.length <= op.nbytes"  # gloo's check of a message against its tensor
