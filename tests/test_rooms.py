@@ -19,7 +19,7 @@ MAY_USE = {
     "internals": {"metaflow", *AWS},
     "storage": {"gang", *AWS},
     "frameworks": {"gang", "torch", "ray", "dask", "distributed", "tensorflow", "jax"},
-    "training": {"gang", "storage", "torch", "numpy"},
+    "training": {"gang", "frameworks", "storage", "torch", "numpy"},
     "tasks": {*BELOW_TASKS, "torch"},
     "schedulers": {*BELOW_TASKS, "tasks", *AWS},
     "plugins": {*BELOW_TASKS, "tasks", "schedulers"},

@@ -281,7 +281,7 @@ def disagree(topology, path):
 
 def test_ranks_that_disagree_are_told_so(tmp_path):
     run_ranks(disagree, tmp_path)
-    assert layout.latest(DirectoryStore(tmp_path)) is None
+    assert not any(layout.folders(DirectoryStore(tmp_path)).values())
 
 
 def memory_mb(field):

@@ -7,9 +7,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
+from ..frameworks.torch import torch_store
 from ..gang.errors import GangError
 from ..gang.topology import Topology
 
@@ -48,7 +49,7 @@ def ensure_process_group(topology: Topology) -> None:
 @functools.cache
 def shared_store(topology: Topology, name: str) -> PrefixStore:
     """Keys that all ranks see, with no process group and no call on the other ranks."""
-    return PrefixStore(f"multinode/{name}", TCPStore(topology.main_ip, topology.main_port))
+    return PrefixStore(f"multinode/{name}", torch_store.connect(topology))
 
 
 def gather(topology: Topology, value: T) -> list[T]:

@@ -7,11 +7,9 @@ import json
 import logging
 import pickle
 import random
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +20,7 @@ from torch.utils.data import DataLoader
 from ..gang.errors import GangError
 from ..gang.topology import Topology
 from .group import gather, shared_store
+from .randomness import GlobalRandomness
 
 SAMPLE_ROWS = 32
 SEARCH_SECONDS = 5.0
@@ -54,7 +53,7 @@ class Rows:
             num_workers=min(self.options.get("num_workers", 0), 1),
             **worker,
         )
-        with _random_generators_kept():
+        with GlobalRandomness().kept():
             yield from itertools.islice(reader, 1, None)
 
 
@@ -117,27 +116,9 @@ def _compare(rows: Rows, indices: list[int], mine: list[Any], theirs: list[Any])
     return False, f"The data sets of ranks {other_rank} and {rank} differ in their order or their rows."
 
 
-@contextmanager
-def _random_generators_kept() -> Iterator[None]:
-    numpy_random = sys.modules.get("numpy.random")
-    python, cpu, numpy = random.getstate(), torch.get_rng_state(), numpy_random and numpy_random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        torch.set_rng_state(cpu)
-        if numpy_random:
-            numpy_random.set_state(numpy)
-        elif imported_meanwhile := sys.modules.get("numpy.random"):
-            imported_meanwhile.seed()
-
-
 def _digest_and_seed(batch: list[Any]) -> Row:
     """Every rank then reads the next row with the same random numbers, and so augments it alike."""
-    random.seed(0)
-    torch.default_generator.manual_seed(0)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(0)
+    GlobalRandomness().seed(0)
     (row,) = batch
     if isinstance(row, list | tuple):
         row = dict(enumerate(row))

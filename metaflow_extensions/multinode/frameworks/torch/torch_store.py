@@ -28,14 +28,14 @@ def serve(arguments: dict[str, Any], files: list[int]) -> None:
 
 def renew(topology: Topology) -> int:
     """Point MASTER_PORT at an empty store. A store keeps the addresses of a group that has ended."""
-    count, store = next(_renewals), _connect(topology)
+    count, store = next(_renewals), connect(topology)
     store.set(f"{PREFIX}wanted/{count}", "")
     os.environ["MASTER_PORT"] = store.get(f"{PREFIX}port/{count}").decode()
     return int(os.environ["MASTER_PORT"])
 
 
 def was_used(topology: Topology) -> bool:
-    return bool(_connect(topology).num_keys())
+    return bool(connect(topology).num_keys())
 
 
 def host(listener: socket.socket) -> Any:
@@ -54,7 +54,7 @@ def host(listener: socket.socket) -> Any:
     )
 
 
-def _connect(topology: Topology) -> Any:
+def connect(topology: Topology) -> Any:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     return TCPStore(topology.main_ip, topology.main_port, is_master=False, wait_for_workers=False)

@@ -11,11 +11,11 @@ import torch
 from ...gang.errors import GangError
 from ...gang.topology import Topology
 from ...storage.store import BlobStore
+from ..randomness import GlobalRandomness
 from . import layout
 from .exchange import Exchange
 from .history import History
 from .matching import Namer
-from .randomness import GlobalRandomness
 from .restoring import Restoration, check_target
 from .saving import Saving
 

@@ -12,13 +12,11 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, TypeVar, cast
-
-from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from ...gang.errors import GangError, PeerError
 from ...gang.topology import Topology
+from ..group import shared_store
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -34,12 +32,12 @@ class Exchange:
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._prefix = f"multinode/checkpoints/{next(_instances)}"
+        self._prefix = f"checkpoints/{next(_instances)}"
         self._rounds = itertools.count()
 
-    @cached_property
-    def _store(self) -> PrefixStore:
-        return PrefixStore(self._prefix, TCPStore(self._topology.main_ip, self._topology.main_port))
+    @property
+    def _store(self) -> Any:
+        return shared_store(self._topology, self._prefix)
 
     def run(self, call: str, report: Callable[[], A], decide: Callable[[list[A]], B], *, opens: bool) -> B:
         """Run `report` here and `decide` on rank 0, and return the decision. Both results must be JSON.

@@ -78,11 +78,6 @@ def folders(store: BlobStore) -> dict[str, bool]:
     return found
 
 
-def latest(store: BlobStore) -> str | None:
-    """The folder of the newest complete checkpoint."""
-    return next((folder for folder, complete in folders(store).items() if complete), None)
-
-
 def begin(store: BlobStore, after: str | None) -> str:
     """Open a folder for the checkpoint that follows the folder `after`."""
     # The random part keeps this write apart from one by a node that is cut off but still alive.

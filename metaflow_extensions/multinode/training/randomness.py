@@ -3,6 +3,8 @@
 import importlib
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ import torch
 class GlobalRandomness:
     """Python's, torch's and, where the rank uses them, NumPy's and its GPU's, as one stateful object."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str = "cpu") -> None:
         self._device = device
 
     def state_dict(self) -> dict[str, Any]:
@@ -31,3 +33,21 @@ class GlobalRandomness:
             torch.cuda.set_rng_state(state["cuda"], self._device)
         if "numpy" in state:
             importlib.import_module("numpy.random").set_state(state["numpy"])
+
+    def seed(self, seed: int) -> None:
+        """All but the GPU's."""
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed(seed % 2**32)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """What is drawn or seeded inside leaves no trace."""
+        before = self.state_dict()
+        try:
+            yield
+        finally:
+            self.load_state_dict(before)
+            if "numpy" not in before and (imported_meanwhile := sys.modules.get("numpy.random")):
+                imported_meanwhile.seed()
