@@ -57,7 +57,7 @@ def _coordinate(size: int, listener: socket.socket) -> None:
     spec = GangSpec(step, "1", "2", "1/start/1", size)
 
     async def run() -> None:
-        await Coordinator(spec, SECRET, lambda _: None, lambda _: None, lambda _: None).run(listener)
+        await Coordinator(spec, SECRET, lambda _: None, lambda _: None, lambda _: None, None).run(listener)
         os._exit(0)  # with its connections open, as the main node does
 
     asyncio.run(run())

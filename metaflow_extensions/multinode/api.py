@@ -11,10 +11,20 @@ import metaflow
 from .frameworks.torch.pytorch import Torch
 from .gang.errors import GangError
 from .gang.framework import Framework
+from .tasks.folders import download_folder
 from .tasks.gang import Gang
 from .tasks.stored_checkpoints import load_checkpoint
 
-__all__ = ["Framework", "Gang", "GangError", "Torch", "current_gang", "load_checkpoint", "multinode"]
+__all__ = [
+    "Framework",
+    "Gang",
+    "GangError",
+    "Torch",
+    "current_gang",
+    "download_folder",
+    "load_checkpoint",
+    "multinode",
+]
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 

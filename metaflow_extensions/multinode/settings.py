@@ -29,8 +29,15 @@ def tuning(on_terminal: bool = False) -> Tuning:
         start_method=setting("START_METHOD", "fork", partial(values.choice, choices=("fork", "spawn"))),
         backend=setting("BACKEND", None, partial(values.choice, choices=("nccl", "gloo"))),
         keep_checkpoints=setting("KEEP_CHECKPOINTS", Tuning.keep_checkpoints, values.whole_number),
+        scratch_directory=setting("SCRATCH_DIRECTORY"),
         progress_interval=setting("PROGRESS_INTERVAL", progress_interval, values.seconds),
+        folder_settle=setting("FOLDER_SETTLE", Tuning.folder_settle, values.seconds),
     )
+
+
+def nodes_share_disk() -> bool:
+    """Whether containers see each other's files, so that their folders cannot have one path."""
+    return bool(setting("SHARED_DISK", is_rehearsal(), values.flag))
 
 
 def max_local_ranks() -> int:

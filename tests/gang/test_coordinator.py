@@ -21,7 +21,7 @@ class Gang:
         step = StepSpec("Flow", "train", "join", [], [], "local", "", "local", options, tuning, timeout)
         self.said, self.recorded, self.nodes = [], [], []
         spec = GangSpec(step, "1", "2", "1/start/1", num_nodes=2)
-        coordinator = Coordinator(spec, "secret", self.said.append, self.recorded.append, print)
+        coordinator = Coordinator(spec, "secret", self.said.append, self.recorded.append, print, None)
         self.result, self._address = asyncio.create_task(coordinator.run(listener)), listener.getsockname()
 
     async def check_in(self, *facts):

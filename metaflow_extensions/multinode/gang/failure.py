@@ -141,6 +141,11 @@ def from_setup_error(error: Exception, node: int | None = None, host: str | None
     return replace(from_exception(error), kind="setup", node=node, host=host)
 
 
+def describe_error(error: BaseException) -> str:
+    """For the end of a sentence."""
+    return str(error).rstrip(".") if isinstance(error, GangError) else f"{type(error).__name__}: {error}"
+
+
 def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"

@@ -20,6 +20,13 @@ class Tuning:
     keep_checkpoints: int = 2
     progress_interval: float = 20.0
     store_timeout: float = 600.0
+    folder_settle: float = 5.0
+    scratch_directory: str | None = None
+
+    @property
+    def folder_patience(self) -> float:
+        """How long snapshots wait for a file that stays open, or a directory that looks unfinished."""
+        return 12 * self.folder_settle
 
 
 @dataclass(frozen=True)

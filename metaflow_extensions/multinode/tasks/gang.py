@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ..frameworks.torch.pytorch import Torch
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
     from ..training.checkpoint import Checkpoints
     from ..training.compression import Compression
+    from .folders import RankFolders
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound="torch.nn.Module")
@@ -29,7 +32,7 @@ Model = TypeVar("Model", bound="torch.nn.Module")
 class Gang:
     """`current.multinode`: this rank's place in the gang, and helpers for torch.
 
-    Every rank must call the same helpers in the same order. `log` is the exception.
+    Every rank must call the same helpers in the same order. `log` and `folder` are the exceptions.
 
     Attributes:
         rank: This process's index among all ranks, from 0.
@@ -53,10 +56,12 @@ class Gang:
         spec: GangSpec,
         checkpoint_urls: Sequence[str],
         figures: Figures,
+        folders: RankFolders,
     ) -> None:
         self._topology, self._framework, self._spec = topology, framework, spec
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
         self._checkpoints: Checkpoints | None = None
+        self._folders = folders
         self.main_ip: str = topology.main_ip
         self.main_port: int = topology.main_port
         self.node_ips: list[str] = list(topology.node_ips)
@@ -183,6 +188,18 @@ class Gang:
         """Return once a background checkpoint is complete. The end of the step does this too."""
         if self._checkpoints:
             self._checkpoints.wait()
+
+    def folder(self, name: str | os.PathLike[str] = "output") -> Path:
+        """A directory on this node whose files survive a restart, a retry and a `resume`.
+
+        It starts as the last snapshot of what all nodes wrote. Snapshots are taken when writing pauses, and
+        at the end of the step. Any rank may call this alone.
+        """
+        return self._folders.path(name)
+
+    def save_folder(self, name: str | os.PathLike[str] = "output") -> None:
+        """Take a snapshot of the folder now. When this returns, every node has the files of all nodes."""
+        self._folders.save(name)
 
     def _open_checkpoints(self, member: str) -> Checkpoints:
         if self._checkpoints is None:

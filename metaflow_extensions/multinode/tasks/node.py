@@ -22,6 +22,7 @@ from ..gang.node.supervisor import Supervisor
 from ..gang.processes.spawner import Spawner
 from ..gang.spec import GangSpec
 from . import checkpoint_places, live_card, rank
+from .folders import NodeFolders
 from .inspection import inspect_node
 from .records import ROOT_CAUSE_FIELD, Records
 from .role import Role
@@ -109,6 +110,9 @@ class NodeRole(Role):
             framework=get_framework(spec.step.options.framework),
             spawner=self._spawner,
             output=self._output,
+            folders=NodeFolders(
+                spec, self.node_rank, self._checkpoint_urls, self._arguments["in_container"], self._output.say
+            ),
             bind_address=self._arguments["bind_address"],
             rank_entry=f"{rank.__name__}:main",
             rank_arguments={

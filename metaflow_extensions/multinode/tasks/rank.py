@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import internals
 from ..frameworks import get_framework
+from ..frameworks.cluster import Cluster
 from ..gang.errors import GangError
 from ..gang.machine.placement import Placement
 from ..gang.metrics.figures import Figures
@@ -16,6 +17,7 @@ from ..gang.node.rank_link import RankLink
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from .artifact_watch import ArtifactWatch
+from .folders import RankFolders
 from .gang import Gang
 from .role import Role
 
@@ -66,7 +68,8 @@ class RankRole(Role):
         *_: Any,
     ) -> None:
         topology = self.topology
-        self._gang = Gang(topology, self._framework, self.spec, self._checkpoint_urls, self._figures)
+        folders = RankFolders(self._link)
+        self._gang = Gang(topology, self._framework, self.spec, self._checkpoint_urls, self._figures, folders)
         internals.set_current(multinode=self._gang)
         internals.set_current_as_compute_decorator_does(self._step.decorators)
         internals.set_current_parallel(
@@ -76,7 +79,7 @@ class RankRole(Role):
             self._framework.check_device(topology)
         except GangError as error:
             self.fail(error, is_setup=True)
-        self._link.send("loaded")
+        self._link.send("loaded", only_serves=isinstance(self._framework, Cluster) and not topology.is_main)
         self._link.receive()
         self._runs_body = self._around_body.enter_context(
             self._framework.around_body(topology, self._placement)

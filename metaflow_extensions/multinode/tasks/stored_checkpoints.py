@@ -18,10 +18,10 @@ def load_checkpoint(source: Any, /, **objects: Any) -> dict[str, Any]:
     """
     from ..training import checkpoint
 
-    return checkpoint.load_checkpoint(*map(open_store, _urls(source)), **objects)
+    return checkpoint.load_checkpoint(*map(open_store, checkpoint_urls_of(source)), **objects)
 
 
-def _urls(source: Any) -> list[str]:
+def checkpoint_urls_of(source: Any) -> list[str]:
     if isinstance(source, FlowSpec):
         task = internals.task_datastore_of(source)
         return checkpoint_urls(

@@ -1,7 +1,8 @@
 """Runs on the main node and decides for the gang: when to start, stop and restart, and the verdict.
 
-To the nodes:   prepare, start, go, met, survey, stop, verdict
-From the nodes: ready, loaded, meet, failed, returned, waiting, progress, states, finished, stopped, stored
+To the nodes:   prepare, start, go, met, survey, exit, stop, verdict
+From the nodes: ready, loaded, meet, failed, returned, waiting, progress, states, finished, exited, stopped,
+                stored
 """
 
 import asyncio
@@ -12,12 +13,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 
 from ..failure import TIMEOUT_EXCEPTION, Failure, name_all
 from ..metrics.journal import Journal
 from ..spec import GangSpec
 from . import stalls
 from .culprit import Evidence, is_consequence, root_cause
+from .folders import FolderHistory, Snapshots
 from .roster import Roster
 from .stalls import RankState
 from .wire import Message
@@ -45,6 +48,7 @@ class Coordinator:
         say: Callable[[str], None],
         record: Callable[[Failure], None],
         show: Callable[[Message], None],
+        history_of: Callable[[str], FolderHistory],
     ) -> None:
         """`record` stores the root cause, before any node hears the verdict. `show` updates the card."""
         self._journal, self._show = Journal(spec), show
@@ -58,6 +62,10 @@ class Coordinator:
         self._has_warned = self._has_compared = False  # in this stall
         self._next_survey = 0.0
         self._verdict: Message | None = None
+        self._new_snapshots = partial(
+            Snapshots, spec, self._roster, history_of, say, self._until, self._changed.set
+        )
+        self._snapshots = self._new_snapshots()
 
     async def run(self, listener: socket.socket) -> Failure | None:
         """Returns when every other node has stored its task or is gone, so that the main node is last."""
@@ -117,6 +125,8 @@ class Coordinator:
             self._failures.append(Failure.from_json(message["failure"]))
         elif kind == "progress":
             self._journal.take(node, message)
+        elif kind.startswith("folder_"):
+            self._snapshots.handle(node, message)
         elif kind == "joined" and self._verdict is not None:
             self._roster.members[node].channel.send("verdict", **self._verdict)
         elif kind == "left" and node not in self._replies["stored"]:
@@ -181,6 +191,7 @@ class Coordinator:
             self._say(failure.report("Failure"))
             self._say(f"Restarting all ranks on the same nodes (restart {restarts} of {budget}).")
             self._replies.clear()
+            self._snapshots = self._new_snapshots()
             self._failures = [late for late in self._failures if not late.allows_restart]
 
     async def _run_round(self, restart_count: int) -> bool:
@@ -204,16 +215,31 @@ class Coordinator:
         # Collectives that do not fit together can end without an error.
         if garbled := root_cause(Evidence(states=_states_in(self._replies["finished"]))):
             self._failures.append(garbled)
-        return not garbled
+        return not garbled and await self._store_folders()
+
+    async def _store_folders(self) -> bool:
+        if not self._snapshots.are_used:
+            return True
+        # Exit handlers still write, and files that were left open are flushed.
+        self._roster.broadcast("exit")
+        if not await self._supervise_until("exited"):
+            return False
+        self._snapshots.take_last()
+        if await self._supervise(lambda: self._snapshots.are_done) and (failure := self._snapshots.failure()):
+            self._failures.append(failure)
+        return not self._failures
 
     async def _supervise_until(self, kind: str) -> bool:
         """Wait for a message from every node; False as soon as anything has failed."""
-        while not await self._until(lambda: self._failures or self._all_sent(kind), timeout=0.5):
+        return await self._supervise(lambda: self._all_sent(kind))
+
+    async def _supervise(self, is_done: Callable[[], bool]) -> bool:
+        while not await self._until(lambda: self._failures or is_done(), timeout=0.5):
             if self._deadline and time.monotonic() > self._deadline:
                 summary = f"step {self._step.name} timed out after {self._step.timeout:g} s (@timeout)"
                 stacks = stalls.group_stacks(await self._survey())
                 self._failures.append(Failure("timeout", summary, stacks, exception_type=TIMEOUT_EXCEPTION))
-            elif failure := await self._examine_waits():
+            elif failure := self._snapshots.failure() or await self._examine_waits():
                 self._failures.append(failure)
         return not self._failures
 
@@ -234,7 +260,7 @@ class Coordinator:
 
     def _is_time_to_survey(self) -> bool:
         waits, now = self._replies["waiting"].values(), time.monotonic()
-        waited = max((wait["seconds"] for wait in waits), default=0)
+        waited = max([self._snapshots.waited, *(wait["seconds"] for wait in waits)])
         is_stall, is_long = waited >= stalls.ABANDONED_AFTER, waited >= self._step.tuning.hang_warning
         self._has_warned &= is_long
         self._has_compared &= is_stall
@@ -253,14 +279,16 @@ class Coordinator:
         self._replies["states"].clear()
         self._roster.broadcast("survey")
         await self._until(lambda: self._failures or self._all_sent("states"), SURVEY_SECONDS)
-        return _states_in(self._replies["states"])
+        return self._snapshots.with_waits(_states_in(self._replies["states"]))
 
     async def _stop_round(self) -> Failure:
+        self._snapshots.stop()
         if all(failure.kind in ("raised", "ended") for failure in self._failures):
             await asyncio.sleep(SETTLE_SECONDS)
         await self._until(lambda: not all(map(is_consequence, self._failures)), CAUSE_SECONDS)
         self._roster.broadcast("stop")
         await self._until(lambda: self._all_sent("stopped"))
+        await self._end_snapshots()
         reports = self._replies["stopped"]
         # A node's last word on its ranks replaces its first, which it sent before it had their output.
         last = [Failure.from_json(failure) for report in reports.values() for failure in report["failures"]]
@@ -269,6 +297,15 @@ class Coordinator:
         cause = root_cause(Evidence(first + last, _states_in(reports)))
         assert cause
         return cause
+
+    async def _end_snapshots(self) -> None:
+        """An upload that is under way saves work, unless a node is gone or the gang is to end at once."""
+
+        def is_futile() -> bool:
+            return any(failure.kind in ("lost", "stopped", "timeout") for failure in self._failures)
+
+        await self._until(lambda: self._snapshots.are_done or is_futile(), self._step.tuning.store_timeout)
+        self._snapshots.cancel()
 
 
 def _states_in(replies: dict[int, Message]) -> list[RankState]:

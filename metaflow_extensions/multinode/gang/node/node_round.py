@@ -17,6 +17,7 @@ from ..metrics import gpu_use
 from ..processes.spawner import Child, Spawner
 from ..spec import GangSpec
 from ..topology import Topology
+from .folders import Folders, RoundFolders
 from .output import STDERR, NodeOutput
 from .rank_process import RankProcess, exit_status
 
@@ -39,6 +40,7 @@ class Node:
     framework: Framework
     spawner: Spawner
     output: NodeOutput
+    folders: Folders
     bind_address: str
     rank_entry: str
     rank_arguments: Mapping[str, Any]
@@ -49,6 +51,7 @@ class NodeRound:
         self._node, self._channel = node, channel
         self._credentials = node.framework.credentials(token)
         self.ranks: list[RankProcess] = []
+        self.folders = RoundFolders(node.rank, self.ranks, channel, node.folders, node.spec.step.tuning)
         self._announced: set[str] = set()
         self._failed: list[RankProcess] = []
         self._waiting: Message = {}
@@ -118,6 +121,7 @@ class NodeRound:
     async def stop(self) -> Message:
         """End the ranks, and return what they reported before this call: the rest is our doing."""
         self._is_over = True
+        self.folders.stop()
         self._report_progress()
         states = await self.survey()
         await self._end(signal.SIGTERM, self._node.spec.step.tuning.stop_grace)
@@ -202,6 +206,7 @@ class NodeRound:
         if self._first_time("finished", self._all_said("stored")):
             self._report_progress()
             self._channel.send("finished", states=self._states())
+        self.folders.review()
         self._report_waiting()
 
     def _all_said(self, kind: str) -> bool:

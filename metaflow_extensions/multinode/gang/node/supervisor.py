@@ -134,6 +134,9 @@ class Supervisor:
         except GangError as error:
             failure = self._stop_request or from_setup_error(error, self._node.rank, self._node.host)
             await asyncio.to_thread(self._record, failure)
+        if self._round:
+            self._round.folders.stop()
+        await asyncio.to_thread(self._node.folders.close, failure is not None)
         for finished in filter(None, (*self._past_rounds, self._round)):
             await finished.drain_output(timeout=60)
         stored = [] if failure or not self._round else [rank.said["stored"] for rank in self._round.ranks]
@@ -143,8 +146,9 @@ class Supervisor:
         listener = network.listen(self._node.bind_address)
         invitation = Invitation(listener.getsockname()[1], os.urandom(32).hex())
         await asyncio.to_thread(self._board.publish, invitation)
+        node = self._node
         coordinator = Coordinator(
-            self._node.spec, invitation.secret, self._node.output.say, self._record, self._show
+            node.spec, invitation.secret, node.output.say, self._record, self._show, node.folders.history
         )
         return self._start_vital(coordinator.run(listener))
 
@@ -212,6 +216,15 @@ class Supervisor:
                 channel.send("stopped", **await self._stop_round())
 
             self._stopping = self._start_vital(stop())
+        elif message["type"] == "exit" and (finished := self._round):
+
+            async def let_exit() -> None:
+                await finished.let_ranks_exit()
+                channel.send("exited")
+
+            self._exiting = self._start_vital(let_exit())
+        elif message["type"] == "folder" and self._round:
+            self._round.folders.obey(message)
         elif message["type"] == "survey":
             channel.send("states", states=await self._round.survey() if self._round else [])
         elif message["type"] == "start" and self._round:

@@ -1,0 +1,149 @@
+"""The stored form of a folder, which docs/folders.md describes. A change here needs a new VERSION."""
+
+import hashlib
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ...gang.errors import GangError
+from ..store import BlobStore
+
+VERSION = 1
+Kind = Literal["file", "directory", "link"]
+_SNAPSHOT = re.compile(r"snapshots/\d{8}-[0-9a-f]{16}\.json")
+
+
+class Block(NamedTuple):
+    """A stretch of a file, and where it lies: in a piece of this run, or of one that it continues."""
+
+    digest: str
+    run: str
+    piece: str
+    start: int
+    length: int
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    blocks: tuple[Block, ...] = ()
+    target: str = ""  # of a link
+    mode: int = 0
+    modified_ns: int = 0
+    written_ns: int = 0  # by its node's clock. Programs cannot set this one
+
+    @property
+    def content(self) -> tuple[str, ...]:
+        return (self.kind, self.target, *(block.digest for block in self.blocks))
+
+
+Tree = dict[str, Entry]  # by relative path
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A snapshot, or a part: what one node has changed since it last held a snapshot."""
+
+    entries: Tree = field(default_factory=dict)
+    removed: dict[str, int] = field(default_factory=dict)  # a part's deletions: when each path last existed
+    follows: str | None = None  # in a failed gang's part, the newest snapshot at the time
+
+    @property
+    def blocks(self) -> Iterator[Block]:
+        return (block for entry in self.entries.values() for block in entry.blocks)
+
+
+def digest_of(data: bytes | bytearray | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+class StoredFolder:
+    """One named folder in the datastore. A snapshot is named `<run>/<key>`."""
+
+    def __init__(self, name: str, stores: Mapping[str, BlobStore], failed: BlobStore) -> None:
+        """`stores` is by run: the gang's own first, then those that it continues, which are only read."""
+        self.name, self.stores, self.failed = name, stores, failed
+        self.run, self.own = next(iter(stores.items()))
+
+    def newest(self) -> str | None:
+        for run, store in self.stores.items():
+            if keys := snapshot_keys(store.list()):
+                return f"{run}/{keys[-1]}"
+        return None
+
+    def snapshot(self, name: str | None) -> Manifest:
+        if name is None:
+            return Manifest()
+        run, _, key = name.partition("/")
+        return read_manifest(self.stores[run], key)
+
+    def piece(self, run: str, piece: str) -> memoryview:
+        buffer, store = io.BytesIO(), self.stores[run]
+        try:
+            store.get(piece_key(piece), buffer)
+        except FileNotFoundError:
+            raise damaged(store, f"its piece {piece} is missing") from None
+        if digest_of(buffer.getbuffer()) != piece:
+            raise damaged(store, f"its piece {piece} does not match its checksum")
+        return buffer.getbuffer()
+
+
+def piece_key(piece: str) -> str:
+    return f"pieces/{piece}"
+
+
+def snapshot_keys(keys: list[str]) -> list[str]:
+    """Oldest first."""
+    return sorted(filter(_SNAPSHOT.fullmatch, keys))
+
+
+def write_manifest(store: BlobStore, stem: str, manifest: Manifest) -> str:
+    """Returns its key, which ends in its checksum."""
+    data = json.dumps({"version": VERSION, **vars(manifest)}, separators=(",", ":")).encode()
+    store.put(key := f"{stem}-{digest_of(data)[:16]}.json", io.BytesIO(data))
+    return key
+
+
+def read_manifest(store: BlobStore, key: str) -> Manifest:
+    buffer = io.BytesIO()
+    try:
+        store.get(key, buffer)
+    except FileNotFoundError:
+        raise damaged(store, f"{key} is missing") from None
+    if not key.endswith(f"-{digest_of(buffer.getvalue())[:16]}.json"):
+        raise damaged(store, f"{key} does not match its checksum")
+    data = json.loads(buffer.getvalue())
+    if data["version"] > VERSION:
+        raise GangError(
+            f"The folder in {store} has layout version {data['version']}, and this metaflow-multinode reads "
+            f"up to version {VERSION}. Upgrade metaflow-multinode."
+        )
+    entries = {path: _entry(*fields) for path, fields in data["entries"].items()}
+    for path in entries:
+        # A parent that is a link could lead anywhere.
+        has_parents = all(up in entries and entries[up].kind == "directory" for up in parents(path))
+        if not has_parents or {"", ".", ".."} & set(path.split("/")):
+            raise damaged(store, f"{key} has the path {path!r}, which leads out of the folder")
+    return Manifest(entries, data["removed"], data["follows"])
+
+
+def _entry(kind: Kind, blocks: list[list[Any]], *rest: Any) -> Entry:
+    return Entry(kind, tuple(Block(*block) for block in blocks), *rest)
+
+
+class Damaged(GangError):
+    """Part of a stored folder is missing or wrong."""
+
+
+def damaged(store: BlobStore, reason: str) -> Damaged:
+    return Damaged(
+        f"The folder in {store} is damaged: {reason}. To use the snapshot before the newest, delete the last "
+        "file in its snapshots/."
+    )
