@@ -7,9 +7,12 @@ import subprocess
 import sys
 from types import FrameType
 
-from . import commands
-from .records import SandboxError
+from .environment import INSIDE
+from .records import Execution, Job, SandboxError
+from .remote import Remote
 from .sandbox import Sandbox
+
+_TAIL_LINES = 30
 
 
 def main() -> int:
@@ -31,7 +34,7 @@ def main() -> int:
         parser.error("--fire and --wait take no command")
     try:
         if arguments.fire or arguments.wait:
-            return commands.fire_and_wait(arguments.fire, arguments.wait)
+            return _fire_and_wait(arguments.fire, arguments.wait)
         return _run_inside(command, arguments.metadata_service)
     except SandboxError as error:
         print(error, file=sys.stderr)
@@ -70,6 +73,34 @@ def _in_foreground() -> bool:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
         return False
+
+
+def _fire_and_wait(rule: str | None, execution: str | None) -> int:
+    """Do either or both, and return an exit status."""
+    if INSIDE not in os.environ:
+        raise SandboxError(
+            "--fire and --wait work inside a sandbox. Start one with `metaflow multinode sandbox`."
+        )
+    remote = Remote(os.environ[INSIDE], os.environ.get("AWS_ACCESS_KEY_ID", ""))
+    if rule:
+        arn = remote("fire_schedule", rule=rule)
+        print(f"Started sfn-{arn.rpartition(':')[2]}", flush=True)
+        execution = execution and arn
+    if not execution:
+        return 0
+    ended = Execution(**remote("wait_for_execution", execution=execution, timeout=None))
+    if ended.status == "FAILED":
+        print(_explain(ended, [Job.from_json(job) for job in remote("jobs", name="*", multinode=None)]))
+    print(ended.run_id, ended.status)
+    return 0 if ended.status == "SUCCEEDED" else 1
+
+
+def _explain(execution: Execution, jobs: list[Job]) -> str:
+    for job in jobs:
+        if job.id in (execution.cause or ""):
+            tail = job.nodes[0].output.splitlines()[-_TAIL_LINES:] if job.nodes else []
+            return "\n".join([*tail, f"Job {job.name} failed: {job.reason}"])
+    return f"{execution.error}: {execution.cause}"
 
 
 if __name__ == "__main__":

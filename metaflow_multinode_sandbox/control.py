@@ -9,11 +9,11 @@ from .batch.api import BatchApi
 from .batch.job import BatchJob
 from .batch.scheduler import Scheduler
 from .batch.views import snapshot
+from .clients import Identities
 from .containers.container import Container
 from .containers.image import Images
 from .fault_table import Fault, FaultTable
 from .gateway import Gateway
-from .identities import Identities
 from .records import Json, SandboxError
 from .step_functions.executions import Executions
 

@@ -1,4 +1,4 @@
-"""The front door for AWS calls: logs each, applies the faults, and hands it to our Batch or to moto."""
+"""Takes the AWS calls: logs each, applies the faults, and hands it to our Batch or to moto."""
 
 import io
 import json
@@ -11,8 +11,8 @@ from werkzeug import Request, Response
 
 from . import account, wire
 from .batch.api import BatchApi
+from .clients import Identities
 from .fault_table import FaultTable
-from .identities import Identities
 from .records import Call
 from .step_functions.executions import Executions
 from .wire import AwsError, AwsRequest

@@ -6,6 +6,7 @@ Each repair names the failure that stock moto shows without it.
 import functools
 import json
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any
 from weakref import WeakKeyDictionary
 from xml.etree import ElementTree
@@ -23,9 +24,8 @@ from moto.iam.responses import IamResponse
 from moto.moto_api._internal import mock_random
 from moto.s3.responses import S3Response
 
-from .policy_simulator import simulate_principal_policy
+from .records import Json
 
-Json = dict[str, Any]
 Method = Callable[..., Any]
 
 _BATCH_SERVICE = "batch.amazonaws.com"
@@ -41,27 +41,22 @@ def install() -> None:
         setattr(EC2Response, action.__name__, action)
     setattr(IamResponse, simulate_principal_policy.__name__, simulate_principal_policy)
     SecurityGroupRule.description = property(_rule_description)  # type: ignore[assignment,method-assign]
-    _wrap(LaunchTemplate, "create_version", _drop_template_tags)
-    _wrap(BatchResponse, "create_job_queue", _store_queue_time_limits)
-    _wrap(BatchResponse, "update_job_queue", _store_queue_time_limits)
-    _wrap(JobQueue, "describe", _describe_queue)
-    _wrap(BatchBackend, "create_compute_environment", _use_service_linked_role)
-    _wrap(BatchBackend, "_validate_compute_resources", _accept_template_groups)
-    _wrap(BatchResponse, "update_compute_environment", _store_environment_update)
-    _wrap(BatchBackend, "describe_compute_environments", _describe_environments)
-    _wrap(IAMBackend, "attach_role_policy", _load_managed_policy)
-    _wrap(S3Response, "_bucket_response_put", _tag_new_bucket)
+    wrap(LaunchTemplate, "create_version", _drop_template_tags)
+    wrap(BatchResponse, "create_job_queue", _store_queue_time_limits)
+    wrap(BatchResponse, "update_job_queue", _store_queue_time_limits)
+    wrap(JobQueue, "describe", _describe_queue)
+    wrap(BatchBackend, "create_compute_environment", _use_service_linked_role)
+    wrap(BatchBackend, "_validate_compute_resources", _accept_template_groups)
+    wrap(BatchResponse, "update_compute_environment", _store_environment_update)
+    wrap(BatchBackend, "describe_compute_environments", _describe_environments)
+    wrap(IAMBackend, "attach_role_policy", _load_managed_policy)
+    wrap(S3Response, "_bucket_response_put", _tag_new_bucket)
 
 
-def _wrap(owner: type, name: str, repair: Method) -> None:
+def wrap(owner: type, name: str, repair: Method) -> None:
     """Send calls of a method through `repair`, which gets the stock method as its first argument."""
     stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def repaired(*args: Any, **kwargs: Any) -> Any:
-        return repair(stock, *args, **kwargs)
-
-    setattr(owner, name, repaired)
+    setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: repair(stock, *args, **kwargs)))
 
 
 def _extra(model: object) -> Json:
@@ -215,3 +210,45 @@ def _tag_new_bucket(stock: Method, handler: Any, request: Any, bucket: str, quer
         if values := {tag.findtext("{*}Key"): tag.findtext("{*}Value") for tag in tags}:
             handler.backend.put_bucket_tagging(bucket, values)
     return reply
+
+
+# IAM's SimulatePrincipalPolicy, which moto lacks, for a role's inline and attached policies.
+
+
+def simulate_principal_policy(request: Any) -> ActionResult:
+    statements = _statements(request.backend.get_role_by_arn(request._get_param("PolicySourceArn")))
+    results = [
+        _evaluate(statements, action, resource)
+        for action in request._get_param("ActionNames")
+        for resource in request._get_param("ResourceArns") or ["*"]
+    ]
+    return ActionResult({"EvaluationResults": results, "IsTruncated": False})
+
+
+def _statements(role: Any) -> list[Json]:
+    attached = [v.document for p in role.managed_policies.values() for v in p.versions if v.is_default]
+    documents = [json.loads(text) for text in (*role.policies.values(), *attached)]
+    return [statement for document in documents for statement in _as_list(document["Statement"])]
+
+
+def _evaluate(statements: list[Json], action: str, resource: str) -> Json:
+    """No context is taken, so a statement with a condition decides nothing and reports its keys."""
+    matching = [s for s in statements if _covers(s, "Action", action) and _covers(s, "Resource", resource)]
+    effects = {statement["Effect"] for statement in matching if not statement.get("Condition")}
+    keys = {key for s in matching for test in s.get("Condition", {}).values() for key in test}
+    return {
+        "EvalActionName": action,
+        "EvalResourceName": resource,
+        "EvalDecision": "explicitDeny" if "Deny" in effects else "allowed" if effects else "implicitDeny",
+        "MissingContextValues": sorted(keys),
+    }
+
+
+def _covers(statement: Json, element: str, value: str) -> bool:
+    fold = str.lower if element == "Action" else str
+    patterns = _as_list(statement.get(element) or statement[f"Not{element}"])
+    return any(fnmatchcase(fold(value), fold(pattern)) for pattern in patterns) == (element in statement)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

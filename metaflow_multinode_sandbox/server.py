@@ -17,14 +17,13 @@ from werkzeug.serving import make_server
 from . import account, environment, moto_infra
 from .batch.api import BatchApi
 from .batch.scheduler import Scheduler
-from .clients import ClientFactory
+from .clients import ClientFactory, Identities
 from .containers.image import Images
 from .containers.launcher import Launcher
 from .containers.network import Loopback, Namespaces, Network
 from .control import Control
 from .fault_table import FaultTable
 from .gateway import Gateway
-from .identities import Identities
 from .provision import provision
 from .records import SandboxError
 from .router import Router

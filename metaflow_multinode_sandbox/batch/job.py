@@ -1,9 +1,12 @@
 """The state of a job and of its nodes. Guarded by the scheduler's lock."""
 
 import secrets
+import threading
 import time
 import uuid
 from dataclasses import dataclass, field
+
+from moto.logs.models import logs_backends
 
 from .. import account
 from ..containers.container import Container
@@ -11,6 +14,7 @@ from ..records import Json
 
 WAITING = ("SUBMITTED", "PENDING", "RUNNABLE")
 ENDED = ("SUCCEEDED", "FAILED")
+_logs_lock = threading.Lock()
 
 
 def now_ms() -> int:
@@ -114,3 +118,21 @@ class BatchJob(Progress):
 
     def clock(self) -> float:
         return time.monotonic() + self.clock_offset
+
+
+class LogStream:
+    """A container's stream in CloudWatch Logs."""
+
+    def __init__(self, region: str, container: Json, name: str) -> None:
+        options = container.get("logConfiguration", {}).get("options", {})
+        self._group = options.get("awslogs-group", account.LOG_GROUP)
+        self._name = name
+        with _logs_lock:
+            self._backend = logs_backends[account.ACCOUNT_ID][region]
+            self._backend.ensure_log_group(self._group)
+            self._backend.create_log_stream(self._group, name)
+
+    def write(self, lines: list[str]) -> None:
+        if events := [{"timestamp": now_ms(), "message": line} for line in lines if line]:
+            with _logs_lock:
+                self._backend.put_log_events(self._group, self._name, events)

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from ..containers.launcher import ContainerSpec, Launcher
 from ..fault_table import FaultTable
 from . import capacity, rules, submission
-from .job import WAITING, BatchJob, BatchNode, Placement
-from .logs import LogStream
+from .job import WAITING, BatchJob, BatchNode, LogStream, Placement
 
 _STATE_SECONDS = 0.02
 _CHILD_DELAY_SECONDS = (0.1, 0.6)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import environment
-from ..identities import Identities
+from ..clients import Identities
 from .container import Container
 from .image import Images
 from .network import Network

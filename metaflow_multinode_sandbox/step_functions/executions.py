@@ -10,8 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .. import account
-from ..clients import ClientFactory
-from ..identities import Identities
+from ..clients import ClientFactory, Identities
 from ..records import Json, SandboxError
 
 _POLL_SECONDS = 0.05

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import re
 import sys
 import time
 import uuid
@@ -42,14 +43,14 @@ from moto.stepfunctions.parser.asl.utils import boto_client, json_path
 from moto.stepfunctions.parser.models import StepFunctionsParserBackend
 
 from .. import account
+from ..moto_infra import Method, wrap
 from ..records import Json
-from .json_path import extract_json
 
-Method = Callable[..., Any]
 # Takes a service, a region and a role.
 Connect = Callable[[str, str, str], Any]
 
 _POLL_SECONDS = 0.2
+_STEP = re.compile(r"\.(?P<name>[\w-]+)|\.?\[(?P<index>\d+)\]|\.?\[(?P<keys>'[^']*'(?:, *'[^']*')*)\]")
 
 
 class StateMachineAlreadyExists(StepFunctionsException):
@@ -64,25 +65,25 @@ def install(connect: Connect) -> None:
     _set(state_task_service_callback, "_DELAY_SECONDS_SYNC_CONDITION_CHECK", _POLL_SECONDS)
     # Parsing takes seconds, and is repeated for each execution.
     _set(AmazonStateLanguageParser, "parse", staticmethod(functools.cache(AmazonStateLanguageParser.parse)))
-    _replace_everywhere(json_path.extract_json, extract_json)
+    _replace_everywhere(json_path.extract_json, functools.partial(_extract_json, json_path.extract_json))
     _replace_everywhere(
         boto_client.boto_client_for,
         lambda region, service, state_credentials: connect(service, region, state_credentials.role_arn),
     )
 
-    _wrap(StepFunctionsParserBackend, "create_state_machine", _refuse_second_definition)
-    _wrap(StepFunctionsParserBackend, "start_execution", _start_named)
-    _wrap(Environment, "set_error", _keep_first_outcome)
+    wrap(StepFunctionsParserBackend, "create_state_machine", _refuse_second_definition)
+    wrap(StepFunctionsParserBackend, "start_execution", _start_named)
+    wrap(Environment, "set_error", _keep_first_outcome)
     # Passing States.TaskFailed up from a branch trips a check on names, and loses the cause.
     _set(CustomErrorName, "__init__", ErrorName.__init__)
     for task in (StateTaskServiceBatch, StateTaskServiceAwsSdk):
-        _wrap(task, "_normalise_parameters", functools.partial(_to_api_case, connect))
-        _wrap(task, "_normalise_response", functools.partial(_to_pascal_case, connect))
+        wrap(task, "_normalise_parameters", functools.partial(_to_api_case, connect))
+        wrap(task, "_normalise_response", functools.partial(_to_pascal_case, connect))
     # Fields that moto does not know are dropped silently. An empty list of known ones keeps them all.
     _set(StateTaskServiceBatch, "_get_supported_parameters", lambda self: set())
-    _wrap(StateTaskServiceBatch, "_from_error", _name_batch_error)
-    _wrap(StateTaskServiceBatch, "_build_sync_resolver", _poll_through_errors)
-    _wrap(StateTaskServiceBatch, "_eval_integration_pattern", functools.partial(_end_abandoned_job, connect))
+    wrap(StateTaskServiceBatch, "_from_error", _name_batch_error)
+    wrap(StateTaskServiceBatch, "_build_sync_resolver", _poll_through_errors)
+    wrap(StateTaskServiceBatch, "_eval_integration_pattern", functools.partial(_end_abandoned_job, connect))
 
     # A distributed map ignores failed items. An inline one fails at the first, as both do on AWS.
     _set(distributed_iterator_worker.DistributedIteratorWorker, "_eval_job", IterationWorker._eval_job)
@@ -91,18 +92,12 @@ def install(connect: Connect) -> None:
         "_eval_job",
         IterationWorker._eval_job,
     )
-    _wrap(ResultWriter, "_eval_body", functools.partial(_write_results, connect))
+    wrap(ResultWriter, "_eval_body", functools.partial(_write_results, connect))
 
 
 def _set(owner: object, name: str, value: object) -> None:
     assert hasattr(owner, name), f"This version of moto has no {name}."
     setattr(owner, name, value)
-
-
-def _wrap(owner: type, name: str, repair: Method) -> None:
-    """Send calls of a method through `repair`, which gets the stock method as its first argument."""
-    stock = getattr(owner, name)
-    setattr(owner, name, lambda *arguments, **options: repair(stock, *arguments, **options))
 
 
 def _replace_everywhere(stock: Method, replacement: Method) -> None:
@@ -205,3 +200,19 @@ def _write_results(connect: Connect, stock: Method, writer: Any, env: Any) -> No
     files = {"FAILED": [], "PENDING": [], "SUCCEEDED": [{"Key": results}]}
     manifest = put("manifest.json", {"DestinationBucket": place["Bucket"], "ResultFiles": files})
     env.stack.append({"ResultWriterDetails": {"Bucket": place["Bucket"], "Key": manifest}})
+
+
+def _extract_json(stock: Method, path: str, data: Any) -> Any:
+    """Unlike in moto, names and indices give one value, and `['a', 'b']` an object of those present."""
+    if _STEP.sub("", path) != "$":
+        return stock(path, data)
+    value = data
+    try:
+        for step in _STEP.finditer(path):
+            keys = re.findall(r"'([^']*)'", step["keys"] or "") or [step["name"] or int(step["index"])]
+            if not isinstance(value, list if step["index"] else dict):
+                raise LookupError(step[0])
+            value = value[keys[0]] if len(keys) == 1 else {key: value[key] for key in keys if key in value}
+    except LookupError:
+        raise json_path.NoSuchJsonPathError(json_path=path, data=data) from None
+    return value

@@ -45,11 +45,11 @@ def sandbox(arguments: tuple[str, ...]) -> None:
 @click.option("--queue", "queues", multiple=True, help="A queue to check, in place of the profile's.")
 @click.option("--nodes", type=COUNT, help="The size of gang that limits and quotas must allow.")
 def doctor(queues: tuple[str, ...], nodes: int | None) -> None:
-    from ..schedulers.batch import doctor
+    from ..schedulers.batch.doctor import examination, findings, pool
 
     with _one_line_errors():
-        setup = doctor.profile_setup(doctor.profile_targets(queues), nodes)
-        sys.exit(doctor.report(doctor.examine(setup), click.echo))
+        setup = pool.profile_setup(pool.profile_targets(queues), nodes)
+        sys.exit(findings.report(examination.examine(setup), click.echo))
 
 
 @multinode.command(help="Run a small gang that times all-reduce. Its instances are billed.")

@@ -55,7 +55,6 @@ def plan(nodes: int | None, as_json: bool) -> None:
 )
 @with_batch
 def doctor(nodes: int | None) -> None:
-    from ..schedulers.batch.doctor import report
-    from ..schedulers.batch.doctor.flow import examine_flow
+    from ..schedulers.batch.doctor import examination, findings
 
-    sys.exit(report(examine_flow(nodes), click.echo))
+    sys.exit(findings.report(examination.examine_flow(nodes), click.echo))

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 from schedulers.preflight.pools import ANYWHERE, P4D, container, from_itself
 
-from metaflow_extensions.multinode.schedulers.batch import doctor
-from metaflow_extensions.multinode.schedulers.batch.doctor import Setup, Target
+from metaflow_extensions.multinode.schedulers.batch.doctor import examination
+from metaflow_extensions.multinode.schedulers.batch.doctor.findings import report
+from metaflow_extensions.multinode.schedulers.batch.doctor.pool import Setup, Target
 from metaflow_multinode_sandbox import account
 
 pytestmark = pytest.mark.usefixtures("inside")
@@ -29,7 +30,7 @@ def sound(pools):
 
 def examine(queue, asked=None, instance_type=P4D, **changes):
     return list(
-        doctor.examine(replace(SOUND, **{"targets": [Target(queue, instance_type, asked)]} | changes))
+        examination.examine(replace(SOUND, **{"targets": [Target(queue, instance_type, asked)]} | changes))
     )
 
 
@@ -59,9 +60,9 @@ def test_a_sound_account_passes_every_check_and_is_left_as_it_was(sound, aws):
 
 def test_the_report_has_a_line_a_check_and_fails_only_on_a_failure(pools):
     lines = []
-    assert doctor.report(examine(pools.pool(placementGroup=None)), lines.append) == 0
+    assert report(examine(pools.pool(placementGroup=None)), lines.append) == 0
     assert lines[-1] == "\n14 passed, 0 failed, 1 in doubt, 0 not checked."
-    assert doctor.report(examine("nowhere"), lines.append) == 1
+    assert report(examine("nowhere"), lines.append) == 1
     assert any(line.startswith("FAIL  queue              there is no Batch queue") for line in lines)
 
 

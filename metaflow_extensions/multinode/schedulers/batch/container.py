@@ -17,9 +17,8 @@ from ...tasks.logs.console import Console
 from ...tasks.node_runner import NodeRunner, Site
 from .. import interrupts
 from ..interface import Unavailable
-from .api import BatchApi
+from .api import BatchApi, own_instructions
 from .endings import is_over
-from .instructions import own_instructions
 from .request import SETUP_LOG_VARIABLE
 
 LAUNCHER_POLL_SECONDS = 15.0

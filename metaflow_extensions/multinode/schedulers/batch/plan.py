@@ -9,12 +9,11 @@ from metaflow.util import get_username
 from ... import internals
 from ...gang.options import Options
 from ...gang.spec import GangSpec
+from ..interface import Json
 from ..steps import blaming, describe_step, gang_steps
 from . import job_template
 from .definition import job_definition
 from .request import submit_request, usable_choices
-
-Json = dict[str, Any]
 
 ASSUMED_NODES = 2
 # Stand-ins for what only a run has.

@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from ...gang.errors import GangError
+from ..interface import Json
 from . import instances
 from .api import aws_errors, connect
 from .instances import InstanceType
-
-Json = dict[str, Any]
 
 BROKEN_STATUSES = ("INVALID", "DELETING", "DELETED")
 # Batch picks general-purpose families for these, by region and year. None has a GPU.

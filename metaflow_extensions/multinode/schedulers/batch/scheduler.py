@@ -16,8 +16,7 @@ from ...tasks.records import Records
 from ..interface import Configure, Json, Request, Scheduler, Status, Unavailable
 from ..interrupts import StopRequest
 from . import endings, job_template
-from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job
-from .instructions import store_instructions
+from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job, store_instructions
 from .request import JobTemplate, job_name_prefix, submit_request, usable_choices, with_instructions
 from .status_line import StatusLine
 from .step_preflight import require_aws

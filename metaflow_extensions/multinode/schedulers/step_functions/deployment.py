@@ -1,16 +1,23 @@
 """Under `step-functions create`: a gang's state runs a small launcher job. The rest is Metaflow's own."""
 
 import os
+import platform
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from ... import internals
+from metaflow import metaflow_config as config
+
+from ... import internals, settings
+from ...gang.errors import GangError
 from ...gang.options import Options
 from ...gang.spec import GangSpec
+from ...internals import find_decorator
 from ..batch import job_template
-from ..batch.instructions import store_instructions
+from ..batch.api import AccessDenied, Throttled, store_instructions
+from ..batch.preflight import CHOOSE_A_QUEUE, check_launcher_queue
+from ..batch.queues import Catalogue
 from ..batch.request import (
     INSTRUCTIONS_VARIABLE,
     MAX_NODES,
@@ -22,7 +29,6 @@ from ..batch.request import (
 from ..batch.step_preflight import require_aws
 from ..steps import blaming, describe_step, gang_options
 from . import launcher_job as launcher
-from .launcher_resources import launcher_decorator
 
 # No execution lasts longer, so the gang's wait for capacity can never run into it.
 LAUNCHER_TIMEOUT = 366 * 24 * 3600
@@ -66,7 +72,7 @@ def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callabl
     choices = job_template.register_choices(
         step, options, job_template.candidates(step.decorators, options), internals.warn
     )
-    job = stock_job([launcher_decorator(compiler, step, internals.warn)])
+    job = stock_job([_launcher_decorator(compiler, step)])
     overrides = job.payload["containerOverrides"]
     package = internals.compiled_package(compiler)
     inherited = {v["name"]: v["value"] for v in overrides["environment"] if v["name"] in INHERITED_VARIABLES}
@@ -103,3 +109,27 @@ def _store_instructions(compiler: Any, node: Any, options: Options, template: Jo
     # Build the largest request that any execution can lead to, so that it is refused now and not then.
     submit_request(template, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)
     return url
+
+
+def _launcher_decorator(compiler: Any, step: Any) -> Any:
+    """The @batch of the launcher. Of the step's own, it takes only the tags."""
+    if not (queue := settings.setting("LAUNCHER_QUEUE", config.BATCH_JOB_QUEUE)):
+        raise GangError(f"the gang's launcher has no queue. {CHOOSE_A_QUEUE}")
+    if not (role := settings.setting("LAUNCHER_ROLE", config.ECS_S3_ACCESS_IAM_ROLE)):
+        raise GangError("the gang's launcher has no role. Set METAFLOW_MULTINODE_LAUNCHER_ROLE")
+    cpu = settings.launcher_cpu()
+    try:
+        check_launcher_queue(Catalogue(), queue, cpu, internals.warn)
+    except (AccessDenied, Throttled) as error:
+        internals.warn(f"The launcher's queue was not checked: {error}.")
+    python = ".".join(platform.python_version_tuple()[:2])
+    return internals.batch_decorator(
+        compiler,
+        step.__name__,
+        queue=queue,
+        image=settings.setting("LAUNCHER_IMAGE", f"python:{python}-slim"),
+        iam_role=role,
+        cpu=cpu,
+        memory=settings.launcher_memory(),
+        aws_batch_tags=find_decorator(step.decorators, "batch").attributes["aws_batch_tags"],
+    )

@@ -19,8 +19,7 @@ from ...gang.spec import GangSpec, StepSpec
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
 from .. import interrupts
-from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, aws_errors
-from ..batch.instructions import own_instructions
+from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, aws_errors, own_instructions
 from ..conclusion import write_caught_tasks
 from ..interface import Json, Scheduler, Unavailable
 from ..launcher import run_attempt

@@ -10,10 +10,10 @@ from ....gang.errors import GangError
 from ....storage.s3 import split_s3_url
 from ...interface import Unavailable
 from ..api import AccessDenied, aws_errors, connect
-from ..launcher_queue import check_launcher_queue
+from ..preflight import check_launcher_queue
 from ..queues import Catalogue, Queue
 from .findings import Finding, failure, ok, warning
-from .setup import Setup
+from .pool import Setup
 
 PROBE_KEY = "multinode-doctor"
 NO_JOB = "00000000-0000-0000-0000-000000000000"

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from .... import internals
 from ....gang.errors import GangError
+from ....gang.options import Options
 from ...interface import Unavailable
+from ...steps import gang_steps
+from .. import plan
 from ..api import AccessDenied
 from ..queues import Catalogue, Queue
 from . import access, capacity, groups, network
-from .findings import Finding, failure, ok, skipped
-from .pool import Pool
-from .setup import Setup, Target
+from .findings import Finding, failure, ok, skipped, warning
+from .pool import Pool, Setup, Target, profile_setup
 
 POOL_CHECKS = {
     "subnets": network.subnets,
@@ -34,10 +38,10 @@ def examine(setup: Setup) -> Iterator[Finding]:
         yield failure("job role", "no job role is set. Set METAFLOW_ECS_S3_ACCESS_IAM_ROLE")
     if not setup.targets:
         yield failure("queue", "no Batch queue is set. Set METAFLOW_MULTINODE_QUEUES, or give --queue")
-    yield from examine_resources(setup)
+    yield from _examine_resources(setup)
 
 
-def examine_resources(setup: Setup) -> Iterator[Finding]:
+def _examine_resources(setup: Setup) -> Iterator[Finding]:
     catalogue = Catalogue()
     queues: list[Queue] = []
     yield access.datastore(setup, "datastore")
@@ -85,3 +89,45 @@ def _attempt(name: str, check: Callable[[str], Finding]) -> Finding:
         if "ec2:" in str(error) and "not exist" in str(error):
             return failure(name, f"{str(error).rstrip('.')}. Correct the compute environment")
         return skipped(name, error)
+
+
+def examine_flow(nodes: int | None) -> Iterator[Finding]:
+    """For the queues and containers of one flow."""
+    state = internals.command_state()
+    steps, store = gang_steps(state), state.flow_datastore
+    credentials = access.check_credentials()
+    yield credentials
+    if credentials.is_failure:
+        return
+    targets: list[Target] = []
+    for step, options in steps if store.TYPE == "s3" else ():
+        yield from _check_step(state, step, options, nodes, targets)
+    setup = replace(
+        profile_setup(targets, nodes),
+        datastore_root=store.datastore_root if store.TYPE == "s3" else None,
+        job_roles=tuple(dict.fromkeys(t.container.job_role for t in targets if t.container)),
+        uses_service=state.metadata.TYPE == "service",
+    )
+    yield from _examine_resources(setup)
+
+
+def _check_step(
+    state: Any, step: Any, options: Options, nodes: int | None, targets: list[Target]
+) -> Iterator[Finding]:
+    """The refusals of a run. What passes them is added to `targets`."""
+    name = f"step {step.__name__}"
+    warnings: list[str] = []
+    try:
+        wanted = plan.batch_candidates(state, step, options)
+        choices = plan.batch_choices(step, options, wanted, nodes or 1, warnings.append)
+    except GangError as error:
+        yield failure(name, str(error))
+        return
+    yield from (warning(name, text) for text in warnings)
+    if not warnings:
+        yield ok(name, "its image, its request and the size of its nodes suit its queue")
+    usable = {(choice["queue"], choice["instance_type"]) for choice in choices}
+    for candidate in wanted:
+        target = Target(candidate.queue, candidate.container.instance_type, candidate.container)
+        if (target.queue, target.instance_type) in usable and target not in targets:
+            targets.append(target)

@@ -2,7 +2,7 @@
 
 import ipaddress
 
-from ..queues import Json
+from ...interface import Json
 from .findings import Finding, failure, ok, warning
 from .pool import Pool
 

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from urllib.parse import urlsplit
 
-from ..queues import Json
+from ...interface import Json
 from .findings import Finding, failure, ok, warning
 from .pool import Pool
 
