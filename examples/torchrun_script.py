@@ -4,8 +4,6 @@ python torchrun_script.py run --slope 3
 """
 
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -23,14 +21,11 @@ class TorchrunScriptFlow(FlowSpec):
     @multinode
     @step
     def train(self):
-        # Metaflow ships the .py files beside the flow to every node.
-        script = Path(__file__).with_name("fit_line.py")
+        gang = current.multinode
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "line.json")
-            # The script inherits this rank's RANK, WORLD_SIZE, MASTER_ADDR and the rest.
-            arguments = ["--slope", str(self.slope), "--output", output]
-            subprocess.run([sys.executable, script, *arguments], check=True)
-            if current.multinode.is_main:
+            gang.run_script("fit_line.py", "--slope", self.slope, "--output", output)
+            if gang.is_main:
                 self.line = json.loads(output.read_text())
         self.next(self.join)
 

@@ -17,6 +17,7 @@ BELOW_TASKS = {"gang", "frameworks", "training", "storage", "internals", "settin
 MAY_USE = {
     "gang": set(),
     "internals": {"metaflow", *AWS},
+    "toplevel": {"metaflow"},
     "storage": {"gang", *AWS},
     "frameworks": {"gang", "torch", "ray", "dask", "distributed", "tensorflow", "jax"},
     "training": {"gang", "frameworks", "storage", "torch", "numpy"},
@@ -96,7 +97,7 @@ def test_importing_metaflow_loads_almost_nothing_of_ours(local):
     assert not {"torch", "boto3", "botocore", "moto"} & set(loaded)
     ours = {name.removeprefix(PACKAGE) for name in loaded if name.startswith(PACKAGE)}
     assert ".plugins.decorator" in ours
-    assert {name.split(".")[1] for name in ours if name} <= {"plugins", "cmd"}
+    assert {name.split(".")[1] for name in ours if name} <= {"plugins", "cmd", "toplevel"}
 
 
 @pytest.mark.core

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import metaflow
 
 from .frameworks.torch.pytorch import Torch
-from .gang.errors import GangError
+from .gang.errors import GangError, ScriptError
 from .gang.framework import Framework
 from .tasks.folders import download_folder
 from .tasks.gang import Gang
@@ -19,6 +19,7 @@ __all__ = [
     "Framework",
     "Gang",
     "GangError",
+    "ScriptError",
     "Torch",
     "current_gang",
     "download_folder",

@@ -98,6 +98,13 @@ CONTRACTS = {
     },
     "set_final_card_data": {f"{CARDS}Manager._get_latest_data": ["self._latest_user_data"]},
     "render_on_failure_too": {CARD: ["def task_finished(self, step_name, flow, graph, is_task_ok"]},
+    "add_to_code_package": {
+        "package:MetaflowPackage": [
+            "def _user_code_tuples(self)",
+            "self._user_code_tuples",
+            "self._user_flow_dir",
+        ]
+    },
     "uploaded_package": {BATCH: ["package_url", "package_sha", "package_metadata"]},
     "setup_commands": {"metaflow_environment:MetaflowEnvironment.get_package_commands": ["BASH_FLUSH_LOGS"]},
     "record_join_inputs": {

@@ -11,3 +11,15 @@ class PeerError(GangError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank  # where it failed
+
+
+class ScriptError(GangError):
+    """A script that `gang.run_script` ran has exited with a `status` other than 0."""
+
+    def __init__(self, script: str, code: object = 1) -> None:
+        super().__init__(script, code)
+        self.status = code if isinstance(code, int) else 1
+
+    def __str__(self) -> str:
+        script, code = self.args
+        return f"{script} exited with status {self.status}{'' if isinstance(code, int) else f': {code}'}"

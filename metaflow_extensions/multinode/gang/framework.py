@@ -61,6 +61,11 @@ class Framework:
         """Runs in every rank around the step. Yields whether this rank runs the step's body."""
         yield True
 
+    @contextmanager
+    def around_script(self, topology: Topology) -> Iterator[None]:
+        """Runs around a script of `gang.run_script`, which expects a process to itself."""
+        yield
+
     def activity(self, frame: FrameType | None) -> Activity:
         """Called twice a second from a thread of the rank, with the main thread's innermost frame."""
         return Activity()

@@ -1,8 +1,9 @@
 """Metaflow's code package, @batch and compiler for Step Functions."""
 
 import copy
+import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +32,32 @@ def aws_client(service: str, **config: Any) -> Any:
     return get_aws_client(service, client_params={"config": Config(**config)})
 
 
-def s3_client() -> Any:
+def s3_client(connections: int = 10) -> Any:
+    from metaflow.metaflow_config import DATATOOLS_CLIENT_PARAMS
     from metaflow.plugins.datatools.s3.s3util import get_s3_client
 
-    return get_s3_client()[0]
+    # Metaflow turns the dictionary of `config` into an object, in place, when it first makes a client.
+    given = DATATOOLS_CLIENT_PARAMS.get("config", {})
+    options = given if isinstance(given, dict) else given._user_provided_options
+    config = {"max_pool_connections": connections} | options
+    return get_s3_client(s3_client_params=DATATOOLS_CLIENT_PARAMS | {"config": config})[0]
+
+
+def add_to_code_package(more_files: Callable[[str, dict[str, str]], Iterable[str]]) -> None:
+    """`more_files(flow_directory, packaged)` gives further names, relative to the flow file's folder.
+
+    `packaged` has the path of each name that is in the package already.
+    """
+    from metaflow.package import MetaflowPackage
+
+    stock_files = MetaflowPackage._user_code_tuples
+
+    def with_more_files(package: Any) -> list[tuple[str, str]]:
+        files, directory = list(stock_files(package)), package._user_flow_dir
+        more = more_files(directory, {name: path for path, name in files})
+        return [*files, *((os.path.join(directory, name), name) for name in more)]
+
+    MetaflowPackage._user_code_tuples = with_more_files
 
 
 def setup_commands(package: CodePackage, environment: Any = None, step_name: str | None = None) -> list[str]:

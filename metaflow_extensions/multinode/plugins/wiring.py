@@ -9,11 +9,12 @@ from .. import internals
 from ..frameworks import base_name
 from ..gang.errors import GangError
 from ..gang.options import parse_options, refuse_what_has_no_effect
-from ..schedulers.interface import prepare_command
+from ..schedulers.interface import prepare_command, scheduler_class, scheduler_name
 from ..schedulers.steps import blaming
 from ..tasks import role
 from . import graph_rules
 from .launch import GangStep
+from .script_files import pack_files_of_scripts
 
 
 class ForeachBeforeGang(StepDecorator):
@@ -43,6 +44,10 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
         graph_rules.refuse_unsupported_scheduler(command)
         step = getattr(flow, step_name)
         prepare_command(command, step)
+        if command[:1] == ["package"] or (
+            _launches_gangs(command) and scheduler_class(scheduler_name(step)).is_remote
+        ):
+            pack_files_of_scripts()
         (parent_name,) = graph[step_name].in_funcs
         parent_decorators = getattr(flow, parent_name).decorators
         if not internals.find_decorator(parent_decorators, ForeachBeforeGang.name):

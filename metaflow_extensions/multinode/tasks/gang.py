@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -14,6 +15,7 @@ from ..gang.framework import Framework
 from ..gang.metrics.figures import Figures
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
+from . import scripts
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from ..training.checkpoint import Checkpoints
     from ..training.compression import Compression
     from .folders import RankFolders
+    from .preparation import Preparations
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound="torch.nn.Module")
@@ -32,7 +35,8 @@ Model = TypeVar("Model", bound="torch.nn.Module")
 class Gang:
     """`current.multinode`: this rank's place in the gang, and helpers for torch.
 
-    Every rank must call the same helpers in the same order. `log` and `folder` are the exceptions.
+    Every rank must call the same helpers in the same order. `log`, `folder`, `download` and a script that
+    makes no process group are the exceptions.
 
     Attributes:
         rank: This process's index among all ranks, from 0.
@@ -57,9 +61,11 @@ class Gang:
         checkpoint_urls: Sequence[str],
         figures: Figures,
         folders: RankFolders,
+        preparations: Preparations,
     ) -> None:
         self._topology, self._framework, self._spec = topology, framework, spec
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
+        self._preparations, self._flow_directory = preparations, os.path.dirname(sys.argv[0])
         self._checkpoints: Checkpoints | None = None
         self._folders = folders
         self.main_ip: str = topology.main_ip
@@ -167,6 +173,30 @@ class Gang:
         from ..frameworks.torch import torch_store
 
         self.main_port = torch_store.renew(topology)
+
+    def run_script(self, path: str | os.PathLike[str], /, *args: object) -> None:
+        """Run a script as `__main__` in this rank, or with `"-m"` first, a module. Arguments are made text.
+
+        It gets a process group of its own. An exit status other than 0 raises ScriptError.
+        """
+        with self._framework.around_script(self._topology):
+            scripts.run_script([path, *args], self._flow_directory, self._spec.step.tuning.exit_grace)
+        if isinstance(self._framework, Torch):
+            self.main_port = int(os.environ["MASTER_PORT"])
+
+    def download(self, url: str | os.PathLike[str]) -> Path:
+        """An S3 object as a local file, or a prefix as a folder. Fetched once a node, and kept over restarts.
+
+        It returns when the other nodes are ready too, however long they take.
+        """
+        return self._preparations.download(url)
+
+    def once_per_node(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call the function in one rank of this node. All get its result, which is kept over restarts.
+
+        It returns when the other nodes are ready too, however long they take.
+        """
+        return self._preparations.once_per_node(function, *args, **kwargs)
 
     def log(self, /, step: int | None = None, **values: Any) -> None:
         """Numbers or text for the progress line and the card. Without `step`, each call is one step.

@@ -117,6 +117,7 @@ class NodeRole(Role):
             rank_entry=f"{rank.__name__}:main",
             rank_arguments={
                 "spec": asdict(spec),
+                "scratch": self._arguments["scratch"],
                 "card_ids": internals.card_ids(),
                 "checkpoint_urls": self._checkpoint_urls,
             },

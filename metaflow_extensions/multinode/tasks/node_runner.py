@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..frameworks import get_framework
+from ..gang.errors import GangError
 from ..gang.failure import Failure, describe_exit, from_setup_error
 from ..gang.machine.devices import discover_machine
 from ..gang.machine.placement import NodePlacement, place_node
@@ -24,6 +25,7 @@ from ..gang.node.output import STDERR, STDOUT
 from ..gang.processes import reaping
 from ..gang.processes.spawner import Child, ForkServer, Spawner
 from ..gang.spec import GangSpec, StepSpec
+from ..storage.folders.disk import Claim
 from .logs.console import Console
 from .logs.node_log import NodeLog
 
@@ -68,6 +70,16 @@ def place_nodes(
         )
         for slot in range(count)
     ]
+
+
+def _claim_scratch(step: StepSpec, stack: ExitStack) -> dict[str, str]:
+    """Where this machine's nodes keep their downloads. Only a step that needs it fails for want of one."""
+    try:
+        claim = Claim(step.tuning.scratch_directory, "data")
+    except GangError as error:
+        return {"error": str(error)}
+    stack.callback(claim.release)
+    return {"path": str(claim.path)}
 
 
 class NodeRunner:
@@ -115,6 +127,7 @@ class NodeRunner:
         reaping.adopt_orphans()
         with ExitStack() as stack:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="multinode-")))
+            self._scratch = _claim_scratch(step, stack)
             fork_server = ForkServer(
                 framework=framework,
                 # A flow file may set Metaflow's variables before it imports it. A local run has them already.
@@ -155,6 +168,7 @@ class NodeRunner:
             "spec": asdict(self._spec),
             "node_rank": node,
             "placement": asdict(placement),
+            "scratch": self._scratch | {"slot": str(site.node_ranks.index(node))},
             "launch_id": site.launch_id,
             "main_ip": site.main_ip,
             "bind_address": site.bind_address,

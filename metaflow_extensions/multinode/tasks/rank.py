@@ -13,12 +13,14 @@ from ..frameworks.cluster import Cluster
 from ..gang.errors import GangError
 from ..gang.machine.placement import Placement
 from ..gang.metrics.figures import Figures
+from ..gang.node import subprocesses
 from ..gang.node.rank_link import RankLink
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from .artifact_watch import ArtifactWatch
 from .folders import RankFolders
 from .gang import Gang
+from .preparation import Preparations
 from .role import Role
 
 # Tracebacks start below these, at the user's code.
@@ -39,6 +41,7 @@ class RankRole(Role):
         self._figures = Figures(keeps_curves=self.topology.is_main and self.spec.step.has_card)
         self._link = RankLink(files, self._framework, self._figures, HIDDEN)
         self._framework.meet = self._link.meet
+        self._scratch = arguments["scratch"]
         self._around_body = ExitStack()
         self._pid = os.getpid()
         self._has_reported = False
@@ -69,7 +72,10 @@ class RankRole(Role):
     ) -> None:
         topology = self.topology
         folders = RankFolders(self._link)
-        self._gang = Gang(topology, self._framework, self.spec, self._checkpoint_urls, self._figures, folders)
+        preparations = Preparations(self._scratch, topology, self._link, self._framework)
+        self._gang = Gang(
+            topology, self._framework, self.spec, self._checkpoint_urls, self._figures, folders, preparations
+        )
         internals.set_current(multinode=self._gang)
         internals.set_current_as_compute_decorator_does(self._step.decorators)
         internals.set_current_parallel(
@@ -85,6 +91,8 @@ class RankRole(Role):
             self._framework.around_body(topology, self._placement)
         )
         self._link.watch_for_aborts()
+        if topology.is_main and self.spec.step.options.hang_timeout:
+            subprocesses.warn_of_unseen_scripts(HIDDEN)
         if not self._runs_body:
             internals.drop_user_decorators(self._step)
         self._watch = ArtifactWatch(flow)

@@ -60,8 +60,12 @@ def test_a_retry_runs_the_whole_gang_again_and_the_client_reads_its_tasks(run):
         assert f"preparing {item} in attempt 1" in task["stdout"]
 
 
-def test_nodes_have_the_tags_of_any_other_task_of_the_run(run):
-    tags = run.workspace.ask(f"answer = sorted(Step('RepairableFlow/{run.id}/gather').task.tags)")
+def test_node_0_is_the_steps_task_and_nodes_have_the_tags_of_any_other_task(run):
+    tags, index = run.workspace.ask(f"""
+        run = Run("RepairableFlow/{run.id}")
+        answer = sorted(run["gather"].task.tags), run["prepare"].task.index
+    """)
+    assert index == 0
     assert {"nightly", "runtime:step-functions"} <= set(tags)
     assert [task["tags"] for task in run.tasks("prepare")] == [tags, tags]
 

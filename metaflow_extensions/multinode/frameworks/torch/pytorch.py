@@ -13,7 +13,7 @@ from ...gang.errors import GangError
 from ...gang.framework import Framework
 from ...gang.machine.placement import Placement
 from ...gang.topology import Topology
-from . import lightning, torch_artifacts, torch_build, torch_health, torch_store
+from . import lightning, torch_artifacts, torch_build, torch_health, torch_scripts, torch_store
 from .torch_activity import CollectiveWatch, recorder_environment
 
 NEVER_SYNCED = (
@@ -115,6 +115,15 @@ class Torch(Framework):
             has_joined = self._watch.activity(None).has_joined or torch_store.was_used(topology)
             if not has_joined:
                 print(NEVER_SYNCED.format(topology.world_size), file=sys.stderr)
+
+    @contextmanager
+    def around_script(self, topology: Topology) -> Iterator[None]:
+        def start_afresh() -> None:
+            self.shut_down()
+            torch_store.renew(topology)
+
+        with torch_scripts.own_process_group(start_afresh):
+            yield
 
     def activity(self, frame: FrameType | None) -> Activity:
         return self._watch.activity(frame)

@@ -1,8 +1,8 @@
 """Runs on the main node and decides for the gang: when to start, stop and restart, and the verdict.
 
-To the nodes:   prepare, start, go, met, survey, exit, stop, verdict
-From the nodes: ready, loaded, meet, failed, returned, waiting, progress, states, finished, exited, stopped,
-                stored
+To the nodes:   prepare, start, go, met, resume, survey, exit, stop, verdict
+From the nodes: ready, loaded, meet, occupations, failed, returned, waiting, progress, states, finished,
+                exited, stopped, stored
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from ..spec import GangSpec
 from . import stalls
 from .culprit import Evidence, is_consequence, root_cause
 from .folders import FolderHistory, Snapshots
+from .pauses import Pauses
 from .roster import Roster
 from .stalls import RankState
 from .wire import Message
@@ -55,6 +56,7 @@ class Coordinator:
         self._step = spec.step
         self._say, self._record = say, record
         self._roster = Roster(spec.num_nodes, secret, spec.step.tuning.silence_limit, self._handle)
+        self._pauses = Pauses(spec.num_nodes, lambda: self._roster.broadcast("resume"))
         self._changed = asyncio.Event()
         self._replies: dict[str, dict[int, Message]] = defaultdict(dict)
         self._failures: list[Failure] = []
@@ -127,6 +129,8 @@ class Coordinator:
             self._journal.take(node, message)
         elif kind.startswith("folder_"):
             self._snapshots.handle(node, message)
+        elif kind == "occupations":
+            self._pauses.take(node, message["occupations"])
         elif kind == "joined" and self._verdict is not None:
             self._roster.members[node].channel.send("verdict", **self._verdict)
         elif kind == "left" and node not in self._replies["stored"]:

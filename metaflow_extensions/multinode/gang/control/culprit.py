@@ -61,7 +61,7 @@ def is_consequence(failure: Failure) -> bool:
     if failure.kind not in ("raised", "ended", "unstored"):
         return False
     # Nothing answers a lost peer with SIGKILL.
-    was_killed = failure.summary.startswith("was killed by SIGKILL") or "Signals.SIGKILL" in failure.summary
+    was_killed = "was killed by SIGKILL" in failure.summary or "Signals.SIGKILL" in failure.summary
     return not was_killed and bool(PEER_TROUBLE.search(_messages(failure)))
 
 

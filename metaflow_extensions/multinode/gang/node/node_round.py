@@ -55,6 +55,7 @@ class NodeRound:
         self._announced: set[str] = set()
         self._failed: list[RankProcess] = []
         self._waiting: Message = {}
+        self._occupations: list[str] = []
         self._is_over = False
         self._service: Child | None = None
         self._main_socket: socket.socket | None = None
@@ -113,6 +114,13 @@ class NodeRound:
         self._reporters.append(asyncio.create_task(self._report_progress_periodically()))
         if self._node.spec.step.has_card and self._node.placement.gpu_count:
             self._reporters.append(asyncio.create_task(self._measure_gpus_periodically()))
+
+    def resume(self) -> None:
+        for rank in self.ranks:
+            if rank.said.pop("pause", None):
+                rank.send("resume")
+        self._occupations = []
+        self._review()
 
     async def survey(self) -> list[dict[str, Any]]:
         await asyncio.gather(*(rank.refresh() for rank in self.ranks))
@@ -208,6 +216,9 @@ class NodeRound:
             self._channel.send("finished", states=self._states())
         self.folders.review()
         self._report_waiting()
+        if (occupations := sorted({str(rank.occupation) for rank in self.ranks})) != self._occupations:
+            self._occupations = occupations
+            self._channel.send("occupations", occupations=occupations)
 
     def _all_said(self, kind: str) -> bool:
         return all(kind in rank.said for rank in self.ranks)

@@ -6,12 +6,13 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..framework import Framework
 from ..machine import memory
 from ..metrics.figures import Figures
 from ..processes import last_words
+from . import subprocesses
 
 STATUS_INTERVAL = 0.5
 REPORTS_BETWEEN_CURVES = 10
@@ -52,6 +54,10 @@ class RankLink:
         self._reporter = threading.Thread(target=self._report_status, name="multinode-status", daemon=True)
         self._reporter.start()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled `current.multinode` is in another process, which does not speak for the rank."""
+        return {"_pid": None}
+
     def send(self, type_: str, **fields: Any) -> None:
         # A process that the user forked shares the socket, and must not speak for the rank.
         if os.getpid() == self._pid:
@@ -69,6 +75,24 @@ class RankLink:
         self.send("meet", value=value)
         return list(self.receive()["values"])
 
+    def is_steps_thread(self) -> bool:
+        return os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
+
+    @contextmanager
+    def preparing(self, then_pause: bool) -> Iterator[None]:
+        """Work for the node, which is a sign of life for as long as it takes, even if it holds the GIL.
+
+        With `then_pause`, the step's own thread then waits until the other nodes have done theirs.
+        """
+        self.send("preparing", change=+1)
+        try:
+            yield
+            if then_pause and self.is_steps_thread():
+                self.send("pause")
+                self.receive()
+        finally:
+            self.send("preparing", change=-1)
+
     def watch_for_aborts(self) -> None:
         """Call once the framework is loaded."""
         self._abort_watch.enter_context(last_words.before_abort(self._send_account))
@@ -80,6 +104,8 @@ class RankLink:
 
     def report_failure(self, error: BaseException, is_setup: bool) -> None:
         failure = Failure("setup", str(error)) if is_setup else from_exception(error, self._hidden)
+        if isinstance(error, subprocess.CalledProcessError):
+            failure = subprocesses.describe(error, failure, self._hidden)
         self.send("failed", failure=asdict(failure))
         self._stop_reporting()
         *later, first = chain = _chain(error)

@@ -14,21 +14,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..control.pauses import Occupation
 from ..control.stalls import UNRESPONSIVE_AFTER, RankState
 from ..control.wire import Message, serialise
+from ..errors import ScriptError
 from ..failure import Failure, describe_exit, format_stack, shorten
 from ..machine import memory
 from ..machine.placement import Placement
 from ..processes.spawner import Child, Spawner
 from ..topology import Topology
+from . import subprocesses
 from .lines import pump_lines
 from .output import STDERR, STDOUT, NodeOutput
 
-STDERR_TAIL_LINES = 25
+STDERR_TAIL_LINES, STDERR_KEPT_LINES = 25, 400  # The rest may be a script's traceback.
 ANSWER_SECONDS = 1.0
 MAX_RANK_MESSAGE_BYTES = 1 << 30  # card components can hold pictures
 CRASH_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-SUBPROCESS_FAILURES = ("subprocess.CalledProcessError", "builtins.SystemExit")
+# These say only that something exited. Its reason is on stderr.
+EXITS = (subprocesses.CALLED_PROCESS_ERROR, "builtins.SystemExit", f"{ScriptError.__module__}.ScriptError")
 
 
 async def exit_status(child: Child) -> int:
@@ -48,8 +52,10 @@ class RankProcess:
         self.status: int | None = None
         self._host, self._on_change = host, on_change
         self._heard_at = time.monotonic()
-        self._stderr_tail: collections.deque[bytes] = collections.deque(maxlen=STDERR_TAIL_LINES)
+        self._stderr_tail: collections.deque[bytes] = collections.deque(maxlen=STDERR_KEPT_LINES)
         self._crash_stack = ""
+        self._preparations = 0  # calls of gang.download and gang.once_per_node that are under way
+        self._prepared_at = 0.0
         self._last_wait: Message = {}
         self._trails: list[Any] = []
         self._answered = asyncio.Event()
@@ -100,12 +106,14 @@ class RankProcess:
         return "failed" in self.said or (self.status is not None and "stored" not in self.said)
 
     def failure(self) -> Failure:
-        tail = b"\n".join(self._stderr_tail.copy()).decode(errors="replace")
+        lines = [line.decode(errors="replace") for line in self._stderr_tail.copy()]
+        tail = "\n".join(lines[-STDERR_TAIL_LINES:])
         last_output = f"Its last output on stderr:\n{shorten(tail)}\n" if tail else ""
         if "failed" in self.said:
             failure = Failure.from_json(self.said["failed"]["failure"])
-            if failure.exception_type in SUBPROCESS_FAILURES:
-                failure = replace(failure, details=failure.details + last_output)
+            if failure.exception_type in EXITS:
+                raised = subprocesses.with_traceback(failure, "\n".join(lines))
+                failure = raised or replace(failure, details=failure.details + last_output)
             if "returned" in self.said:
                 summary = f"could not store its artifacts: {failure.summary}"
                 failure = replace(failure, kind="unstored", summary=summary)
@@ -137,18 +145,31 @@ class RankProcess:
             return None
         return status["waited"], status["activity"]["awaits_gang"]
 
+    @property
+    def occupation(self) -> Occupation:
+        if self.has_failed:
+            return "preparing"  # Nobody goes on while the gang is being stopped.
+        if "pause" in self.said:
+            return "paused"
+        if "returned" in self.said:
+            return "returned"
+        return "preparing" if self._preparations else "waiting" if self.wait else "busy"
+
     def state(self) -> RankState:
         status, silent_for = self.said.get("status", {}), time.monotonic() - self._heard_at
         # The timeout that fails a rank has also ended its wait.
         wait = self._last_wait if self.has_failed and "returned" not in self.said else status
-        logged_ago = status.get("logged_ago")
+        if self._preparations:
+            self._prepared_at = time.monotonic()
+        quiet = [status["logged_ago"] + silent_for] if status.get("logged_ago") is not None else []
+        quiet += [time.monotonic() - self._prepared_at] if self._prepared_at else []
         return RankState.from_json(
             {
                 "rank": self.topology.rank,
                 "node": self.topology.node_rank,
                 "host": self._host,
                 "silent_for": silent_for,
-                "logged_ago": None if logged_ago is None else logged_ago + silent_for,
+                "logged_ago": min(quiet, default=None),
                 "returned": "returned" in self.said,
                 "failed": self.has_failed,
                 "trails": self._trails,
@@ -201,6 +222,9 @@ class RankProcess:
                 self.said[message["type"]] = message
                 if message.get("activity", {}).get("waits_in"):
                     self._last_wait = message
+                if message["type"] == "preparing":
+                    self._preparations += message["change"]
+                    self._prepared_at = time.monotonic()
                 if "trails" in message:
                     self._trails = message["trails"]
                     self._answered.set()

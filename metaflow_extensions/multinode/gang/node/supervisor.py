@@ -231,6 +231,8 @@ class Supervisor:
             await self._round.start(message)
         elif message["type"] == "go" and self._round:
             self._round.go()
+        elif message["type"] == "resume" and self._round:
+            self._round.resume()
         elif message["type"] == "met" and self._round:
             self._round.tell_ranks("met", values=message["values"])
 

@@ -1,0 +1,178 @@
+"""`gang.download` and `gang.once_per_node`: work that one rank does for its node.
+
+Whichever rank takes a lock first does the work, and renames the result into place. The node's scratch
+directory outlasts a restart, and the lock ends with its process.
+"""
+
+import fcntl
+import hashlib
+import os
+import pickle
+import shutil
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, TypeVar
+
+from metaflow import FlowSpec
+
+from .. import internals
+from ..frameworks.cluster import Cluster
+from ..gang.errors import GangError, PeerError
+from ..gang.framework import Framework
+from ..gang.node.rank_link import RankLink
+from ..gang.topology import Topology
+from ..storage import download
+
+T = TypeVar("T")
+
+
+class Preparations:
+    def __init__(
+        self, scratch: Mapping[str, str], topology: Topology, link: RankLink, framework: Framework
+    ) -> None:
+        """`scratch` has the `path` of the machine's directory or an `error`, and this node's `slot` in it."""
+        self._scratch, self._topology, self._link = scratch, topology, link
+        self._calls: Counter[str] = Counter()
+        self._has_collectives = type(framework) is not Framework
+        # In a cluster only rank 0 runs the body, and so does one rank inside a function of once_per_node.
+        self._is_alone, self._is_inside = isinstance(framework, Cluster), False
+
+    def download(self, url: str | os.PathLike[str]) -> Path:
+        bucket, key = download.parse_url(url)
+        slot = self._slot(f"s3://{bucket}/{key}")
+        # Libraries choose a file's format by its suffix.
+        name = key.rstrip("/").rpartition("/")[2]
+        path = slot / (name if name.strip(".") else bucket)
+        with self._turn(slot, then_pause=self._has_collectives):
+            if not path.exists():
+                shutil.rmtree(partial := slot.with_suffix(".partial"), ignore_errors=True)
+                partial.mkdir()
+                client = internals.s3_client(connections=download.CONNECTIONS)
+                download.fetch(client, bucket, key, partial / path.name)
+                partial.rename(slot)
+        return path
+
+    def once_per_node(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        if not callable(function):
+            raise GangError(
+                f"gang.once_per_node takes a function, and got a {type(function).__name__}. "
+                "Write once_per_node(prepare, x), not once_per_node(prepare(x))."
+            )
+        if self._is_inside:
+            return function(*args, **kwargs)
+        if not self._link.is_steps_thread():
+            raise GangError(
+                "gang.once_per_node was called from a thread or a worker process, where the ranks' calls "
+                "have no common order. Call it in the step, and start the threads inside the function."
+            )
+        # Ranks match their calls by the place in the code, since their arguments may differ.
+        caller = sys._getframe(2)
+        place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        self._calls[place] += 1
+        slot = self._slot(f"{self._topology.restart_count} {place} {self._calls[place]}")
+        with self._turn(slot, then_pause=True):
+            if slot.exists():
+                return self._read(slot)  # type: ignore[no-any-return]
+            self._write(slot, failure="the process ended")
+            try:
+                return self._run_or_recall(slot, place, function, args, kwargs)  # type: ignore[no-any-return]
+            except Exception as error:
+                self._write(slot, failure=traceback.format_exception_only(error)[-1].strip())
+                raise
+
+    def _run_or_recall(self, slot: Path, place: str, function: Any, args: Any, kwargs: Any) -> Any:
+        """A call that was made before a restart is not made again, unless the step itself repeats it."""
+        kept = self._slot(fingerprint((place, function, args, kwargs)) or os.urandom(16).hex())
+        repeated, this_round = (
+            kept.with_suffix(f".{end}") for end in ("again", self._topology.restart_count)
+        )
+        if this_round.exists():
+            repeated.touch()
+        this_round.touch()
+        if kept.exists() and not repeated.exists():
+            result = self._read(kept)
+        else:
+            # Nodes on one machine take turns, since the function may write to a fixed path.
+            with _locked(Path(self._scratch["path"], "lock")):
+                self._is_inside = True
+                try:
+                    result = function(*args, **kwargs)
+                finally:
+                    self._is_inside = False
+            self._write(kept, result=result)
+        os.link(kept, partial := slot.with_suffix(".partial"))
+        partial.replace(slot)
+        return result
+
+    def _write(self, slot: Path, result: Any = None, failure: str = "") -> None:
+        with (partial := slot.with_suffix(".partial")).open("wb") as file:
+            try:
+                pickle.dump((result, failure, self._topology.rank), file)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise GangError(
+                    f"The result of the function given to gang.once_per_node cannot be pickled for the "
+                    f"node's other ranks: {error}. Return a path or plain values, and open it in each rank."
+                ) from None
+        partial.replace(slot)
+
+    def _read(self, slot: Path) -> Any:
+        with slot.open("rb") as file:
+            result, failure, rank = pickle.load(file)
+        if failure:
+            raise PeerError(f"gang.once_per_node failed on rank {rank}: {failure}", rank)
+        return result
+
+    def _slot(self, name: str) -> Path:
+        if "error" in self._scratch:
+            raise GangError(self._scratch["error"])
+        (directory := Path(self._scratch["path"], self._scratch["slot"])).mkdir(exist_ok=True)
+        return directory / hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
+
+    @contextmanager
+    def _turn(self, slot: Path, then_pause: bool) -> Iterator[None]:
+        then_pause &= not (self._is_alone or self._is_inside)
+        with self._link.preparing(then_pause), _locked(slot.with_suffix(".lock")):
+            yield
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if the work has forked.
+
+
+def fingerprint(call: object) -> str | None:
+    """Equal in a later round if the call has the same inputs. None if they cannot be pickled."""
+    digest = hashlib.sha256()
+    with suppress(Exception):
+        _Describer(SimpleNamespace(write=digest.update), protocol=5).dump(call)
+        return digest.hexdigest()
+    return None
+
+
+class _Describer(pickle.Pickler):
+    """Its pickles are only compared, so they can stand for things that could never be loaded."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            code, captured = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+            scopes = [value.__globals__, *(vars(each) for each in captured if isinstance(each, FlowSpec))]
+            named = [scope.get(name) for scope in scopes for name in code.co_names]
+            plain = [each for each in named if isinstance(each, (int, float, str, Path))]
+            # As a state, so that a function may refer to itself.
+            inputs = (captured, value.__defaults__, value.__kwdefaults__, plain)
+            return str, (f"{code.co_filename}:{code.co_firstlineno}:{code.co_name}",), inputs
+        if isinstance(value, ModuleType):
+            return str, (value.__name__,)
+        if isinstance(value, FlowSpec) or type(value).__module__ == f"{__package__}.gang":
+            return str, (type(value).__name__,)
+        return NotImplemented

@@ -1,0 +1,1 @@
+toplevel = "step_task"

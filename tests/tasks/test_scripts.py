@@ -1,0 +1,190 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from gang_flow import gang_flow
+
+from metaflow_extensions.multinode.gang.errors import GangError, ScriptError
+from metaflow_extensions.multinode.plugins import script_files
+from metaflow_extensions.multinode.tasks.scripts import run_script
+
+SHOW = """
+    import pickle, sys, sibling
+    class Point: pass
+    point = pickle.loads(pickle.dumps(Point()))
+    print(__name__, __file__, __package__, sys.argv, sys.path[0], type(point) is Point, sibling.NAME)
+"""
+TRAIN = """
+    import sys, torch, torch.distributed as dist
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self): return 2
+        def __getitem__(self, index): return Row(index)
+
+    class Row:
+        def __init__(self, index): self.index = index
+
+    if __name__ == "__main__":
+        dist.init_process_group("gloo")
+        total = torch.tensor(dist.get_rank() + 1)
+        dist.all_reduce(total)
+        start = "spawn" if sys.argv[1] == "spawn" and dist.get_rank() == 0 else "fork"
+        loader = torch.utils.data.DataLoader(Rows(), None, num_workers=1, multiprocessing_context=start)
+        print("SCRIPT", [total.item(), *(row.index for row in loader)])
+        if sys.argv[1] != "leave":
+            dist.destroy_process_group()
+        sys.exit(0)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    def write(files):
+        for name, source in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(source))
+        return tmp_path
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "__mp_main__", sys.modules["__main__"])
+    return write
+
+
+def run(*command, flow_directory="/nowhere"):
+    run_script(command, flow_directory, exit_grace=600)
+
+
+@pytest.mark.parametrize("command", [["code/show.py"], ["-m", "tools.show"], ["-m", "tools"], ["linked.py"]])
+def test_script_sees_what_python_would_show_it(folder, capsys, command):
+    shows = dict.fromkeys(["code/show.py", "tools/show.py", "tools/__main__.py"], SHOW)
+    root = folder(shows | {"code/sibling.py": "NAME = 1", "sibling.py": "NAME = 2", "tools/__init__.py": ""})
+    (root / "linked.py").symlink_to("code/show.py")
+    expected = subprocess.check_output([sys.executable, *command, "0.1", "a b", "x/y", "None"], text=True)
+    run(*command, 0.1, "a b", root.joinpath("x/y").relative_to(root), None)
+    assert capsys.readouterr().out == expected
+
+
+def test_each_script_has_its_own_modules_and_leaves_the_step_as_it_was(folder, capsys, monkeypatch):
+    script = "import os, utils; print(utils.SEEN); os.chdir('/'); os.environ['LEFT_BEHIND'] = '1'"
+    seen = "import sys; SEEN = [{!r}, *sys.argv[1:]]".format
+    root = folder({"a/run.py": script, "b/run.py": script, "a/utils.py": seen("a"), "b/utils.py": seen("b")})
+    monkeypatch.setitem(sys.modules, "utils", textwrap)
+    before = [list(sys.argv), list(sys.path), sys.modules["__main__"], os.getcwd(), dict(os.environ)]
+    for command in (["a/run.py", 1], ["a/run.py", 2], ["run.py", 3]):
+        run(*command, flow_directory=str(root / "b"))
+    assert capsys.readouterr().out.splitlines() == ["['a', '1']", "['a', '2']", "['b', '3']"]
+    assert [sys.argv, sys.path, sys.modules["__main__"], os.getcwd(), dict(os.environ)] == before
+    assert sys.modules["utils"] is textwrap
+
+
+def test_script_has_ended_when_the_call_returns(folder):
+    script = """
+        import atexit, concurrent.futures, sys, threading
+        log = open("log", "w")
+        idle = concurrent.futures.ThreadPoolExecutor()
+        idle.submit(int)
+        atexit.register(lambda: log.write("handler"))
+        threading.Timer(0.05, log.write, ["thread, "]).start()
+        sys.exit()
+    """
+    root = folder({"script.py": script})
+    run("script.py")
+    assert (root / "log").read_text() == "thread, handler"
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "text"),
+    [
+        ("raise SystemExit(3)", 3, "script.py exited with status 3"),
+        ("raise SystemExit('no data')", 1, "script.py exited with status 1: no data"),
+    ],
+)
+def test_other_exit_status_is_an_error(folder, source, status, text):
+    folder({"script.py": source})
+    with pytest.raises(ScriptError) as raised:
+        run("script.py")
+    assert (raised.value.status, str(raised.value)) == (status, text)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["trian.py"], "no script 'trian.py' in .* or in /nowhere"),
+        (["train.py --lr 1"], "one argument a word"),
+        (["torchrun", "train.py"], "no launcher"),
+        (["-m"], "needs the name of a module"),
+        (["-m", "no.such"], "no module 'no.such'"),
+    ],
+)
+def test_wrong_command_is_explained(folder, command, message):
+    with pytest.raises(GangError, match=message):
+        run(*command)
+
+
+def test_small_text_files_are_packed_and_the_rest_are_named(folder, monkeypatch):
+    monkeypatch.setattr(script_files, "MAX_MIB", 1)
+    added = ["configs/a b.YAML", "tokenizer.json"]
+    left_out = ["api_key.txt", "data/train.bin", "large.csv"]
+    ignored = [".hidden.json", "env/pyvenv.cfg", "env/a.json", "packed.json", "unnamed.bin"]
+    root = folder(dict.fromkeys([*added, *left_out, *ignored], "") | {"large.csv": "x" * (2 << 20)})
+    (root / "configs/loop").symlink_to(root)
+    assert script_files.choose_files(root, {"packed.json"}, "open(f'{data}/train.bin')") == (added, left_out)
+
+
+@pytest.mark.slow
+def test_scripts_and_the_step_take_turns_with_the_process_group(local):
+    local.write("train.py", TRAIN)
+    local.write("alone.py", "print('ALONE')")
+    body = """
+        gang.run_script("train.py", "spawn")
+        gang.run_script("-m", "train", "leave")
+        gang.barrier()
+        if gang.is_main:
+            gang.run_script("alone.py")
+        gang.barrier()
+        gang.run_script("train.py", "destroy")
+        import torch.distributed as dist
+        assert gang.main_port == int(os.environ["MASTER_PORT"])
+        dist.init_process_group("gloo")
+        report(gang.gather(gang.rank))
+    """
+    run = local.run(gang_flow(local, body, framework="torch", hang_timeout=600), "run")
+    assert run.reports("SCRIPT") == [[3, 0, 1]] * 6
+    assert run.reports() == [[0, 1]] * 2
+    assert run.output.count("ALONE") == 1 and "Warning" not in run.output
+
+
+@pytest.mark.slow
+def test_root_cause_is_the_scripts_own_error_however_it_was_started(local):
+    script = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--lr", type=float)
+        parser.parse_args()
+        def fit():
+            raise ValueError("the loss is nan")
+        fit()
+    """
+    local.write("train.py", script)
+    body = """
+        if gang.restart_count == 0 and gang.rank == 1:
+            gang.run_script("train.py")
+        if gang.restart_count == 1 and gang.rank == 1:
+            gang.run_script("train.py", "--lr", "fast")
+        if gang.restart_count > 1 and gang.rank == 0:
+            subprocess.run([sys.executable, "train.py"], check=True, capture_output=gang.restart_count == 2)
+        wait_for_ever()
+    """
+    run = local.run(gang_flow(local, body, max_restarts=3, hang_timeout=600), "run", ok=False)
+    in_rank, usage, captured = run.output.split("Restarting all ranks")[:3]
+    assert "rank 1" in in_rank and "raised ValueError: the loss is nan" in in_rank and "in fit" in in_rank
+    assert "train.py exited with status 2" in usage
+    assert "invalid float value: 'fast'" in usage.partition("Failure:")[2]
+    for report in (captured, run.root_cause):
+        assert "ran `python train.py`, which raised ValueError: the loss is nan" in report
+        assert 'train.py", line 7, in fit' in report
+    assert "CalledProcessError" not in run.output
+    assert local.ask('answer = Flow("GangFlow").latest_run["train"].task.id') == "2"
+    assert "hang_timeout cannot see into the subprocess `python train.py`" in captured
