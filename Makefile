@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadscope
 # Metaflow wants a user name, which root and containers lack.
 export METAFLOW_USER ?= $(or $(filter-out root,$(USER)),demo)
 
-.PHONY: demo demo-aws lint test test-all chaos bench
+.PHONY: demo demo-aws lint test test-all test-gpu chaos bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/digits_ddp.py --metadata local --datastore local run
@@ -26,6 +26,9 @@ test: $(VENV)/installed
 
 test-all: $(VENV)/installed-workloads
 	$(PYTEST)
+
+test-gpu: $(VENV)/installed
+	$(BIN)/python tests/prove_gpus.py
 
 chaos: $(VENV)/installed
 	PYTHONPATH=tests $(BIN)/python tests/chaos/chaos.py --rounds 200

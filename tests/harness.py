@@ -20,6 +20,8 @@ EXAMPLES = ROOT / "examples"
 # Only a hang takes this long, so no test depends on how fast the machine is.
 PATIENCE = 600
 MARKER = "MULTINODE_TEST_MARKER"
+# For a flow's `env`: the GPUs that this process may use, which flows otherwise do not see.
+WITH_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
 CONSOLE_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d \S+ (\[\S+ \(pid \d+\)\] )?|\x1b\[K", re.MULTILINE)
 
 

@@ -115,3 +115,22 @@ def test_each_gang_of_a_sweep_has_its_own_checkpoints(local):
         ["b", {"trial": "b"}],
         ["b", {}],
     ]
+
+
+def test_a_restart_waits_until_the_ranks_descendants_are_gone(local):
+    """Forked workers hold a rank's GPU as these hold the lock. They die in turn, being in own sessions."""
+    top = """
+        import fcntl
+        if "multinode rank" in open("/proc/self/cmdline").read():
+            LOCK = open("gpu", "w")
+            fcntl.flock(LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    """
+    body = """
+        if gang.restart_count == 0:
+            subprocess.Popen(["sh", "descend.sh", "200"], pass_fds=[LOCK.fileno()])
+            wait_for_file("deepest")
+            os._exit(1)
+        report(LOCK.name)
+    """
+    local.write("descend.sh", "[ $1 = 0 ] && touch deepest && sleep 600\nsetsid sh $0 $(($1 - 1))\nexit")
+    assert local.run(gang_flow(local, body, top=top, nodes=1, max_restarts=1), "run").result == "gpu"

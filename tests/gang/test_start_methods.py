@@ -1,4 +1,5 @@
 import gzip
+import re
 
 import pytest
 from gang_flow import gang_flow
@@ -26,6 +27,24 @@ def test_flow_file_that_computes_and_starts_threads_at_import(local, method):
     result = local.run(flow, "run", env={"METAFLOW_MULTINODE_START_METHOD": method}).result
     assert ("child" in result["command"]) == (method == "spawn")
     assert all(first != second for first, second in zip(*result["draws"], strict=True))
+
+
+@pytest.mark.slow
+def test_variables_that_the_flow_file_sets_reach_torch_and_late_ones_draw_a_warning(local):
+    # As in a container, where the fork server starts before any process has run the flow file.
+    top = """
+        if "train" in sys.argv:
+            os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
+    """
+    body = """
+        import torch._inductor.config
+        report([torch._inductor.config.max_autotune, torch.get_num_threads()])
+        os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+    """
+    run = local.run(gang_flow(local, body, top=top, framework="torch", nodes=1), "run")
+    assert run.result == [True, 1]
+    assert re.findall(r"Warning: (\w+) may have had no effect", run.output) == ["TORCHDYNAMO_VERBOSE"]
 
 
 def test_spawned_ranks_restart_and_store_like_forked_ones(local):

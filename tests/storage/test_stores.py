@@ -4,10 +4,12 @@ import functools
 import io
 import os
 import secrets
+from types import SimpleNamespace
 
 import boto3
 import pytest
 import torch
+from boto3.s3 import transfer
 from botocore.config import Config
 from botocore.exceptions import ClientError
 from torch import nn
@@ -64,6 +66,24 @@ def read(store, key, *span):
     buffer = io.BytesIO()
     store.get(key, buffer, *span)
     return buffer.getvalue()
+
+
+def test_uploads_keep_the_clients_endpoint_where_boto3_prefers_awscrt(s3, endpoint, monkeypatch):
+    handed_over = []
+    as_on_p4d = {
+        "HAS_CRT": True,
+        "awscrt": SimpleNamespace(
+            __version__="1.0.0", s3=SimpleNamespace(is_optimized_for_system=lambda: True)
+        ),
+        # Returns None, on which boto3 goes on without awscrt.
+        "create_crt_transfer_manager": lambda client, config: handed_over.append(client),
+    }
+    for name, value in as_on_p4d.items():
+        monkeypatch.setattr(transfer, name, value, raising=False)
+    s3.put("key", io.BytesIO(b"data"))
+    assert handed_over == [] and read(s3, "key") == b"data"
+    connect(endpoint).upload_fileobj(io.BytesIO(), BUCKET, "with-the-defaults")
+    assert len(handed_over) == 1
 
 
 def test_put_get_list_delete(store):

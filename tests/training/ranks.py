@@ -33,10 +33,25 @@ _context.set_forkserver_preload(
 )
 
 
+def _gpu_marks(count):
+    is_short = torch.cuda.device_count() < count
+    return [pytest.mark.gpu, pytest.mark.skipif(is_short, reason=f"needs {count} NVIDIA GPU(s)")]
+
+
 def needs_gpus(count):
     """Mark a test `gpu`, and skip it on a machine with fewer than `count`."""
-    skip = pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} NVIDIA GPU(s)")
-    return lambda test: pytest.mark.gpu(skip(test))
+    gpu, skip = _gpu_marks(count)
+    return lambda test: gpu(skip(test))
+
+
+def on_nccl(*counts):
+    """Run a test for each number of ranks with a GPU each. Its `gang` holds the options of `run_ranks`."""
+    gangs = [{"nodes": n, "devices": [f"cuda:{i}" for i in range(n)], "backend": "nccl"} for n in counts]
+    cases = [
+        pytest.param(gang, marks=_gpu_marks(count), id=f"{count} GPU{'s' * (count > 1)}")
+        for count, gang in zip(counts, gangs, strict=True)
+    ]
+    return pytest.mark.parametrize("gang", cases)
 
 
 def alone():
@@ -52,15 +67,17 @@ def run_ranks(function, *args, nodes=2, procs=1, devices=None, backend="gloo", m
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         store = torch_store.host(listener)
+    # An import in the fork server may have touched CUDA, which then does not survive a fork.
+    context = multiprocessing.get_context("spawn") if devices else _context
     processes, pending = [], {}
     results = [KILLED] * (nodes * procs)
     try:
         for rank in range(nodes * procs):
             device = devices[rank] if devices else "cpu"
             topology = Topology(("127.0.0.1",) * nodes, port, *divmod(rank, procs), procs, 0, device, backend)
-            reader, writer = _context.Pipe(duplex=False)
+            reader, writer = context.Pipe(duplex=False)
             call = (function.__code__.co_filename, function.__name__, pickle.dumps(args))
-            process = _context.Process(target=_rank_main, args=(topology, writer, *call))
+            process = context.Process(target=_rank_main, args=(topology, writer, *call))
             process.start()
             processes.append(process)
             writer.close()
@@ -123,7 +140,8 @@ def train(model, optimizer, steps, part=0, parts=1):
         batch = torch.randn(12, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(step))
         rows = batch.chunk(parts)[part].to(device)
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(rows[:, :5]), rows[:, 5:]).backward()
+        output = model(rows[:, :5])  # on the GPU even if the parameters are offloaded
+        nn.functional.mse_loss(output, rows[:, 5:].to(output.device)).backward()
         optimizer.step()
 
 

@@ -11,7 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from training.ranks import KILLED, adam, assert_same, make_model, needs_gpus, run_ranks, train, trained_alone
+from training.ranks import (
+    KILLED,
+    adam,
+    assert_same,
+    make_model,
+    needs_gpus,
+    on_nccl,
+    run_ranks,
+    train,
+    trained_alone,
+)
 
 from metaflow_extensions.multinode.gang.errors import GangError, PeerError
 from metaflow_extensions.multinode.training.checkpoint import (
@@ -333,11 +343,11 @@ def test_memory_stays_near_the_ranks_shard(tmp_path):
         assert restore < 160
 
 
-@needs_gpus(2)
-@pytest.mark.parametrize("kinds", [("ddp", "fsdp"), ("fsdp", "ddp")])
-def test_checkpoints_of_gpu_ranks_load_on_the_cpu(tmp_path, kinds):
+@on_nccl(1, 2)
+@pytest.mark.parametrize("kinds", [("ddp", "fsdp"), ("fsdp", "ddp")], ids=" then ".join)
+def test_checkpoints_of_gpu_ranks_load_on_the_cpu(tmp_path, kinds, gang):
     for step, kind in enumerate(kinds):
-        run_ranks(take_one_step, tmp_path, kind, step, devices=["cuda:0", "cuda:1"], backend="nccl")
+        run_ranks(take_one_step, tmp_path, kind, step, **gang)
     model = make_model(seed=99)
     load_checkpoint(DirectoryStore(tmp_path), model=model)
     assert_same(dict(model.state_dict()), trained_alone(2), 1e-9)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from training.ranks import alone, needs_gpus, run_ranks
+from training.ranks import alone, on_nccl, run_ranks
 
 from metaflow_extensions.multinode.frameworks.torch.pytorch import Torch
 from metaflow_extensions.multinode.gang.errors import GangError
@@ -90,12 +90,17 @@ def test_a_gpu_that_torch_cannot_use():
 
 
 def exchange_cuda(topology):
-    values = gather(topology, torch.tensor(topology.rank, device=topology.device))
-    barrier(topology)
-    return {str(value.device) for value in values}, sum(values).item()
+    for _ in range(2):
+        barrier(topology)
+        values = gather(topology, torch.tensor(topology.rank + 1, device=topology.device))
+        total = sum(values)
+        dist.all_reduce(total)
+        assert {str(value.device) for value in values} == {topology.device}
+        assert total.item() == sum(range(topology.world_size + 1)) * topology.world_size
+        Torch().shut_down()
 
 
-@needs_gpus(2)
-def test_cuda_tensors_arrive_on_the_receivers_gpu():
-    results = run_ranks(exchange_cuda, devices=["cuda:0", "cuda:1"], backend="nccl")
-    assert results == [({"cuda:0"}, 1), ({"cuda:1"}, 1)]
+@on_nccl(1, 2)
+def test_cuda_tensors_arrive_on_the_receivers_gpu_also_in_a_second_group(gang):
+    # The last GPU first, so that no rank can get by on a guess from its number.
+    run_ranks(exchange_cuda, **gang | {"devices": gang["devices"][::-1]})

@@ -1,13 +1,29 @@
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from training.ranks import adam, alone, assert_same, make_model, needs_gpus, run_ranks, train, trained_alone
+from training.ranks import (
+    adam,
+    alone,
+    assert_same,
+    make_model,
+    needs_gpus,
+    on_nccl,
+    run_ranks,
+    train,
+    trained_alone,
+)
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.topology import Topology
+from metaflow_extensions.multinode.training.group import ensure_process_group
 from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, mesh, mesh_shape, shard
+
+SHARDS_ON_GLOO = pytest.mark.skipif(torch.__version__ < (2, 8), reason="needs torch 2.8")
 
 
 def train_wrapped(topology, kind):
@@ -15,7 +31,7 @@ def train_wrapped(topology, kind):
     if kind == "ddp":
         model = ddp(topology, model)
     elif kind == "hybrid":
-        model = shard(topology, model, mesh=mesh(topology, replicate=-1, shard=2))
+        model = shard(topology, model, mesh=mesh(topology, replicate=-1, shard=min(2, topology.world_size)))
     else:
         model = shard(topology, model, cpu_offload=kind == "offload")
     train(model, adam(model), range(3), topology.rank, topology.world_size)
@@ -40,7 +56,7 @@ def train_in_two_dimensions(topology):
     model = make_model(seed=topology.rank)
     parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     shard(topology, model, mesh=grid)
-    train(model, adam(model), range(3), grid["dp"].get_local_rank(), 2)
+    train(model, adam(model), range(3), grid["dp"].get_local_rank(), grid["dp"].size())
     return grid["tp"].mesh.tolist(), model[0].weight.to_local().numel(), full_state_dict(topology, model)
 
 
@@ -50,6 +66,29 @@ def test_tensor_parallel_inside_a_node_and_fsdp_across():
     for _, held, weights in results:
         assert held == 8 * 5 / 4
         assert_same(weights, trained_alone(3), 1e-9)
+
+
+def shard_beside_a_gpu(topology):
+    """The meshes that ranks on a shared GPU get. Float32, for which FSDP leaves the mean to the backend."""
+    ensure_process_group(topology)
+    with mock.patch("torch.cuda.is_available", lambda: True):
+        grids = [mesh(topology, **sizes) for sizes in ({}, {"dp": -1, "tp": 1}, {"copy": 2, "shard": 2})]
+    for grid in grids:
+        for dim, group in enumerate(grid.get_all_groups()):
+            assert (dist.get_backend(group), group.rank()) == ("gloo", grid.get_coordinate()[dim])
+        assert_gradients_are_averaged(topology, grid)
+    return [dist.get_process_group_ranks(group) for group in grid.get_all_groups()]
+
+
+def assert_gradients_are_averaged(topology, grid=None):
+    model = shard(topology, nn.Linear(1, 32), mesh=grid)
+    (model(torch.ones(1, device=topology.device)).sum() * (topology.rank + 1)).backward()
+    assert set(model.bias.grad.to_local().tolist()) == {(topology.world_size + 1) / 2}
+
+
+def test_meshes_keep_gloo_where_there_is_a_gpu_and_gradients_are_averaged():
+    groups = run_ranks(shard_beside_a_gpu, procs=2)
+    assert groups == [[[0, 2], [0, 1]], [[1, 3], [0, 1]], [[0, 2], [2, 3]], [[1, 3], [2, 3]]]
 
 
 def compress_gradients(topology, compress):
@@ -148,23 +187,42 @@ def test_bad_calls(call, message):
         call()
 
 
-@needs_gpus(2)
+@on_nccl(1, 2)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "offload"])
-def test_training_on_nccl(kind):
-    for weights, _, _ in run_ranks(train_wrapped, kind, devices=["cuda:0", "cuda:1"], backend="nccl"):
+def test_training_over_nccl_equals_one_process(kind, gang):
+    for weights, _, _ in run_ranks(train_wrapped, kind, **gang):
+        assert_same(weights, trained_alone(3), 1e-9)
+
+
+@on_nccl(1, 2, 4)
+def test_training_on_a_mesh_of_two_dimensions_equals_one_process(gang):
+    for weights, _, _ in run_ranks(train_wrapped, "hybrid", **gang):
+        assert_same(weights, trained_alone(3), 1e-9)
+
+
+@on_nccl(2, 4)
+def test_tensor_parallel_training_equals_one_process(gang):
+    in_pairs = gang | {"nodes": gang["nodes"] // 2, "procs": 2}
+    for _, _, weights in run_ranks(train_in_two_dimensions, **in_pairs):
         assert_same(weights, trained_alone(3), 1e-9)
 
 
 @needs_gpus(1)
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_two_ranks_share_a_gpu(kind):
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=SHARDS_ON_GLOO)])
+def test_training_of_two_ranks_on_one_gpu_equals_one_process(kind):
     for weights, _, _ in run_ranks(train_wrapped, kind, devices=["cuda:0", "cuda:0"]):
         assert_same(weights, trained_alone(3), 1e-9)
 
 
-@needs_gpus(2)
+@needs_gpus(1)
+@SHARDS_ON_GLOO
+def test_float32_gradients_are_averaged_on_a_shared_gpu():
+    run_ranks(assert_gradients_are_averaged, devices=["cuda:0", "cuda:0"])
+
+
+@on_nccl(2)
 @pytest.mark.parametrize("compress", ["fp16", "bf16", "powersgd"])
-def test_compression_on_nccl(compress):
-    results = run_ranks(compress_gradients, compress, devices=["cuda:0", "cuda:1"], backend="nccl")
+def test_compressed_gradients_agree_over_nccl(compress, gang):
+    results = run_ranks(compress_gradients, compress, **gang)
     assert_same(results[0][1], results[1][1])
     assert not torch.equal(*results[0])

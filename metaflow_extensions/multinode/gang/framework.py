@@ -1,6 +1,6 @@
 """What a framework adds to a gang. `frameworks/` has one subclass for each, and a user may add more."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -24,6 +24,7 @@ class Framework:
     # `module:function` that serves the main port for one round. Without one the port is left free.
     main_service: str | None = None
     ports_per_rank = 0
+    card_environment: Mapping[str, str] = {}  # defaults that only the card's figures need
     # In a rank: waits until every rank has called it, and returns the JSON value of each, in rank order.
     meet: Callable[[Any], list[Any]]
 

@@ -47,7 +47,9 @@ class S3Store:
 
     def put(self, key: str, source: IO[bytes]) -> None:
         # boto3 sends a large file in parts, holding only a few, and aborts the upload if one fails.
-        self._client.upload_fileobj(source, self._bucket, self._prefix + key, dict(self._put_arguments))
+        self._client.upload_fileobj(
+            source, self._bucket, self._prefix + key, dict(self._put_arguments), Config=transfer_config()
+        )
 
     def get(self, key: str, target: IO[bytes], start: int = 0, length: int | None = None) -> None:
         end = None if length is None else start + length
@@ -113,6 +115,16 @@ class S3Store:
         paginator = self._client.get_paginator(operation)
         pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + folder)
         return tuple(entry for page in pages for entry in page.get(field, ()))
+
+
+def transfer_config(**settings: Any) -> Any:
+    """A boto3 TransferConfig that keeps to the client that it is used with.
+
+    On instances such as p4d, boto3 otherwise hands transfers to awscrt, which ignores the client's endpoint.
+    """
+    from boto3.s3.transfer import TransferConfig
+
+    return TransferConfig(preferred_transfer_client="classic", **settings)
 
 
 def split_s3_url(url: str) -> tuple[str, str]:

@@ -33,16 +33,15 @@ def ensure_process_group(topology: Topology) -> None:
             )
         return
     store, _, _ = next(rendezvous("env://", topology.rank, topology.world_size))
-    nccl, generation = topology.backend == "nccl", next(_generation)
+    # No device_id: with one, meshes split the group, which crashes or drops gloo in several releases.
+    # A barrier then goes over gloo, so torch never has to guess the rank's GPU.
     dist.init_process_group(
         # Python values and offloaded parameters live on the CPU, where NCCL cannot reach them.
-        "cpu:gloo,cuda:nccl" if nccl else topology.backend,
+        "cpu:gloo,cuda:nccl" if topology.backend == "nccl" else topology.backend,
         # The store outlives a destroyed group, whose addresses must not be taken for the new one's.
-        store=PrefixStore(f"multinode/{generation}", store),
+        store=PrefixStore(f"multinode/{next(_generation)}", store),
         rank=topology.rank,
         world_size=topology.world_size,
-        # With a device, meshes split the group, and torch 2.13 crashes on splitting any but its first.
-        device_id=device if nccl and not generation else None,
     )
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from ..frameworks.torch import torch_build
 from ..gang.errors import GangError
 from ..gang.topology import Topology
 from .compression import Compression, add_compression, check_compression
@@ -59,8 +60,22 @@ def mesh(topology: Topology, **sizes: int) -> DeviceMesh:
     """
     shape = mesh_shape(topology, sizes or {"dp": -1})
     ensure_process_group(topology)
+    return _make_mesh(topology, tuple(shape.values()), tuple(shape))
+
+
+def _make_mesh(topology: Topology, sizes: tuple[int, ...], names: tuple[str, ...] | None) -> DeviceMesh:
     device_type = torch.device(topology.device).type
-    return init_device_mesh(device_type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    if topology.backend != "gloo" or not torch.cuda.is_available():
+        return init_device_mesh(device_type, sizes, mesh_dim_names=names)
+    # Until 2.11, torch would put NCCL in the place of gloo here, and NCCL refuses ranks that share a GPU.
+    ranks = torch.arange(topology.world_size, dtype=torch.int).view(sizes)
+    groups = [
+        dist.new_subgroups_by_enumeration(ranks.movedim(dim, -1).reshape(-1, size).tolist())[0]
+        for dim, size in enumerate(sizes)
+    ]
+    return DeviceMesh.from_group(
+        groups if len(groups) > 1 else groups[0], device_type, ranks, mesh_dim_names=names
+    )
 
 
 def mesh_shape(topology: Topology, sizes: dict[str, int]) -> dict[str, int]:
@@ -106,13 +121,18 @@ def shard(
     _check_model("shard", model)
     if isinstance(model, FSDPModule):
         raise GangError("This model is sharded already. Call shard() once for each model.")
-    if topology.device == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
-        raise GangError(f"torch {torch.__version__} shards on GPUs only. On the CPU, use torch 2.8 or newer.")
     units: list[nn.Module] = [*_find_blocks(model, blocks), model]
     ensure_process_group(topology)
     if mesh is None:
-        mesh = init_device_mesh(torch.device(topology.device).type, (topology.world_size,))
+        mesh = _make_mesh(topology, (topology.world_size,), None)
     data_mesh = _data_mesh(mesh)
+    # Until 2.9, gloo silently gives the sum of the gradients where FSDP asks for their mean.
+    cannot_average = not _uses_nccl(data_mesh) and torch_build.is_older_than(2, 9)
+    if cannot_average and torch_build.is_older_than(2, 8):
+        raise GangError(
+            f"torch {torch.__version__} shards correctly only over NCCL. Give each rank a GPU of its own, "
+            "or use torch 2.8 or newer."
+        )
     for group in data_mesh.get_all_groups():
         _require_same_names(model, group)
     _copy_first_weights(topology, model, mesh, data_mesh)
@@ -120,6 +140,8 @@ def shard(
         fsdp_kwargs.setdefault("offload_policy", CPUOffloadPolicy(pin_memory=topology.device != "cpu"))
     for unit in units:
         fully_shard(unit, mesh=data_mesh, **fsdp_kwargs)
+        if cannot_average:
+            cast(FSDPModule, unit).set_force_sum_reduction_for_comms(True)
     return model
 
 
@@ -147,7 +169,7 @@ def _whole(sharded: Any) -> torch.Tensor:
 
     mesh = sharded.device_mesh
     groups = mesh.get_all_groups()
-    if mesh.device_type != "cpu" and "nccl" in dist.get_backend_config(groups[0]):
+    if _uses_nccl(mesh):
         # An offloaded shard has to visit the GPU for NCCL to gather it.
         return cast(DTensor, sharded.to(mesh.device_type)).full_tensor()
     # gloo, which ranks that share a GPU use, crashes on DTensor's kind of all-gather of CUDA tensors.
@@ -156,6 +178,10 @@ def _whole(sharded: Any) -> torch.Tensor:
     )
     layout = {"shape": sharded.shape, "stride": sharded.stride()}
     return DTensor.from_local(sharded.to_local().cpu(), on_cpu, sharded.placements, **layout).full_tensor()
+
+
+def _uses_nccl(mesh: DeviceMesh) -> bool:
+    return mesh.device_type != "cpu" and "nccl" in dist.get_backend_config(mesh.get_group(0))
 
 
 def _check_model(helper: str, model: object) -> None:

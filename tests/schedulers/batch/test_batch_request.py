@@ -5,6 +5,7 @@ import json
 import pytest
 from gang_flow import gang_flow
 
+from metaflow_extensions.multinode.schedulers.batch.definition import Container, job_definition
 from metaflow_multinode_sandbox import account
 
 
@@ -49,6 +50,15 @@ def test_instance_type_fills_in_the_container_and_picks_the_queue(aws, submit, m
     assert linux["sharedMemorySize"] > 100_000
     limits = {limit["name"]: limit["softLimit"] for limit in container(job)["ulimits"]}
     assert limits["memlock"] == -1 and limits["nofile"] > 65536
+
+
+@pytest.mark.parametrize(("efa", "paths"), [(8, ["/dev/infiniband"]), (0, [])])
+def test_p6_gets_every_rdma_device_since_efas_are_not_numbered_first(efa, paths):
+    asked = Container("image", "role", 1, 1, 1, instance_type="p6-b200.48xlarge", efa_devices=efa)
+    (nodes,) = job_definition(asked)["nodeProperties"]["nodeRangeProperties"]
+    assert [
+        device["hostPath"] for device in nodes["container"]["linuxParameters"].get("devices", [])
+    ] == paths
 
 
 def test_settings_of_batch_and_resources_are_honoured(submit):

@@ -7,6 +7,7 @@ import signal
 from functools import partial
 
 import pytest
+from harness import WITH_GPUS
 from schedulers.preflight.asking import FLOW, decorate, metaflow, printed_json, start, start_on_batch
 from schedulers.preflight.pools import P4D
 
@@ -190,8 +191,8 @@ def test_a_stopped_probe_leaves_no_job(cloud, aws):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
-def test_probe_on_a_gpu(local):
-    probe = metaflow(local, "probe", "--local", "--nodes", 1, "--json", env={"CUDA_VISIBLE_DEVICES": None})
+def test_probe_names_the_gpu_and_the_network_that_nccl_uses(local):
+    probe = metaflow(local, "probe", "--local", "--nodes", 1, "--json", env=WITH_GPUS)
     figures = printed_json(probe.finish())
     assert figures["device"] != "CPU"
     assert figures["transports"][0].startswith("NCCL over") and "unknown" not in figures["transports"][0]

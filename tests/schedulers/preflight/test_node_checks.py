@@ -31,7 +31,11 @@ def touch(root, *paths):
 def root(tmp_path, monkeypatch):
     for name in ("CUDA_VISIBLE_DEVICES", "NCCL_NET_PLUGIN", "LD_LIBRARY_PATH"):
         monkeypatch.delenv(name, raising=False)
-    touch(tmp_path, PLUGIN, *(f"dev/infiniband/uverbs{i}" for i in range(4)))
+    touch(tmp_path, PLUGIN)
+    for number, driver in enumerate(["efa", "mlx5_core", "efa", "efa", "efa"]):
+        touch(tmp_path, f"dev/infiniband/uverbs{number}", f"sys/bus/pci/drivers/{driver}/bind")
+        (device := tmp_path / f"sys/class/infiniband_verbs/uverbs{number}/device").mkdir(parents=True)
+        (device / "driver").symlink_to(f"../../../../bus/pci/drivers/{driver}")
     return tmp_path
 
 
@@ -58,7 +62,7 @@ def test_fewer_gpus_than_asked_for(root, monkeypatch):
     assert inspect(root, gpus=2)["number of GPUs"] == "2"
 
 
-def test_fewer_efa_devices_than_asked_for(root):
+def test_fewer_efa_devices_than_asked_for_beside_another_rdma_device(root):
     (root / "dev/infiniband/uverbs3").unlink()
     with pytest.raises(GangError, match=r"asked for 4 EFA devices a node, and /dev/infiniband has 3"):
         inspect(root)

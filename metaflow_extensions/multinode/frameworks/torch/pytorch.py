@@ -1,8 +1,9 @@
 """PyTorch: torchrun's environment and store."""
 
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -22,6 +23,18 @@ NEVER_SYNCED = (
     "strategy='ddp', num_nodes=gang.num_nodes, devices=gang.local_world_size). If the ranks are meant to "
     "be independent, say @multinode(framework='none')."
 )
+TOO_LATE = (
+    "Warning: {} may have had no effect, because torch was loaded before the step set it. "
+    "Set it at the top of the flow file, before `import torch`, or with @environment."
+)
+# What torch and the libraries that come with it may read as they load. A rank's own variables are left out.
+READ_AT_IMPORT = re.compile(
+    r"(?!TORCHELASTIC_|TORCH_NCCL_|TORCH_FR_)"
+    r"((PY)?TORCH|(AOT_?)?INDUCTOR_|TRITON_|CUTLASS_|CUTEDSL_|KINETO_|ATEN_|FX_|CXX$"
+    r"|G?OMP_|MKL_|OPENBLAS_|NUMPY_|NPY_|SYMPY_)"
+)
+# Of those, the ones to warn of. Libraries set others for torch to read later, as does torch itself.
+READ_ONLY_ONCE = re.compile(r"TORCHINDUCTOR_(?!CACHE_DIR)|TORCHDYNAMO_|TORCH_LOGS$|PYTORCH_\w*ALLOC_CONF$")
 # Libraries that a body imports on top of torch, and the extra that brings each.
 EXTRAS = {
     "lightning": "lightning",
@@ -39,9 +52,12 @@ class Torch(Framework):
     # Optimizers and DDP import torch._dynamo on first use, which takes as long as torch itself.
     preload = ("torch", "torch._dynamo")
     main_service = f"{torch_store.__name__}:serve"
+    # Without it, torch does not know when the GPU reaches a collective.
+    card_environment: Mapping[str, str] = {"TORCH_NCCL_ENABLE_TIMING": "1"}
 
     def __init__(self) -> None:
         self._watch = CollectiveWatch()
+        self._loaded_under = dict(os.environ) if "torch" in sys.modules else None
 
     def environment(
         self, topology: Topology, *, ports: Sequence[int], gang_id: str, max_restarts: int
@@ -76,7 +92,8 @@ class Torch(Framework):
     def after_fork(self) -> bool:
         import torch
 
-        if torch.cuda._is_in_bad_fork():
+        # A rank has its supervisor's variables, and so those that the flow file sets.
+        if torch.cuda._is_in_bad_fork() or _changed(READ_AT_IMPORT, self._loaded_under or {}):
             return False
         # Python reseeds `random` after a fork; torch and numpy would give every rank the same stream.
         torch.default_generator.seed()
@@ -106,7 +123,10 @@ class Torch(Framework):
             torch.cuda.set_device(topology.device)
             if placement.gpu_memory_fraction:
                 torch.cuda.set_per_process_memory_fraction(placement.gpu_memory_fraction, topology.device)
+        loaded_under = self._loaded_under or dict(os.environ)
         yield True
+        for name in _changed(READ_ONLY_ONCE, loaded_under) if topology.is_main else ():
+            print(TOO_LATE.format(name), file=sys.stderr)
         if topology.device != "cpu":
             # Kernels and NCCL's collectives outlast their calls. Their errors and waits are the step's.
             torch.cuda.synchronize(topology.device)
@@ -151,6 +171,10 @@ class Torch(Framework):
 
     def portable(self, name: str, artifact: Any) -> Any:
         return torch_artifacts.portable(name, artifact)
+
+
+def _changed(pattern: re.Pattern[str], before: Mapping[str, str]) -> list[str]:
+    return [name for name, value in os.environ.items() if pattern.match(name) and value != before.get(name)]
 
 
 def _backends(dist: Any) -> list[Any]:

@@ -38,7 +38,7 @@ class CollectiveWatch:
     def __init__(self) -> None:
         self._counters: list[Any] = []
         self._changed_at = 0.0
-        self._pending: list[dict[str, Any]] | None = None
+        self._pending: list[torch_trails.Entry] | None = None
         self._world_size = int(os.environ.get("WORLD_SIZE", 0))
         self._members: dict[str, list[int]] = {}  # of each group, which may be destroyed by the time we ask
         self._groups: dict[str, Any] = {}
@@ -55,16 +55,17 @@ class CollectiveWatch:
             self._counters, self._changed_at, self._pending = counters, time.monotonic(), None
         self._note_groups()
         self._has_joined = self._has_joined or bool(counters or self._members)
-        is_behind = any(
-            status["last_enqueued_collective"] != status["last_completed_collective"]
+        behind = [
+            status
             for *_, status in counters
-        )
-        waits_in, awaits_gang = self._wait(frame, is_behind)
-        return Activity(waits_in, awaits_gang, str(counters), self._has_joined, is_behind)
+            if status["last_enqueued_collective"] != status["last_completed_collective"]
+        ]
+        waits_in, awaits_gang = self._wait(frame, bool(behind))
+        return Activity(waits_in, awaits_gang, str(counters), self._has_joined, any(map(_is_running, behind)))
 
     def trails(self) -> list[Trail]:
         self._note_groups()
-        entries = [entry for dump in _dump(entries=True, finished=True) for entry in dump.get("entries", [])]
+        entries = _entries()
         # The names of groups, and the ranks in them, mean something else in a world of another size.
         is_gangs_world = len(self._members.get(torch_trails.DEFAULT_GROUP, ())) == self._world_size
         return torch_trails.from_entries(entries, self._members) if is_gangs_world else []
@@ -94,20 +95,32 @@ class CollectiveWatch:
                 return calls[-1].f_code.co_name, False
         return None, False
 
-    def _pending_entry(self) -> dict[str, Any] | None:
+    def _pending_entry(self) -> torch_trails.Entry | None:
         # Collectives can end out of order, which leaves the counters apart with nothing pending.
         if self._pending is None:
-            entries = (entry for dump in _dump(entries=True) for entry in dump.get("entries", []))
-            self._pending = [entry for entry in entries if not entry["retired"]]
-        # NCCL never retires the parts of a batch of sends and receives, so collectives come first.
+            self._pending = [call for call in torch_trails.whole_calls(_entries()) if not call["retired"]]
+        # A receive may be posted long before it is needed, so collectives come first.
         return min(self._pending, key=lambda entry: bool(entry["is_p2p"]), default=None)
 
 
-def _dump(*, entries: bool, finished: bool = False) -> list[dict[str, Any]]:
+def _is_running(status: Mapping[str, int]) -> bool:
+    """Whether an enqueued collective has begun. gloo, and NCCL without timing, do not count beginnings.
+
+    On NCCL nearly always one is enqueued: the CPU runs ahead of the GPU, and ends are noted up to 0.1 s late.
+    """
+    started = status["last_started_collective"]
+    return started < 0 or started > status["last_completed_collective"]
+
+
+def _entries() -> list[torch_trails.Entry]:
+    return [entry for dump in _dump(entries=True) for entry in dump.get("entries", [])]
+
+
+def _dump(*, entries: bool) -> list[dict[str, Any]]:
     c10d = sys.modules.get("torch._C._distributed_c10d")
     recorders = filter(None, (getattr(c10d, name, None) for name in RECORDERS))
     # Without the entries' stacks, which would take seconds.
-    return [pickle.loads(recorder(entries, False, not finished)) for recorder in recorders]
+    return [pickle.loads(recorder(entries, False, False)) for recorder in recorders]
 
 
 def _size_of_world(arguments: Mapping[str, Any]) -> int | None:

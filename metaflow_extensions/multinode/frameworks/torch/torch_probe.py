@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ...gang.machine.node_checks import count_efa_devices
+
 WARM_UP = 3
 LATENCY_ROUNDS = 50
 BANDWIDTH_ROUNDS = 10
@@ -34,7 +36,7 @@ def measure(gang: Any, megabytes: int | None) -> dict[str, Any]:
         "ranks": gang.world_size,
         "device": torch.cuda.get_device_name(gang.device) if gang.device.type == "cuda" else "CPU",
         "transports": sorted(set(gang.gather(transport))),
-        "has_efa": gang.device.type == "cuda" and any(Path("/dev/infiniband").glob("uverbs*")),
+        "has_efa": gang.device.type == "cuda" and count_efa_devices() > 0,
         "latency_us": latency * 1e6,
         "megabytes": megabytes,
         "bus_gb_per_s": bus_bandwidth(megabytes * 10**6, seconds, gang.world_size) / 1e9,

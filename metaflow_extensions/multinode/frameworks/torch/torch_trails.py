@@ -20,9 +20,27 @@ DTYPES = {
 }
 
 
+def whole_calls(entries: Sequence[Entry]) -> list[Entry]:
+    """One entry for each call, from entries in the order of their recording.
+
+    NCCL records the parts of a coalesced call, which it never retires, and then the call itself under the
+    same numbers. That last entry passes for a collective even if the parts are sends and receives.
+    """
+    calls: dict[object, Entry] = {}
+    for entry in entries:
+        backend, _, name = entry["profiling_name"].partition(":")
+        key = (backend, entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"])
+        if (part := calls.get(key)) and part["is_p2p"]:
+            entry = {**part, "retired": entry["retired"]}
+        elif not part and name == "coalesced":  # Its parts have left the recorder.
+            entry = {**entry, "is_p2p": True}
+        calls[key] = entry
+    return list(calls.values())
+
+
 def from_entries(entries: Sequence[Entry], members: Mapping[str, Sequence[int]]) -> list[Trail]:
     """`members` has the ranks of each group, by its name."""
-    entries = [e for e in entries if not e["is_p2p"] and e["process_group"][0] in members]
+    entries = [e for e in whole_calls(entries) if not e["is_p2p"] and e["process_group"][0] in members]
     entries.sort(key=lambda entry: entry["time_created_ns"])
     # A group that is made again has the old name, a new id, and numbers that start afresh.
     generations: dict[tuple[str, str], dict[int, list[Entry]]] = {}
@@ -45,7 +63,6 @@ def from_entries(entries: Sequence[Entry], members: Mapping[str, Sequence[int]])
 def _trail(
     name: str, members: Sequence[int], world_size: int, entries: Sequence[Entry], current: Entry | None
 ) -> Trail:
-    # The parts of a coalesced call share its number, and the call itself comes last.
     numbered = {int(entry["collective_seq_id"]): entry for entry in entries}
     middle = min((number for number in numbered if not numbered[number]["retired"]), default=max(numbered))
     first, last = max(middle - CALLS_BEFORE, min(numbered)), min(middle + CALLS_AFTER, max(numbered))

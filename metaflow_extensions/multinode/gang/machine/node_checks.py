@@ -26,8 +26,14 @@ def require_gpus(asked: Hardware, placement: NodePlacement, environ: Mapping[str
     )
 
 
+def count_efa_devices(root: Path = Path("/")) -> int:
+    """Other RDMA devices have the same names, such as those that manage NVLink on p6."""
+    verbs, devices = root / "sys/class/infiniband_verbs", root.glob("dev/infiniband/uverbs*")
+    return sum((verbs / device.name / "device/driver").resolve().name == "efa" for device in devices)
+
+
 def require_efa_devices(asked: Hardware, root: Path) -> None:
-    if (found := len(list(root.glob("dev/infiniband/uverbs*")))) < asked.efa_devices:
+    if (found := count_efa_devices(root)) < asked.efa_devices:
         raise GangError(
             f"the job asked for {asked.efa_devices} EFA devices a node, and /dev/infiniband has {found}. "
             f"Attach the interfaces in the pool's launch template, or give the step efa={found}"

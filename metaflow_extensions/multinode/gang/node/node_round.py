@@ -100,6 +100,11 @@ class NodeRound:
             )
             arguments = {**node.rank_arguments, "topology": asdict(topology), "placement": asdict(placement)}
             env = {**os.environ, **interfaces, **placement.env, **injected, **self._credentials}
+            # The flow file may have set this since the ranks were placed.
+            if threads := os.environ.get("OMP_NUM_THREADS"):
+                env["OMP_NUM_THREADS"] = threads
+            if node.spec.step.has_card:
+                env = {**node.framework.card_environment, **env}
             rank = RankProcess(topology, node.host, self._review)
             await rank.start(node.spawner, node.rank_entry, arguments, env, placement, node.output)
             self.ranks.append(rank)
@@ -160,7 +165,7 @@ class NodeRound:
             if first_signal:
                 self._signal_ranks(first_signal)
             await asyncio.wait(running, timeout=patience)
-            killed = [rank.topology.rank for rank in self.ranks if not rank.ended.done()]
+            killed = [rank.topology.rank for rank in self.ranks if rank.status is None]
             self._signal_ranks(signal.SIGKILL)
             await asyncio.wait(running, timeout=KILL_SECONDS)
         if self._service:

@@ -36,13 +36,17 @@ EXITS = (subprocesses.CALLED_PROCESS_ERROR, "builtins.SystemExit", f"{ScriptErro
 
 
 async def exit_status(child: Child) -> int:
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(child.lease, ended.set)
-    try:
-        await ended.wait()
-    finally:
-        loop.remove_reader(child.lease)
+    await _readable(child.lease)
     return child.wait()
+
+
+async def _readable(lease: socket.socket) -> None:
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(lease, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(lease)
 
 
 class RankProcess:
@@ -207,13 +211,15 @@ class RankProcess:
         listening.cancel()
         self._writer.close()
         self._questions.close()
-        self.child.lease.close()
         with self._crash_file:
             self._crash_file.seek(0)
             self._crash_stack = self._crash_file.read()
         self.status = status
         self._answered.set()
         self._on_change()
+        # Its forked workers keep its GPU memory taken until they are gone too, which closes the lease.
+        with self.child.lease:
+            await _readable(self.child.lease)
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(ConnectionError):

@@ -35,6 +35,7 @@ class _Server:
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
         self._leases: dict[int, socket.socket] = {}
+        self._ended: list[socket.socket] = []  # leases that stay open until what their child left is gone
         self._child_exits, self._wakeup = socket.socketpair()
         self._selector = selectors.DefaultSelector()
 
@@ -71,7 +72,8 @@ class _Server:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._selector.close()
-            for held in (lease, self._requests, self._child_exits, self._wakeup, *self._leases.values()):
+            leases = (lease, *self._leases.values(), *self._ended)
+            for held in (*leases, self._requests, self._child_exits, self._wakeup):
                 held.close()
             os.close(has_session)
             os.close(tell_parent)
@@ -105,10 +107,13 @@ class _Server:
                     reaping.signal_group(pid, signal.SIGKILL)
                     with contextlib.suppress(KeyError):
                         self._selector.unregister(lease)
-                    with lease, contextlib.suppress(OSError):
+                    self._ended.append(lease)
+                    with contextlib.suppress(OSError):
                         lease.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
         # Children adopt their own orphans while they live, so any other child of ours was left behind.
-        reaping.kill_children(spared=self._leases)
+        if not reaping.kill_children(spared=self._leases):
+            while self._ended:
+                self._ended.pop().close()
 
 
 def _become_child(files: list[int], after_fork: Callable[[], bool] | None) -> None:

@@ -85,9 +85,12 @@ def _container_properties(container: Container) -> dict[str, Any]:
 
 
 def _linux_parameters(container: Container) -> dict[str, Any]:
-    devices = [(f"/dev/neuron{i}", ["READ", "WRITE"]) for i in range(container.neuron_devices)] + [
-        (f"/dev/infiniband/uverbs{i}", ["READ", "WRITE", "MKNOD"]) for i in range(container.efa_devices)
-    ]
+    efa = [f"/dev/infiniband/uverbs{i}" for i in range(container.efa_devices)]
+    if efa and (container.instance_type or "").startswith("p6"):
+        # Other RDMA devices are numbered among the EFAs there. A folder stands for every device in it.
+        efa = ["/dev/infiniband"]
+    devices = [(f"/dev/neuron{i}", ["READ", "WRITE"]) for i in range(container.neuron_devices)]
+    devices += [(path, ["READ", "WRITE", "MKNOD"]) for path in efa]
     return _without_blanks(
         sharedMemorySize=container.shared_memory_mib,
         maxSwap=container.max_swap_mib,
