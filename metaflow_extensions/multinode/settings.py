@@ -35,11 +35,6 @@ def tuning(on_terminal: bool = False) -> Tuning:
     )
 
 
-def nodes_share_disk() -> bool:
-    """Whether containers see each other's files, so that their folders cannot have one path."""
-    return bool(setting("SHARED_DISK", is_rehearsal(), values.flag))
-
-
 def max_local_ranks() -> int:
     return int(setting("MAX_LOCAL_RANKS", 64, values.whole_number))
 

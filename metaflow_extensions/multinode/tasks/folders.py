@@ -6,7 +6,6 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
@@ -70,17 +69,9 @@ class RankFolders:
 class NodeFolders:
     """A node's copies, which last from round to round. Until one is asked for, this does nothing."""
 
-    def __init__(
-        self, spec: GangSpec, node: int, urls: Sequence[str], in_container: bool, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, spec: GangSpec, node: int, urls: Sequence[str], say: Callable[[str], None]) -> None:
         """`urls` are the places of the gang's checkpoints."""
-        self._spec, self._node, self._urls, self._in_container, self._say = (
-            spec,
-            node,
-            urls,
-            in_container,
-            say,
-        )
+        self._spec, self._node, self._urls, self._say = spec, node, urls, say
         self._lock = threading.Lock()
         self._claim: Claim | None = None
         self._copies: dict[str, Copy] = {}
@@ -114,9 +105,6 @@ class NodeFolders:
         """The ranks are gone. A failed gang's files are stored apart from its snapshots."""
         if has_failed and self._copies:
             self._store_after_failure()
-        elif not has_failed and self._spec.attempt and self._node == 0:
-            with suppress(GangError):  # Folders are not kept in this kind of datastore.
-                open_store(_folder_url(self._urls[0])).delete("failed/")
         for copy in self._copies.values():
             copy.close()
         if self._claim:
@@ -144,7 +132,7 @@ class NodeFolders:
         name = (
             f"{step.flow_name[:60]}-{step.name[:60]}-{hashlib.sha256(first_place.encode()).hexdigest()[:12]}"
         )
-        if not self._in_container or settings.nodes_share_disk():
+        if self._spec.hardware is None:  # The nodes share this computer's disk.
             name += f"-node-{self._node}"
         claim = Claim(step.tuning.scratch_directory, name)
         if claim.path.name != name:
@@ -158,8 +146,8 @@ class NodeFolders:
 def download_folder(source: Any, name: Name = "output", to: Name | None = None) -> Path:
     """Fetch a gang's folder, and return the directory that holds its files.
 
-    `source` is any of the gang's tasks (an input of its join, a `Task` or its pathspec), or its `Step` if
-    the step had one gang. Of a failed gang this gives all that its nodes had written, finished or not.
+    `source` is as for `load_checkpoint`. Of a failed gang this gives the last snapshot, with the logs and
+    the complete files that were written after it.
 
     Files go into `to`, where they replace those of the same name. Without it they go into a new directory,
     which stays for a day and for as long as this process runs.

@@ -110,9 +110,7 @@ class NodeRole(Role):
             framework=get_framework(spec.step.options.framework),
             spawner=self._spawner,
             output=self._output,
-            folders=NodeFolders(
-                spec, self.node_rank, self._checkpoint_urls, self._arguments["in_container"], self._output.say
-            ),
+            folders=NodeFolders(spec, self.node_rank, self._checkpoint_urls, self._output.say),
             bind_address=self._arguments["bind_address"],
             rank_entry=f"{rank.__name__}:main",
             rank_arguments={

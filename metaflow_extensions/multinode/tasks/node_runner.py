@@ -172,7 +172,6 @@ class NodeRunner:
             "launch_id": site.launch_id,
             "main_ip": site.main_ip,
             "bind_address": site.bind_address,
-            "in_container": site.in_container,
             "task_metadata": dict(site.task_metadata),
         }
         streams = (answers, node_stdout, node_stderr)

@@ -1,6 +1,7 @@
 """A supervisor's work on the gang's folders in one round: it watches its copies and does as it is told."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
@@ -35,7 +36,7 @@ class FolderCopy(Protocol):
         self, newest: str | None, version: int, is_sound: Callable[[], bool]
     ) -> str | None: ...
     def committed(self) -> None: ...
-    def note_failure(self) -> None: ...
+    def note_closed_files(self) -> None: ...
     def cancel(self) -> None: ...
 
 
@@ -69,6 +70,8 @@ class RoundFolders:
 
     def review(self) -> None:
         """Pass on the ranks' calls, whenever one of them speaks."""
+        if self._is_stopped:
+            return
         for rank in self._ranks:
             if (call := rank.said.get("open_folder")) and (name := call["name"]) not in self._asked:
                 self._asked.add(name)
@@ -98,13 +101,16 @@ class RoundFolders:
         else:
             self._start(self._reply(message))
 
-    def stop(self) -> None:
-        """Once ranks are killed, their half-written files look finished."""
+    async def stop(self) -> None:
+        """Call before ranks are killed, since their half-written files then look finished."""
         self._is_stopped = True
-        for name, watcher in self._watchers.items():
-            if watcher.cancel():
-                self._copies[name].note_failure()
+        watched = [self._copies[name] for name, watcher in self._watchers.items() if watcher.cancel()]
         self._watchers.clear()
+        # Of a rank that was killed already, nobody knows which files it had open.
+        if not any(rank.has_failed and "failed" not in rank.said for rank in self._ranks):
+            for copy in watched:
+                with contextlib.suppress(OSError):
+                    await asyncio.to_thread(copy.note_closed_files)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         self._tasks.add(task := asyncio.create_task(work))

@@ -134,7 +134,7 @@ class NodeRound:
     async def stop(self) -> Message:
         """End the ranks, and return what they reported before this call: the rest is our doing."""
         self._is_over = True
-        self.folders.stop()
+        await self.folders.stop()
         self._report_progress()
         states = await self.survey()
         await self._end(signal.SIGTERM, self._node.spec.step.tuning.stop_grace)

@@ -135,7 +135,7 @@ class Supervisor:
             failure = self._stop_request or from_setup_error(error, self._node.rank, self._node.host)
             await asyncio.to_thread(self._record, failure)
         if self._round:
-            self._round.folders.stop()
+            await self._round.folders.stop()
         await asyncio.to_thread(self._node.folders.close, failure is not None)
         for finished in filter(None, (*self._past_rounds, self._round)):
             await finished.drain_output(timeout=60)

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ...gang.errors import GangError
@@ -15,10 +16,9 @@ from . import kernel, layout, transfer
 from .kernel import Stamp
 from .layout import Block, Entry, Manifest, StoredFolder, Tree, parents
 from .transfer import PIECE_BYTES, Interrupted, Pool, Upload
-from .watch import TABLE_SUFFIXES, Watch
+from .watch import Watch
 
 EXACT_TRIES = 3
-SMALL_BYTES = 1 << 20
 
 
 class Copy:
@@ -41,7 +41,7 @@ class Copy:
         self._captured = self._committed = (0, 0)  # versions of the watch
         self._committed_at = 0.0
         self._must_stage = False
-        self._torn: set[str] = set()
+        self._closed: dict[str, Stamp] = {}  # the files that were complete when the ranks were stopped
         self._warned: set[str] = set()
 
     def cancel(self) -> None:
@@ -75,6 +75,7 @@ class Copy:
         """Take in what other nodes have put in the snapshot, just after this node's part went into it."""
         with self._lock:
             tree, watch = self._stored.snapshot(snapshot).entries, self._look()
+            self.path.mkdir(exist_ok=True)
             # Threads may still be writing, and their files stay as they are.
             in_use = {
                 each
@@ -109,11 +110,6 @@ class Copy:
     def look(self) -> FolderState:
         with self._lock:
             watch, now = self._look(), time.monotonic()
-            for path in watch.left_out - {path for path in watch.open if path.endswith(TABLE_SUFFIXES)}:
-                self._warn(
-                    path,
-                    "is always open or changing, so only gang.save_folder() and the end of the step store it",
-                )
             # Logs alone make a snapshot now and then, or once they rest.
             are_logs_due = now - watch.logged_at >= self._settle or now - self._committed_at >= self._patience
             has_logged = watch.log_version != self._committed[1] and are_logs_due
@@ -126,6 +122,8 @@ class Copy:
             watch = self._look()
             if watch.version != version or not watch.is_settled or not is_sound():
                 return None
+            for path in watch.left_out:
+                self._warn(path, "stays open or keeps changing, so automatic snapshots leave it out")
             try:
                 return self._store_part(self._read(newest, watch.left_out, self._must_stage))
             except Interrupted:
@@ -147,30 +145,33 @@ class Copy:
     def committed(self) -> None:
         self._committed, self._committed_at = self._captured, time.monotonic()
 
-    def note_failure(self) -> None:
-        """The ranks are about to be killed, which closes their files."""
-        if watch := self._watch:
-            self._torn = {path for path in watch.open if not watch.is_log(path)} - watch.left_out
+    def note_closed_files(self) -> None:
+        """The ranks are about to be killed, after which a torn file looks like any other."""
+        stamps, writing = kernel.scan(self.path), kernel.open_for_writing(self.path)
+        self._closed = {path: stamp for path, stamp in stamps.items() if path not in writing}
 
     def store_after_failure(self, node: int) -> None:
-        """Store what there is, apart from the snapshots. Logs go first, in case time runs out."""
+        """Store the logs and then the complete files, apart from the snapshots. Time may run out."""
         with self._lock:
             if not self._watch:
                 return
             self._cancelled.clear()
             watch, newest = self._look(), self._stored.newest()
-            large = {path for path, stamp in watch.stamps.items() if stamp.size > SMALL_BYTES}
-            large = {path for path in large if not watch.is_log(path)}
-            for number, skipped in enumerate([large, set()] if large else [set()]):
-                part = self._read(newest, skipped | self._torn, is_exact=True)
-                entries = {
-                    path: entry
+            others = {p for p, stamp in watch.stamps.items() if not (stamp.is_directory or watch.is_log(p))}
+            torn = {path for path in others if watch.stamps[path] != self._closed.get(path)}
+            for number, skipped in enumerate([others, torn] if torn != others else [others]):
+                part = self._read(newest, skipped, is_exact=True)
+                files = [
+                    path
                     for path, entry in part.entries.items()
                     # The rest lost to another node's write or deletion, and may have been pruned.
-                    if all(self._known.get(block.digest) == block for block in entry.blocks)
-                }
+                    if entry.kind != "directory" and all(self._known.get(b.digest) == b for b in entry.blocks)
+                ]
+                entries = {each: part.entries[each] for path in files for each in (path, *parents(path))}
                 stem = f"parts/{time.time_ns()}-{number}-node-{node}"
-                layout.write_manifest(self._stored.failed, stem, Manifest(entries, part.removed, newest))
+                layout.write_manifest(
+                    self._stored.failed, stem, replace(part, entries=entries, follows=newest)
+                )
 
     def close(self) -> None:
         if self._watch:
@@ -187,7 +188,7 @@ class Copy:
 
     def _start_afresh(self, watch: Watch) -> None:
         self._base = {path: stamp for path, (stamp, _) in self._held.items()}
-        self._part, self._torn, self._captured = None, set(), (watch.version, watch.log_version)
+        self._part, self._closed, self._captured = None, {}, (watch.version, watch.log_version)
         self.committed()
 
     def _know(self, snapshot: str | None, tree: Tree) -> None:
@@ -230,15 +231,13 @@ class Copy:
         removed = watch.removed | {
             path: 0 for path in changed if path in self._base and path not in self._held
         }
-        return Manifest({path: self._held[path][1] for path in sorted(paths)}, removed)
+        return Manifest({path: self._held[path][1] for path in sorted(paths)}, removed, tuple(watch.renames))
 
     def _upload(self, files: dict[str, Stamp], stage: bool, is_exact: bool) -> dict[str, list[str]]:
         watch = self._watch
         assert watch
         growing = {
-            path
-            for path in files
-            if watch.is_log(path) or (path.endswith(TABLE_SUFFIXES) and path in watch.open)
+            path for path in files if watch.is_log(path) or (path in watch.open and path in watch.left_out)
         }
         with tempfile.TemporaryDirectory(prefix=".multinode-", dir=self.path.parent) as staging:
             copies = {}
@@ -279,7 +278,7 @@ class Copy:
 
     def _entry(self, path: str, stamp: Stamp, digests: list[str]) -> Entry | None:
         if stamp.is_directory:
-            return Entry("directory", written_ns=stamp.changed_ns)
+            return Entry("directory", modified_ns=stamp.modified_ns, written_ns=stamp.changed_ns)
         if stamp.is_file:
             blocks = tuple(self._known[digest] for digest in digests)
             return Entry("file", blocks, "", stamp.mode & 0o777, stamp.modified_ns, stamp.changed_ns)

@@ -39,6 +39,14 @@ class Entry(NamedTuple):
         return (self.kind, self.target, *(block.digest for block in self.blocks))
 
 
+class Rename(NamedTuple):
+    """Of a directory."""
+
+    time_ns: int  # just after it
+    old: str
+    new: str
+
+
 Tree = dict[str, Entry]  # by relative path
 
 
@@ -48,6 +56,7 @@ class Manifest:
 
     entries: Tree = field(default_factory=dict)
     removed: dict[str, int] = field(default_factory=dict)  # a part's deletions: when each path last existed
+    renames: tuple[Rename, ...] = ()  # a part's, in order
     follows: str | None = None  # in a failed gang's part, the newest snapshot at the time
 
     @property
@@ -131,7 +140,9 @@ def read_manifest(store: BlobStore, key: str) -> Manifest:
         has_parents = all(up in entries and entries[up].kind == "directory" for up in parents(path))
         if not has_parents or {"", ".", ".."} & set(path.split("/")):
             raise damaged(store, f"{key} has the path {path!r}, which leads out of the folder")
-    return Manifest(entries, data["removed"], data["follows"])
+    return Manifest(
+        entries, data["removed"], tuple(Rename(*each) for each in data["renames"]), data["follows"]
+    )
 
 
 def _entry(kind: Kind, blocks: list[list[Any]], *rest: Any) -> Entry:

@@ -100,9 +100,12 @@ def fetch(stored: StoredFolder, tree: Tree, root: Path, staging: Path, cancelled
                 target.symlink_to(entry.target)
             else:
                 staged[path].chmod(entry.mode & 0o777)
-                # Code that resumes often picks the newest file.
+                # Code that resumes, or deletes old checkpoints, often goes by these times.
                 os.utime(staged[path], ns=(entry.modified_ns, entry.modified_ns))
                 staged[path].replace(target)
+    for path, entry in tree.items():
+        if entry.kind == "directory" and entry.modified_ns:
+            os.utime(root / path, ns=(entry.modified_ns, entry.modified_ns))
     # Links that each stay inside can lead out together.
     for link in [root / path for path, entry in tree.items() if entry.kind == "link"]:
         if not is_inside(link, root):

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import kernel
+from .events import DirectoryEvents
 from .kernel import Stamp
+from .layout import Rename
 
 _TEXT = r"(\.(txt|csv|tsv|jsonl|ndjson))?"
 _LOG_WORD = r"(?<![a-z])(logs?|metrics|history|loss|losses|progress|events|stdout|stderr)(?![a-z])"
@@ -39,18 +41,17 @@ class Watch:
         self, root: Path, settle: float, patience: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._root, self._settle, self._patience, self._clock = root, settle, patience, clock
-        self._deleted = kernel.DeletedDirectories(root)
+        self._events = DirectoryEvents(root)
         self._looked_ns = time.time_ns()
         self.stamps = kernel.scan(root)
         self.removed: dict[str, int] = {}  # when each path last existed
+        self.renames: list[Rename] = []
         self.open: dict[str, bool] = {}  # of the files that have changed: whether they are only appended to
         self.left_out: set[str] = set()
         self.version = self.log_version = 0  # These count the looks that found a change.
         self.changed_at = self.logged_at = clock() - settle
         self._busy: dict[str, Busy] = {}
         self._appended: set[str] = set()
-        for directory in ("", *(path for path, stamp in self.stamps.items() if stamp.is_directory)):
-            self._deleted.watch(directory)
 
     def go_on_from(self, earlier: "Watch", in_use: set[str]) -> None:
         """Keep what is known of the files that were in use when the folder took in a snapshot."""
@@ -60,7 +61,7 @@ class Watch:
         self.stamps |= {path: earlier.stamps[path] for path in in_use}
 
     def close(self) -> None:
-        self._deleted.close()
+        self._events.close()
 
     @property
     def is_settled(self) -> bool:
@@ -74,7 +75,8 @@ class Watch:
         return path in self._appended or bool(LOG_NAME.fullmatch(path))
 
     def look(self) -> None:
-        began_ns, deleted, before = time.time_ns(), self._deleted.take(), self.stamps
+        began_ns, (deleted, renames), before = time.time_ns(), self._events.take(), self.stamps
+        self.renames += renames
         found = kernel.scan(self._root)
         changed = {path for path, stamp in found.items() if _differs(stamp, before.get(path))}
         gone = dict.fromkeys(before.keys() - found.keys(), self._looked_ns) | deleted
@@ -86,9 +88,6 @@ class Watch:
         self.removed = {path: when for path, when in removed.items() if path not in found}
         self.stamps, self._looked_ns, now = found, began_ns, self._clock()
         self._appended &= found.keys()
-        for path in changed:
-            if found[path].is_directory:
-                self._deleted.watch(path)
         changed |= was_open.keys() - self.open.keys()
         was_left_out = self.left_out
         self._note_busy({path for path in (*changed, *self.open) if path in found}, before, now)
