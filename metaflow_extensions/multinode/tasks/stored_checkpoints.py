@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from metaflow import FlowSpec, Step, Task
+from metaflow import FlowSpec, Run, Step, Task
 
 from .. import internals
 from ..gang.errors import GangError
@@ -13,8 +13,8 @@ from .checkpoint_places import METADATA_FIELD, checkpoint_urls, open_store
 def load_checkpoint(source: Any, /, **objects: Any) -> dict[str, Any]:
     """Load the gang's newest complete checkpoint into `objects`, and return its plain values.
 
-    `source` is any of the gang's tasks (an input of its join, a `Task` or its pathspec), or its `Step`
-    if the step had one gang.
+    `source` is any of the gang's tasks (an input of its join, a `Task` or its pathspec), or its `Step` or
+    `Run` if that had one gang.
     """
     from ..training import checkpoint
 
@@ -27,11 +27,17 @@ def checkpoint_urls_of(source: Any) -> list[str]:
         return checkpoint_urls(
             internals.flow_datastore_of(task), task.run_id, task.step_name, internals.gang_position(source)
         )
-    if isinstance(source, str) and source.count("/") in (2, 3):
-        source = internals.in_any_namespace(Step if source.count("/") == 2 else Task, source)
-    if not isinstance(source, Step | Task):
-        raise GangError(f"Cannot find a gang from {source!r}. Give an input of its join, a Task or a Step.")
-    found = set(filter(None, map(_recorded_urls, source if isinstance(source, Step) else [source])))
+    if isinstance(source, str) and 1 <= (path := source.strip().rstrip("/")).count("/") <= 3:
+        source = internals.in_any_namespace((Run, Step, Task)[path.count("/") - 1], path)
+    if isinstance(source, Run):
+        tasks = [task for step in source if step.task and _recorded_urls(step.task) for task in step]
+    elif isinstance(source, Step | Task):
+        tasks = list(source) if isinstance(source, Step) else [source]
+    else:
+        raise GangError(
+            f"Cannot find a gang from {source!r}. Give an input of its join, a Task, a Step or a Run."
+        )
+    found = set(filter(None, map(_recorded_urls, tasks)))
     if len(found) != 1:
         problem = "had several gangs. Give one of its tasks" if found else "is not a gang's"
         raise GangError(f"{source.pathspec} {problem}.")

@@ -40,8 +40,7 @@ class Union:
         for path, entry in self._alive(node, self._moved[node] | part.entries).items():
             if _is_in(path, rename.old) and entry.written_ns <= rename.time_ns:
                 self._gone.add((node, path, entry.written_ns))
-                moved[new := rename.new + path.removeprefix(rename.old)] = entry
-                self._gone.discard((node, new, entry.written_ns))
+                moved[rename.new + path.removeprefix(rename.old)] = entry._replace(written_ns=rename.time_ns)
         self._moved[node] = moved
 
     def _alive(self, node: int, tree: Tree) -> Tree:

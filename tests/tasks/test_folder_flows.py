@@ -1,0 +1,214 @@
+"""gang.folder(), gang.save_folder() and download_folder() in real flows."""
+
+import pytest
+from gang_flow import gang_flow
+from harness import PATIENCE
+from schedulers.step_functions.deployed import result, trigger, wait
+
+from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.gang.options import Options
+from metaflow_extensions.multinode.gang.spec import GangSpec, Hardware, StepSpec, Tuning
+from metaflow_extensions.multinode.tasks.folders import NodeFolders, folder_name
+
+TOP = """
+import atexit, shutil, tempfile
+from metaflow_extensions.multinode.api import GangError, download_folder
+
+
+def files_in(root):
+    return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
+
+
+def wait_for_snapshot(names, meanwhile=lambda: None):
+    while True:
+        meanwhile()
+        try:
+            with tempfile.TemporaryDirectory() as to:
+                if all((download_folder(current.pathspec, to=to) / name).exists() for name in names):
+                    return
+        except GangError as error:
+            assert "has taken no snapshot" in str(error)
+        time.sleep(0.3)
+"""
+
+# It starts five times: a restart, a retry and another restart all fail, and then the run is resumed.
+LIVES = """
+out = gang.folder()
+life = 4 if current.origin_run_id else 2 * current.retry_count + gang.restart_count
+report([life, gang.node_rank, str(out), files_in(out)], "FOUND")
+gang.save_folder()  # Nobody writes before all have looked.
+if life == 4:
+    (gang.folder("extra") / "same").write_text(str(gang.node_rank))
+    unclosed = (out / f"end-{gang.rank}").open("w")
+    atexit.register(lambda: print("at exit", end="", file=unclosed, flush=True))
+else:
+    log = (out / f"rank{gang.rank}.log").open("a")
+    if gang.is_main:
+        shutil.rmtree(out / f"checkpoint-{life - 1}", ignore_errors=True)
+    (out / f"checkpoint-{life}").mkdir(exist_ok=True)
+    (out / f"checkpoint-{life}/part-{gang.rank}").write_text("whole")
+    parts = [f"checkpoint-{life}/part-{rank}" for rank in range(gang.world_size)]
+    if life % 2:
+        gang.save_folder(out)
+        assert all((out / part).exists() for part in parts)
+    else:
+        wait_for_snapshot(parts, lambda: print("step", file=log, flush=True))
+    if gang.rank != gang.world_size - 1:
+        wait_for_ever()
+    with (out / parts[-1]).open("w") as torn:
+        print("to", file=torn, flush=True)
+        print(f"last words of life {life}", file=log, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def checkpoint(life, ranks=4):
+    return {f"checkpoint-{life}/part-{rank}": "whole" for rank in range(ranks)}
+
+
+def without_logs(files):
+    return {name: text for name, text in files.items() if not name.endswith(".log")}
+
+
+@pytest.fixture(scope="module")
+def lives(shared_local):
+    flow = gang_flow(
+        shared_local,
+        LIVES,
+        top=TOP,
+        above=["@retry(times=1, minutes_between_retries=0)"],
+        join="""
+        assert not os.environ.get("BREAK_JOIN")
+        report(files_in(download_folder(inputs[1])))
+        """,
+        procs_per_node=2,
+        max_restarts=1,
+    )
+    scratch = shared_local.folder.parent / "scratch disk"
+    shared_local.env |= {
+        "METAFLOW_MULTINODE_FOLDER_SETTLE": "0.5",
+        "METAFLOW_MULTINODE_SCRATCH_DIRECTORY": f"{scratch}/",
+    }
+    run = shared_local.run(flow, "run", ok=False)
+    run.resumed = shared_local.run(flow, "resume", env={"BREAK_JOIN": "1"}, ok=False)
+    run.joined = shared_local.run(flow, "resume", "--origin-run-id", run.resumed.run_id)
+    run.found, run.scratch = run.reports("FOUND") + run.resumed.reports("FOUND"), scratch
+    return run
+
+
+@pytest.mark.slow
+def test_every_rank_finds_the_last_snapshot_after_a_restart_a_retry_and_a_resume(lives):
+    assert sorted(life for life, *_ in lives.found) == sorted([*range(5)] * 4)
+    assert lives.output.count("was killed by SIGKILL") >= 4
+    for life, _, _, files in lives.found:
+        assert without_logs(files) == (checkpoint(life - 1) if life else {})
+        assert "last words" not in files.get("rank3.log", "")
+
+
+@pytest.mark.slow
+def test_each_local_node_has_one_path_of_its_own_which_is_removed_at_the_end(lives):
+    places = {(node, path) for _, node, path, _ in lives.found}
+    assert len(places) == len({path for _, path in places}) == 2
+    assert all(path.startswith(f"{lives.scratch}/") for _, path in places)
+    assert list(lives.scratch.glob("*/GangFlow-*")) == []
+
+
+@pytest.mark.slow
+def test_join_gets_what_was_written_until_the_ranks_exited(lives):
+    assert without_logs(lives.joined.result) == checkpoint(3) | {f"end-{n}": "at exit" for n in range(4)}
+    assert lives.resumed.output.count("wrote different bytes to the same path in folder 'extra': 'same'") == 1
+
+
+@pytest.mark.slow
+def test_download_from_the_client(lives, shared_local):
+    failed, same, error = shared_local.ask(f"""
+        from flow import GangError, download_folder, files_in
+        run = Run("GangFlow/{lives.joined.run_id}")
+        sources = [run, run.pathspec + "/", run["train"], run["train"].task, run["train"].task.pathspec]
+        answer = [
+            files_in(download_folder("GangFlow/{lives.run_id}/train", to="a/b")),
+            [files_in(download_folder(source, "extra")) for source in sources],
+        ]
+        try:
+            download_folder(run, "extras")
+        except GangError as error:
+            answer.append(str(error))
+    """)
+    assert without_logs(failed) == checkpoint(3)
+    assert failed["rank3.log"].endswith("last words of life 3\n")
+    assert same == [{"same": "0"}] * 5
+    assert error == "The gang has no folder named 'extras'. It has 'extra', 'output'."
+
+
+@pytest.mark.slow
+def test_save_folder_on_one_rank_is_named_as_the_cause(local, tmp_path):
+    body = """
+    if gang.is_main:
+        (gang.folder() / "result").write_text("hours of work")
+        gang.save_folder()
+    """
+    env = {"METAFLOW_MULTINODE_SCRATCH_DIRECTORY": str(tmp_path)}
+    run = local.run(gang_flow(local, body, top=TOP), "run", env=env, ok=False)
+    assert "rank 0 called gang.save_folder('output'), while rank 1 returned" in run.root_cause
+    code = "from flow import *; answer = files_in(download_folder(Flow('GangFlow').latest_run))"
+    assert local.ask(code, env=env) == {"result": "hours of work"}
+
+
+@pytest.mark.slow
+def test_retry_under_step_functions_after_a_lost_node(aws, cloud, tmp_path):
+    body = """
+    out = gang.folder()
+    if current.retry_count == 0:
+        (out / "checkpoint-0").mkdir()
+        (out / f"checkpoint-0/part-{gang.rank}").write_text("whole")
+        wait_for_snapshot(["checkpoint-0/part-0", "checkpoint-0/part-1"])
+        with (out / "model").open("w") as torn:
+            print("to", file=torn, flush=True)
+            print("ready to be lost", flush=True)
+            wait_for_ever()
+    self.found = files_in(out)
+    (out / f"end-{gang.rank}").write_text("done")
+    """
+    join = "report([[node.found for node in inputs], files_in(download_folder(inputs[0]))])"
+    flow = gang_flow(cloud, body, top=TOP, join=join, above=["@retry(times=1, minutes_between_retries=0)"])
+    env = {"METAFLOW_MULTINODE_FOLDER_SETTLE": "1", "METAFLOW_MULTINODE_SCRATCH_DIRECTORY": str(tmp_path)}
+    cloud.run(flow, "step-functions", "create", env=env)
+    run_id = trigger(cloud, flow)
+    job = aws.wait_for_job(multinode=True, node=0, output="ready to be lost", timeout=PATIENCE)
+    aws.faults.lose_host(job.id, node=0)
+    wait(aws, run_id)
+    found, downloaded = result(aws)
+    assert found == [checkpoint(0, ranks=2)] * 2
+    assert downloaded == checkpoint(0, ranks=2) | {"end-0": "done", "end-1": "done"}
+
+
+def test_on_a_cluster_the_path_is_the_same_on_every_node_and_in_every_attempt_and_resumed_run(tmp_path):
+    tuning = Tuning(scratch_directory=str(tmp_path))
+    step = StepSpec("Flow", "train", "join", [], [], "local", "", "local", Options(), tuning)
+
+    def open_folder(node, attempt, *runs):
+        spec = GangSpec(step, runs[0], "2", "1/start/1", 2, attempt, hardware=Hardware())
+        urls = [f"{tmp_path}/multinode/checkpoints/{run}/train/gang" for run in runs]
+        folders = NodeFolders(spec, node, urls, pytest.fail)
+        path = folders.copy("output").path
+        folders.close(has_failed=False)
+        return path
+
+    paths = {
+        open_folder(0, 0, "1"),
+        open_folder(1, 0, "1"),
+        open_folder(1, 1, "1"),
+        open_folder(0, 0, "2", "1"),
+    }
+    assert len(paths) == 1 and open_folder(0, 0, "3") not in paths
+
+
+@pytest.mark.parametrize("name", ["logs", " logs ", "logs/", "./logs"])
+def test_name_as_people_type_it(name):
+    assert folder_name(name) == "logs"
+
+
+@pytest.mark.parametrize("name", ["", ".", "..", "../x", "/tmp/x", "a/b", "a\0", "x" * 81, None, 3])
+def test_name_that_is_no_plain_name_is_refused(name):
+    with pytest.raises(GangError, match="A folder has a plain name"):
+        folder_name(name)
