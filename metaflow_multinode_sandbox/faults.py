@@ -36,11 +36,11 @@ class Faults:
         self._remote("add_fault", kind="page_size", value=size)
 
     def vcpu_quota(self, vcpus: int, code: str = "*") -> None:
-        """Let Service Quotas report this value for EC2's quotas. Jobs are not held to it."""
+        """Set EC2's on-demand quotas. A job that alone exceeds one stays RUNNABLE, with no reason."""
         self._remote("add_fault", kind="quota", target=code, value=vcpus)
 
     def invalidate(self, name: str) -> None:
-        """Let Batch describe a queue or a compute environment as INVALID. Jobs are not held to it."""
+        """Let Batch describe a queue or a compute environment as INVALID. The latter starts no job."""
         self._add("invalid", name, "*", None)
 
     def dry_queue(self, queue: str = "*") -> None:

@@ -59,6 +59,17 @@ def wrap(owner: type, name: str, repair: Method) -> None:
     setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: repair(stock, *args, **kwargs)))
 
 
+def launch_template_data(ec2: Any, resources: Json) -> Json:
+    """Of the template that a compute environment's resources name, or {}."""
+    if not (reference := resources.get("launchTemplate")):
+        return {}
+    if "launchTemplateId" in reference:
+        template = ec2.get_launch_template(reference["launchTemplateId"])
+    else:
+        template = ec2.get_launch_template_by_name(reference["launchTemplateName"])
+    return dict(template.get_version(reference.get("version", "$Default")).data)
+
+
 def _extra(model: object) -> Json:
     return _extra_fields.setdefault(model, {})
 
@@ -153,14 +164,8 @@ def _use_service_linked_role(stock: Method, backend: BatchBackend, *args: Any, *
 
 def _accept_template_groups(stock: Method, backend: BatchBackend, resources: Json) -> None:
     """moto demands security groups on an environment, but with EFA they are in its launch template."""
-    reference = resources.get("launchTemplate")
-    if reference and not resources.get("securityGroupIds"):
-        ec2 = backend.ec2_backend
-        if "launchTemplateId" in reference:
-            template = ec2.get_launch_template(reference["launchTemplateId"])
-        else:
-            template = ec2.get_launch_template_by_name(reference["launchTemplateName"])
-        data = template.get_version(reference.get("version", "$Default")).data
+    if resources.get("launchTemplate") and not resources.get("securityGroupIds"):
+        data = launch_template_data(backend.ec2_backend, resources)
         on_interfaces = [
             group for nic in data.get("NetworkInterfaces", []) for group in nic.get("Groups", [])
         ]

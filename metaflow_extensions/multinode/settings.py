@@ -1,6 +1,7 @@
 """The METAFLOW_MULTINODE_* settings, read like any other Metaflow configuration."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -47,18 +48,43 @@ def launcher_memory() -> int:
     return int(setting("LAUNCHER_MEMORY", 2048, values.mebibytes))
 
 
-def queues() -> dict[str, str]:
-    """Instance type to Batch queue."""
+def queues() -> dict[str, list[str]]:
+    """Instance type to its Batch queues, in order of preference."""
     return dict(setting("QUEUES", {}, _queues))
+
+
+def share() -> dict[str, Any]:
+    """What SubmitJob needs on a fair-share queue, or nothing if no share is set."""
+    name, priority = setting("SHARE", None, _share), setting("PRIORITY", 0, _priority)
+    # Batch refuses a share that comes without a priority.
+    return {"shareIdentifier": name, "schedulingPriorityOverride": priority} if name else {}
 
 
 def is_rehearsal() -> bool:
     return bool(setting("REHEARSAL", False, values.flag))
 
 
-def _queues(name: str, value: Any) -> dict[str, str]:
+def _queues(name: str, value: Any) -> dict[str, list[str]]:
+    queues = {}
     try:
-        found = json.loads(value) if isinstance(value, str) else value
-        return {values.word(instance_type): queue.strip() for instance_type, queue in found.items()}
+        for instance_type, given in (json.loads(value) if isinstance(value, str) else value).items():
+            names = [queue.strip() for queue in (given if isinstance(given, list) else [given])]
+            if not (names and all(names)):
+                raise ValueError
+            queues[values.word(instance_type)] = list(dict.fromkeys(names))
     except (ValueError, AttributeError):
-        raise values.refusal(name, value, 'JSON such as {"p4d.24xlarge": "my-queue"}') from None
+        example = '{"p4d.24xlarge": "my-queue", "p5.48xlarge": ["in-zone-a", "in-zone-b"]}'
+        raise values.refusal(name, value, f"JSON such as {example}") from None
+    return queues
+
+
+def _share(name: str, value: Any) -> str:
+    if not re.fullmatch(r"[\w-]{1,255}\*?", share := str(value).strip(), re.ASCII):
+        raise values.refusal(name, value, "a share identifier of up to 255 letters and digits")
+    return share
+
+
+def _priority(name: str, value: Any) -> int:
+    if (priority := values.whole_number(name, value, least=0)) > 9999:
+        raise values.refusal(name, value, "at most 9999")
+    return priority

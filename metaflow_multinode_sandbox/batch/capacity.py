@@ -1,11 +1,15 @@
 """Whether a queue's compute environments can run a job, and Batch's words when they cannot."""
 
+import re
 from collections.abc import Iterable
 
 from moto.batch.models import batch_backends
+from moto.ec2.models import ec2_backends
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from .. import account
+from ..fault_table import FaultTable
+from ..moto_infra import launch_template_data
 from ..records import Json
 from .job import BatchJob, Placement
 from .rules import require, resources_of
@@ -17,6 +21,9 @@ _ALIASES = {
     "default_x86_64": ("c6i", "m6i", "r6i"),
     "default_arm64": ("c6g", "m6g", "r6g"),
 }
+# EC2's on-demand quotas, by how a type's name starts. Any other type counts as a standard one.
+_QUOTAS = {"p": "L-417A185B", "g|vt": "L-DB2E81BA", "trn": "L-2C3B7624", "inf": "L-1945791B"}
+_STANDARD_QUOTA = "L-1216C47A"
 
 _NO_FIT = (
     "MISCONFIGURATION:JOB_RESOURCE_REQUIREMENT - The job resource requirement (vCPU/memory/GPU) is higher "
@@ -27,6 +34,7 @@ _TOO_LARGE = (
     "the CPU requirement of the job."
 )
 _UNDETERMINED = "UNDETERMINED - Batch job is blocked, root cause is undetermined."
+_INVALID = "ACTION_REQUIRED - CE(s) associated with the job queue are invalid."
 _DRY = (
     "CAPACITY:INSUFFICIENT_INSTANCE_CAPACITY - Service cannot fulfill the capacity requested for "
     "instance type [{}]"
@@ -54,8 +62,8 @@ def kind_of(environment: Json) -> str:
     return str(environment.get("computeResources", environment)["type"])
 
 
-def place(job: BatchJob, others: Iterable[BatchJob], dry: bool) -> Placement | str | None:
-    """Where the job can run now; else why it is stuck; else None, while other jobs fill the room."""
+def place(job: BatchJob, others: Iterable[BatchJob], faults: FaultTable) -> Placement | str | None:
+    """Where the job can run now; else why it is stuck; else None, if it waits for other jobs or a quota."""
     usable = [
         each
         for each in environments_of(job.region, job.queue)
@@ -64,6 +72,10 @@ def place(job: BatchJob, others: Iterable[BatchJob], dry: bool) -> Placement | s
     ]
     if not usable:
         return _UNDETERMINED
+    if not (
+        usable := [each for each in usable if not faults.take("invalid", each["computeEnvironmentName"])]
+    ):
+        return _INVALID
     fitting = [(each, fit) for each in usable if (fit := _smallest_fit(job, each))]
     if not fitting:
         return _NO_FIT
@@ -73,12 +85,23 @@ def place(job: BatchJob, others: Iterable[BatchJob], dry: bool) -> Placement | s
         name, limit = environment["computeEnvironmentName"], environment["computeResources"]["maxvCpus"]
         if vcpus > limit:
             continue
-        if dry:
+        if faults.take("dry_queue", job.queue["jobQueueName"]):
             return _DRY.format(instance_type)
-        if vcpus + sum(each.vcpus for each in taken if each.environment == name) <= limit:
+        has_room = vcpus + sum(each.vcpus for each in taken if each.environment == name) <= limit
+        if has_room and vcpus <= _quota(job.region, environment, instance_type, faults):
             return Placement(name, vcpus)
         reason = None
     return reason
+
+
+def _quota(region: str, environment: Json, instance_type: str, faults: FaultTable) -> float:
+    """The vCPUs of this type that EC2 would start. Only on-demand instances count, so no Capacity Block."""
+    code = next((code for start, code in _QUOTAS.items() if re.match(start, instance_type)), _STANDARD_QUOTA)
+    if kind_of(environment) != "EC2" or not (fault := faults.take("quota", code)):
+        return float("inf")
+    template = launch_template_data(ec2_backends[account.ACCOUNT_ID][region], environment["computeResources"])
+    is_block = template.get("InstanceMarketOptions", {}).get("MarketType") == "capacity-block"
+    return float("inf") if is_block else fault.value
 
 
 def _smallest_fit(job: BatchJob, environment: Json) -> tuple[str, float] | None:

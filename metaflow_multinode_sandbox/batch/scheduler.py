@@ -118,8 +118,7 @@ class _JobRun:
         job = self._job
         since = job.clock()
         while job.stop_reason is None:
-            dry = self._faults.take("dry_queue", job.queue["jobQueueName"]) is not None
-            outcome = capacity.place(job, self._scheduler.jobs.values(), dry)
+            outcome = capacity.place(job, self._scheduler.jobs.values(), self._faults)
             if isinstance(outcome, Placement):
                 job.placement = outcome
                 return True

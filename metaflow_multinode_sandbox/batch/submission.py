@@ -1,5 +1,7 @@
 """Turns a SubmitJob request into a job, or refuses it."""
 
+import re
+
 from ..records import Json
 from . import capacity, nodes, rules
 from .definitions import Definitions
@@ -8,6 +10,7 @@ from .rules import require
 
 _MAX_BYTES = 30 * 1024
 _MAX_OVERRIDES = 8192
+_SHARE = re.compile(r"[A-Za-z0-9]{1,255}\*?")
 
 
 def accept(region: str, request: Json, definitions: Definitions) -> BatchJob:
@@ -66,6 +69,11 @@ def _check_queue(region: str, queue: Json, request: Json, definition: Json) -> N
     require(queue["state"] != "DISABLED", f"JobQueue {name} is not in ENABLED state.")
     if queue.get("schedulingPolicyArn"):
         require("shareIdentifier" in request, f"shareIdentifier is required on the fair-share queue {name}.")
+        require(_SHARE.fullmatch(request["shareIdentifier"]), "shareIdentifier must be alphanumeric.")
+        require(
+            "schedulingPriorityOverride" in request or "schedulingPriority" in definition,
+            "Either schedulingPriority in job definition or schedulingPriorityOverride is required.",
+        )
     else:
         require("shareIdentifier" not in request, f"shareIdentifier is not allowed on the FIFO queue {name}.")
     require(0 <= request.get("schedulingPriorityOverride", 0) <= 9999, "Priority must be between 0 and 9999.")

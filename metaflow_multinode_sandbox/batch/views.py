@@ -84,6 +84,9 @@ def _shared(job: BatchJob) -> Json:
             "retryStrategy": job.setting("retryStrategy") or None,
             "timeout": job.setting("timeout") or None,
             "shareIdentifier": job.request.get("shareIdentifier"),
+            "schedulingPriority": job.request.get(
+                "schedulingPriorityOverride", job.definition.get("schedulingPriority")
+            ),
             "propagateTags": job.request.get("propagateTags", job.definition.get("propagateTags")),
             "platformCapabilities": job.definition.get("platformCapabilities", []),
             "isCancelled": job.cancelled or None,

@@ -110,11 +110,13 @@ CONTRACTS = {
     "record_join_inputs": {
         "plugins.aws.step_functions.dynamo_db_client": ["parent_task_ids_for_foreach_join"]
     },
+    "in_default_registry": {BATCH: ["get_docker_registry(", "BATCH_CONTAINER_REGISTRY.rstrip"]},
     "compiled_package": {
         SFN: ["self.code_package_url", "self.code_package_sha", "self.code_package_metadata"]
     },
     "compile_gangs_with": {
-        f"{SFN}:StepFunctions": ["def _batch(self, node)", "self._batch(node)"],
+        f"{SFN}:StepFunctions": ["def _batch(self, node)", "State(node.name)", "self._batch(node)"],
+        f"{SFN}:State": ["def batch(self, job)", 'self.payload["Parameters"]'],
         f"{SFN}_cli:make_flow": ["return StepFunctions("],
     },
 }

@@ -79,7 +79,22 @@ def test_fair_share_queue_needs_a_share(jobs):
     queue = jobs.queue(policy=jobs.batch.create_scheduling_policy(name="fair")["arn"])
     with pytest.raises(ClientError, match="shareIdentifier is required"):
         jobs.submit(ordinary(), jobQueue=queue)
-    assert jobs.run(ordinary(), jobQueue=queue, shareIdentifier="team").status == "SUCCEEDED"
+    with pytest.raises(ClientError, match="schedulingPriorityOverride is required"):
+        jobs.submit(ordinary(), jobQueue=queue, shareIdentifier="team")
+    job = jobs.run(ordinary(), jobQueue=queue, shareIdentifier="team", schedulingPriorityOverride=3)
+    assert (job.status, job.description["schedulingPriority"]) == ("SUCCEEDED", 3)
+
+
+def test_an_invalid_environment_and_then_a_quota_keep_a_job_waiting(aws, jobs):
+    aws.faults.invalidate(queue := jobs.queue())
+    waiting = jobs.submit(multinode(), jobQueue=queue)
+    aws.wait_for_job(waiting, reason="ACTION_REQUIRED")
+    aws.faults.reset()
+    assert aws.wait_for_job(waiting).status == "SUCCEEDED"
+    aws.faults.vcpu_quota(3, "L-1216C47A")
+    too_large = jobs.submit(multinode())
+    assert jobs.run(multinode(nodes=1)).status == "SUCCEEDED"
+    assert not aws.wait_for_job(too_large, "RUNNABLE").attempts
 
 
 def test_long_overrides_fail_the_job_after_it_is_accepted(jobs):

@@ -54,7 +54,7 @@ def doctor(queues: tuple[str, ...], nodes: int | None) -> None:
 
 @multinode.command(help="Run a small gang that times all-reduce. Its instances are billed.")
 @click.option("--nodes", type=COUNT, default=2, show_default=True)
-@click.option("--instance-type", help="By default that of the first pool in METAFLOW_MULTINODE_QUEUES.")
+@click.option("--instance-type", help="By default the first in METAFLOW_MULTINODE_QUEUES that is not a p3.")
 @click.option("--queue", help="By default the instance type's pool, or Metaflow's queue.")
 @click.option("--image", help="An image with torch. By default the profile's, or else one of AWS's.")
 @click.option("--procs-per-node", type=COUNT, help="By default one for each GPU.")

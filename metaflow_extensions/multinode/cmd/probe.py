@@ -52,21 +52,23 @@ if __name__ == "__main__":
 """
 HANG_SECONDS = 300
 # AWS's own images with torch, libfabric and aws-ofi-nccl.
-IMAGE = "public.ecr.aws/deep-learning-containers/pytorch-training:2.9.0-gpu-py312-cu130-ubuntu22.04-ec2"
+IMAGE = "public.ecr.aws/deep-learning-containers/pytorch:2.13-cu133-amzn2023"
+# The last with CUDA 12.6, which the V100 needs. AWS no longer patches it.
 V100_IMAGE = "public.ecr.aws/deep-learning-containers/pytorch-training:2.6.0-gpu-py312-cu126-ubuntu22.04-ec2"
 
 
 def default_instance_type(queue: str | None) -> str | None:
-    """That of the given queue, or of the first pool in the profile."""
-    return next((name for name, pool in settings.queues().items() if queue in (None, pool)), None)
+    """That of the given queue, or of the profile's first pool. p3 comes last, since EC2 is retiring it."""
+    names = [name for name, queues in settings.queues().items() if queue in (None, *queues)]
+    return min(names, key=lambda name: name.startswith("p3"), default=None)
 
 
 def default_image(instance_type: str | None) -> str | None:
     """None leaves the choice to a profile that names an image, unless that cannot run on the type."""
-    image = config.BATCH_CONTAINER_IMAGE or IMAGE
-    if is_too_new_for(image, instance_type):
+    configured = settings.setting("IMAGE", config.BATCH_CONTAINER_IMAGE)
+    if is_too_new_for(configured or IMAGE, instance_type):
         return V100_IMAGE
-    return None if config.BATCH_CONTAINER_IMAGE else IMAGE
+    return None if configured else IMAGE
 
 
 def flow_source(

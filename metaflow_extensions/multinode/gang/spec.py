@@ -62,6 +62,7 @@ class Hardware:
     gpus: int = 0
     efa_devices: int = 0
     shared_memory_mib: int = 0
+    scratch: str | None = None  # where the node sees its host's own disks
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,14 @@ def aws_client(service: str, **config: Any) -> Any:
     return get_aws_client(service, client_params={"config": Config(**config)})
 
 
+def in_default_registry(image: str) -> str:
+    """As @batch completes the name of an image."""
+    from metaflow.metaflow_config import BATCH_CONTAINER_REGISTRY as registry
+    from metaflow.plugins.aws.aws_utils import get_docker_registry
+
+    return f"{registry.rstrip('/')}/{image}" if registry and not get_docker_registry(image) else image
+
+
 def s3_client(connections: int = 10) -> Any:
     from metaflow.metaflow_config import DATATOOLS_CLIENT_PARAMS
     from metaflow.plugins.datatools.s3.s3util import get_s3_client
@@ -113,9 +121,18 @@ def compile_gangs_with(build_job: Callable[[Any, Any, Callable[[Any], Any]], Any
     """Have `build_job(compiler, node, stock_job)` make each step's Batch job for Step Functions.
 
     `stock_job(decorators)` is the job that Metaflow would make if the step had those decorators.
+    A job's share and priority, which Metaflow would drop, reach its state.
     """
-    from metaflow.plugins.aws.step_functions import step_functions_cli
-    from metaflow.plugins.aws.step_functions.step_functions import StepFunctions
+    from metaflow.plugins.aws.step_functions import step_functions, step_functions_cli
+    from metaflow.plugins.aws.step_functions.step_functions import State, StepFunctions
+    from metaflow.util import to_pascalcase
+
+    class StateWithShare(State):
+        def batch(self, job: Any) -> Any:
+            fields = ("shareIdentifier", "schedulingPriorityOverride")
+            share = {field: job.payload[field] for field in fields if field in job.payload}
+            super().batch(job).payload["Parameters"].update(to_pascalcase(share))
+            return self
 
     class StepFunctionsWithGangs(StepFunctions):
         def _batch(self, node: Any) -> Any:
@@ -126,6 +143,7 @@ def compile_gangs_with(build_job: Callable[[Any, Any, Callable[[Any], Any]], Any
 
             return build_job(self, node, stock_job)
 
+    step_functions.State = StateWithShare
     step_functions_cli.StepFunctions = StepFunctionsWithGangs
 
 

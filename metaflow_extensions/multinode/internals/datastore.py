@@ -54,8 +54,15 @@ def open_metadata(flow_name: str, type_: str, flow_datastore: Any) -> Any:
 def register_metadata(metadata: Any, task_path: str, attempt: int, fields: Mapping[str, Any]) -> None:
     tags = [f"attempt_id:{attempt}"]
     types = {"attempt_ok": "internal_attempt_status"}
-    entries = [MetaDatum(name, str(value), types.get(name, name), tags) for name, value in fields.items()]
+    entries = [
+        MetaDatum(name, _storable(value), types.get(name, name), tags) for name, value in fields.items()
+    ]
     metadata.register_metadata(*task_path.split("/"), entries)
+
+
+def _storable(value: Any) -> str:
+    """PostgreSQL takes no NUL and no lone surrogate, and Metaflow's service then drops the value silently."""
+    return str(value).replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 def fill_in_local_metadata(metadata: Any, task_path: str) -> None:

@@ -36,7 +36,7 @@ class Unavailable(GangError):
 class Request:
     """One way to get the gang's machines."""
 
-    choice: int  # its place in `instance_type`
+    choice: int  # its place in the order of preference
     machines: str  # what it asks for, in words
     body: Json  # what is sent
 

@@ -56,7 +56,7 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
         if not status.found_no_capacity:
             break
         if request is not requests[-1]:
-            console.say(f"No capacity for {request.machines}. Trying the next instance type.")
+            console.say(f"No capacity for {request.machines}. Trying the next choice.")
     if tail:
         tail.finish()
         if fetch_metadata and spec.step.metadata_type == "local":

@@ -49,9 +49,20 @@ def test_a_denial_names_the_action_that_aws_names(message, expected):
 @pytest.mark.parametrize(("main_status", "failed"), [("RUNNING", 1), ("SUCCEEDED", None)])
 def test_a_child_that_the_main_nodes_success_stopped_has_not_failed(stub, main_status, failed):
     batch = stub(api, "batch")
-    batch.add_response("list_jobs", {"jobSummaryList": [{"jobId": "j#1", "jobName": "n"}]})
+    batch.add_response(
+        "list_jobs", {"jobSummaryList": [{"jobId": "j#1", "jobName": "n", "status": "FAILED"}]}
+    )
     batch.add_response("describe_jobs", {"jobs": [JOB | {"status": main_status}]}, {"jobs": ["j#0"]})
     assert api.BatchApi().first_failed_node("j") == failed
+
+
+@pytest.mark.parametrize("status", ["STARTING", "RUNNING", "SUCCEEDED"])
+def test_a_node_has_failed_only_if_its_own_status_says_so(stub, status):
+    batch = stub(api, "batch")
+    batch.add_response("list_jobs", {"jobSummaryList": [{"jobId": "j#1", "jobName": "n", "status": status}]})
+    batch.add_response("describe_jobs", {"jobs": [JOB | {"status": status}]}, {"jobs": ["j#1"]})
+    assert api.BatchApi().first_failed_node("j") is None
+    assert endings.node_failure(api.BatchApi(), JOB, 1) is None
 
 
 def test_a_nodes_log_is_read_past_empty_and_short_pages(stub):
@@ -59,7 +70,7 @@ def test_a_nodes_log_is_read_past_empty_and_short_pages(stub):
     for token, lines in [("b/3", []), ("b/2", ["last"]), ("b/1", ["first"]), ("b/1", [])]:
         events = [{"message": line} for line in lines]
         logs.add_response("get_log_events", {"events": events, "nextBackwardToken": token})
-    node = SimpleNamespace(describe=lambda _: {"container": {"logStreamName": "s"}})
+    node = SimpleNamespace(describe=lambda _: {"status": "FAILED", "container": {"logStreamName": "s"}})
     assert endings.node_failure(node, JOB, 1).details.endswith("stream s:\nfirst\nlast")
 
 
@@ -84,6 +95,7 @@ def test_a_job_that_stays_queued_after_queue_timeout_does_not_hold_up_the_next_t
         ("Job attempt duration exceeded timeout", False, False, "timeout"),
         (f"{BY_QUEUE}CAPACITY:INSUFFICIENT_INSTANCE_CAPACITY", False, True, "setup"),
         (f"{BY_QUEUE}MISCONFIGURATION:JOB_RESOURCE_REQUIREMENT", False, False, "setup"),
+        (f"{BY_QUEUE}MISCONFIGURATION:EC2_INSTANCE_CONFIGURATION_UNSUPPORTED", False, True, "setup"),
         ("metaflow-multinode: no capacity within queue_timeout, 5 s.", False, True, "setup"),
         ("stuck in an NCCL timeout", True, False, "stopped"),
         ("the data loader exceeded timeout", True, False, "stopped"),

@@ -50,6 +50,8 @@ def test_instance_type_fills_in_the_container_and_picks_the_queue(aws, submit, m
     assert linux["sharedMemorySize"] > 100_000
     limits = {limit["name"]: limit["softLimit"] for limit in container(job)["ulimits"]}
     assert limits["memlock"] == -1 and limits["nofile"] > 65536
+    ((volume,), (mount,)) = container(job)["volumes"], container(job)["mountPoints"]
+    assert (volume["host"]["sourcePath"], mount["containerPath"]) == ("/scratch", "/scratch")
 
 
 @pytest.mark.parametrize(("efa", "paths"), [(8, ["/dev/infiniband"]), (0, [])])
@@ -73,7 +75,10 @@ def test_settings_of_batch_and_resources_are_honoured(submit):
         "@timeout(minutes=7)",
         "@environment(vars={'A': '$(b) c'})",
     ]
-    env = {"METAFLOW_MULTINODE_QUEUES": '{"p4d.24xlarge": "sandbox-cpu"}'}
+    env = {
+        "METAFLOW_MULTINODE_QUEUES": '{"p4d.24xlarge": "sandbox-cpu"}',
+        "METAFLOW_MULTINODE_IMAGE": "other:1",
+    }
     job = submit(instance_type="p4d.24xlarge", batch=batch, above=above, env=env)
     asked, linux = container(job), container(job)["linuxParameters"]
     assert (job.request["jobQueue"], asked["image"]) == ("sandbox-p4d", "my/image:1")

@@ -88,7 +88,9 @@ def test_every_node_has_a_card_with_local_metadata_and_the_run_keeps_its_own_rec
     assert ["succeeded" in card_data(page).lower() for page in pages] == [True] * 3
 
 
-def test_ranks_get_what_batch_adds_to_current(on_batch):
-    body = "report([current.tempdir, os.path.exists(current.spot_termination_notice)])"
+def test_ranks_get_what_batch_adds_to_current_and_a_quiet_nccl(on_batch):
+    body = (
+        "report([current.tempdir, os.path.exists(current.spot_termination_notice), os.environ['NCCL_DEBUG']])"
+    )
     run = on_batch(body, nodes=1, batch="use_tmpfs=True, tmpfs_tempdir=False, tmpfs_path='/scratch'")
-    assert run.finish().result == ["/scratch", False]
+    assert run.finish().result == ["/scratch", False, "WARN"]

@@ -9,6 +9,7 @@ from metaflow_multinode_sandbox import account
 
 ANYWHERE = "0.0.0.0/0"
 P4D = "p4d.24xlarge"
+P_QUOTA = "L-417A185B"
 
 
 def container(**changes):
@@ -102,6 +103,10 @@ class Pools:
         order = [{"order": i, "computeEnvironment": name} for i, name in enumerate(environments)]
         fields = {"jobQueueName": unique(), "state": "ENABLED", "priority": 1} | changes
         return self.batch.create_job_queue(computeEnvironmentOrder=order, **fields)["jobQueueName"]
+
+    def fair_share(self, environment):
+        policy = self.batch.create_scheduling_policy(name=unique(), fairsharePolicy={"shareDecaySeconds": 60})
+        return self.queue(environment, schedulingPolicyArn=policy["arn"])
 
     def pool(self, network=None, **changes):
         return self.queue(self.environment(network, **changes))

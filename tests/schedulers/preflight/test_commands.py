@@ -9,7 +9,9 @@ from functools import partial
 import pytest
 from harness import WITH_GPUS
 from schedulers.preflight.asking import FLOW, decorate, metaflow, printed_json, start, start_on_batch
-from schedulers.preflight.pools import P4D
+from schedulers.preflight.pools import P4D, P_QUOTA
+
+from metaflow_extensions.multinode.cmd.probe import default_instance_type
 
 NO_CREDENTIALS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
 TROUBLES = {
@@ -74,9 +76,11 @@ def test_the_default_image_will_do_only_with_packages(cloud, decorator, environm
     assert ("is plain Python, without torch" in plan.finish(ok=will_do).output) != will_do
 
 
-def test_a_foreach_wider_than_max_vcpus_is_never_submitted(cloud, aws):
+def test_a_foreach_wider_than_max_vcpus_and_the_quota_is_never_submitted(cloud, aws):
+    aws.faults.vcpu_quota(192, P_QUOTA)
     output = start_on_batch(cloud, env={"NODES": "17"}, instance_type=P4D).finish(ok=False).output
     assert "the foreach has 17 items, which would wait for ever: queue 'sandbox-p4d' holds 16" in output
+    assert f"raise ec2 {P_QUOTA} from 192 to at least {17 * 96} vCPUs" in output
     assert aws.jobs() == []
 
 
@@ -92,7 +96,34 @@ def test_plan_shows_each_choice_and_changes_nothing(cloud, aws):
     ):
         assert row in first
     assert "3 x p3dn.24xlarge" in second and "sandbox-p3dn (holds 16 such nodes)" in second
-    assert all(call.action.startswith("Describe") for call in aws.calls())
+    assert all(call.action.startswith(("Describe", "Get")) for call in aws.calls())
+
+
+def test_plan_knows_zones_quotas_shares_and_the_image_for_gangs(cloud, aws, pools):
+    fair, g5 = (
+        pools.fair_share(pools.environment(efa=0, instanceTypes=["g5"])),
+        pools.pool(efa=0, instanceTypes=["g5"]),
+    )
+    aws.faults.vcpu_quota(192, P_QUOTA)
+    settings = {
+        "QUEUES": json.dumps({P4D: "sandbox-p4d", "g5.xlarge": [fair, f" {g5} ", fair]}),
+        "SHARE": " vision ",
+        "PRIORITY": "7",
+        "IMAGE": "training:1",
+    }
+    env = {f"METAFLOW_MULTINODE_{name}": value for name, value in settings.items()}
+    env["METAFLOW_BATCH_CONTAINER_REGISTRY"] = "registry.example/"
+    plan = start(cloud, "multinode", "plan", "--nodes", 3, env=env, instance_type=[P4D, "g5.xlarge"])
+    warned, first, second = plan.finish().output.split("Step work")
+    assert re.search(f"sandbox-p4d is passed over .* {P_QUOTA} from 192 to at least 288 vCPUs", warned)
+    assert fair in first and "vision, with priority 7" in first
+    assert g5 in second and "Share" not in second and "registry.example/training:1" in second
+
+
+@pytest.mark.parametrize(("queue", "expected"), [(None, P4D), ("b", P4D), ("old", "p3dn.24xlarge")])
+def test_probe_takes_a_p3_only_when_asked(monkeypatch, queue, expected):
+    monkeypatch.setenv("METAFLOW_MULTINODE_QUEUES", json.dumps({"p3dn.24xlarge": "old", P4D: ["a", "b"]}))
+    assert default_instance_type(queue) == expected
 
 
 def test_plan_without_an_aws_profile_is_for_this_machine(local):
@@ -184,9 +215,7 @@ def test_a_stopped_probe_leaves_no_job(cloud, aws):
     probe.process.terminate()
     probe.finish(ok=False)
     assert aws.wait_for_job(job.id).status == "FAILED"
-    assert (
-        "pytorch-training" in job.definition["nodeProperties"]["nodeRangeProperties"][0]["container"]["image"]
-    )
+    assert "/pytorch:" in job.definition["nodeProperties"]["nodeRangeProperties"][0]["container"]["image"]
 
 
 @pytest.mark.gpu

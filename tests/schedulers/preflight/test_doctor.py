@@ -1,5 +1,6 @@
 """Each test breaks one thing, and expects that check, and no other, to say so."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ from schedulers.preflight.pools import ANYWHERE, P4D, container, from_itself
 
 from metaflow_extensions.multinode.schedulers.batch.doctor import examination
 from metaflow_extensions.multinode.schedulers.batch.doctor.findings import report
-from metaflow_extensions.multinode.schedulers.batch.doctor.pool import Setup, Target
+from metaflow_extensions.multinode.schedulers.batch.doctor.pool import Setup, Target, profile_targets
 from metaflow_multinode_sandbox import account
 
 pytestmark = pytest.mark.usefixtures("inside")
@@ -154,6 +155,13 @@ def test_a_launcher_queue_with_some_gpu_instances_is_in_doubt(sound, pools):
 
 def test_no_queue():
     assert complaint(None, targets=[]).startswith("FAIL queue: no Batch queue is set")
+
+
+def test_every_zone_of_a_pool_is_examined(sound, pools, monkeypatch):
+    lacking = pools.pool(pools.network(zone="us-east-1e"))
+    monkeypatch.setenv("METAFLOW_MULTINODE_QUEUES", json.dumps({P4D: [sound, lacking]}))
+    (finding,) = complaints(None, targets=profile_targets())
+    assert (finding.place, finding.check) == (f"Queue {lacking}", "zone")
 
 
 def test_a_spot_queue(pools):
@@ -316,7 +324,7 @@ def test_quota(sound, aws, vcpus, nodes):
     aws.faults.vcpu_quota(vcpus, "L-417A185B")
     said = complaint(sound, nodes=nodes)
     assert said.startswith(f"FAIL vCPU quota: the quota of {vcpus} vCPUs holds {vcpus // 96} x p4d.24xlarge")
-    assert said.endswith("Ask Service Quotas to raise ec2 L-417A185B")
+    assert said.endswith(f"Ask Service Quotas to raise ec2 L-417A185B to at least {(nodes or 2) * 96}")
 
 
 def test_another_family_has_another_quota(pools, aws):

@@ -1,11 +1,13 @@
 """Each test breaks one thing about a queue or a request, and expects its cause and fix."""
 
 import pytest
-from schedulers.preflight.pools import P4D, container
+from schedulers.preflight.pools import P4D, P_QUOTA, container
 
+from metaflow_extensions.multinode import settings
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.schedulers.batch.preflight import Preflight
+from metaflow_extensions.multinode.schedulers.batch.queues import Catalogue
 from metaflow_extensions.multinode.schedulers.batch.step_preflight import check_cuda, check_image
 from metaflow_multinode_sandbox.account import CPU_QUEUE
 
@@ -15,8 +17,12 @@ WHOLE_P4D = container(instance_type=P4D, vcpus=96, gpus=8, efa_devices=4, memory
 
 
 def check(*wanted):
+    """How many nodes each queue holds: None if that is unknown, and 0 if it is passed over."""
     warnings = []
-    return Preflight(warnings.append).node_limits(wanted), warnings
+    found = Preflight(warnings.append).limits(wanted)
+    return [
+        0 if each is None else min((limit.nodes for limit in each), default=None) for each in found
+    ], warnings
 
 
 def refusal(queue, asked=WHOLE_P4D):
@@ -54,10 +60,58 @@ def test_invalid_environment(pools, aws):
     assert f"its compute environment {name} is INVALID (CLIENT_ERROR" in refusal(pools.queue(name))
 
 
-def test_fair_share_queue(pools):
-    policy = pools.batch.create_scheduling_policy(name="fair", fairsharePolicy={"shareDecaySeconds": 60})
-    queue = pools.queue(pools.environment(), schedulingPolicyArn=policy["arn"])
-    assert "Use a queue without a scheduling policy" in refusal(queue)
+def test_a_fair_share_queue_needs_a_share(pools, monkeypatch):
+    queue = pools.fair_share(pools.environment())
+    assert "where every job names its share. Set METAFLOW_MULTINODE_SHARE" in refusal(queue)
+    monkeypatch.setenv("METAFLOW_MULTINODE_SHARE", "vision")
+    assert check((queue, WHOLE_P4D)) == ([4], [])
+
+
+def test_a_share_is_sent_where_the_queue_cannot_be_read(pools, aws, monkeypatch):
+    monkeypatch.setenv("METAFLOW_MULTINODE_SHARE", "vision")
+    assert Catalogue().share(CPU_QUEUE) == {}
+    aws.faults.deny("batch:DescribeJobQueues")
+    assert Catalogue().share(CPU_QUEUE) == {"shareIdentifier": "vision", "schedulingPriorityOverride": 0}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "read", "expected"),
+    [
+        ("SHARE", "team a", settings.share, "letters and digits"),
+        ("PRIORITY", "10000", settings.share, "at most 9999"),
+        ("PRIORITY", "high", settings.share, "a whole number"),
+        ("QUEUES", '{"p4d.24xlarge": []}', settings.queues, "JSON such as"),
+        ("QUEUES", '{"p4d.24xlarge": ["a", 1]}', settings.queues, "JSON such as"),
+    ],
+)
+def test_a_bad_setting(monkeypatch, name, value, read, expected):
+    monkeypatch.setenv(f"METAFLOW_MULTINODE_{name}", value)
+    with pytest.raises(GangError, match=f"METAFLOW_MULTINODE_{name} must be .*{expected}"):
+        read()
+
+
+@pytest.mark.parametrize("asked", [WHOLE_P4D, container(gpus=8)], ids=["by-type", "by-size"])
+def test_the_quota_limits_a_gang_and_one_below_a_node_refuses_it(pools, aws, asked):
+    queue = pools.pool()
+    aws.faults.vcpu_quota(200, P_QUOTA)
+    assert check((queue, asked)) == ([2], [])
+    aws.faults.vcpu_quota(0, P_QUOTA)
+    assert f"raise ec2 {P_QUOTA} from 0 to at least 96 vCPUs" in refusal(queue, asked)
+
+
+def test_a_fallback_type_has_a_quota_of_its_own(pools, aws):
+    aws.faults.vcpu_quota(0, P_QUOTA)
+    g5 = pools.pool(efa=0, instanceTypes=["g5.12xlarge"]), container(instance_type="g5.12xlarge")
+    limits, (warning,) = check((pools.pool(), WHOLE_P4D), g5)
+    assert limits == [0, 8] and P_QUOTA in warning
+
+
+def test_a_quota_that_may_not_apply_refuses_nothing(pools, aws):
+    aws.faults.vcpu_quota(0, P_QUOTA)
+    block = pools.environment(template={"InstanceMarketOptions": {"MarketType": "capacity-block"}})
+    assert check((pools.queue(pools.environment(), block), WHOLE_P4D)) == ([4], [])
+    either = pools.pool(efa=0, instanceTypes=[P4D, "g5.48xlarge"])
+    assert check((either, container(gpus=8))) == ([4], [])
 
 
 @pytest.mark.parametrize("kind", ["SPOT", "FARGATE", "FARGATE_SPOT", "UNMANAGED"])
@@ -134,7 +188,7 @@ def test_too_few_efa_interfaces_in_the_launch_template(pools):
 def test_an_unfit_entry_of_a_list_is_passed_over(pools):
     limits, (warning,) = check((pools.pool(type="SPOT"), WHOLE_P4D), (pools.pool(), WHOLE_P4D))
     assert limits == [0, 4]
-    assert warning.startswith("p4d.24xlarge will be passed over, because queue")
+    assert warning.startswith("A queue of p4d.24xlarge will be passed over, because queue")
 
 
 @pytest.mark.parametrize(
@@ -144,6 +198,7 @@ def test_an_unfit_entry_of_a_list_is_passed_over(pools):
         ("batch:DescribeComputeEnvironments", [None, None]),
         ("ec2:DescribeInstanceTypes", [None, 4]),
         ("ec2:DescribeLaunchTemplateVersions", [4, 4]),
+        ("servicequotas:GetServiceQuota", [4, 4]),
     ],
 )
 def test_a_check_without_permission_warns_once_and_goes_on(pools, aws, action, limits):

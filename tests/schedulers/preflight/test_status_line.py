@@ -48,6 +48,7 @@ def test_a_long_wait_without_a_reason_points_to_the_doctor(watch):
         ("Canceled due to reason: MISCONFIGURATION:JOB_RESOURCE_REQUIREMENT", "ask for less"),
         ("MISCONFIGURATION:SERVICE_ROLE_PERMISSIONS", "service-linked role"),
         ("MISCONFIGURATION:EC2_INSTANCE_CONFIGURATION_UNSUPPORTED", "EC2 refuses the instance type"),
+        ("ACTION_REQUIRED - CE(s) associated with the job queue are invalid.", "until someone repairs them"),
         ("UNDETERMINED - Batch job is blocked", "Batch cannot tell why"),
         ("Something new", "in): Something new"),
     ],

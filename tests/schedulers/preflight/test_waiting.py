@@ -1,6 +1,8 @@
 """A gang that waits for capacity, or loses a node before that node has a log."""
 
+import json
 import re
+from itertools import pairwise
 
 import pytest
 from schedulers.preflight.asking import start_on_batch
@@ -20,20 +22,28 @@ def test_the_main_node_counts_those_that_have_checked_in(cloud, aws):
     run.finish(ok=False)
 
 
-def test_queue_timeout_moves_to_the_next_type(cloud, aws):
-    aws.faults.dry_queue("sandbox-p4d")
-    run = start_on_batch(cloud, env=ONE_NODE, instance_type=[P4D, P3DN], queue_timeout=4).finish()
+def test_queue_timeout_moves_to_the_next_zone_and_then_the_next_type(cloud, aws, pools):
+    zones = ["sandbox-p4d", pools.fair_share(pools.environment(pools.network(zone="us-east-1b")))]
+    for queue in zones:
+        aws.faults.dry_queue(queue)
+    queues = json.dumps({P4D: zones, P3DN: "sandbox-p3dn"})
+    env = ONE_NODE | {"METAFLOW_MULTINODE_QUEUES": queues, "METAFLOW_MULTINODE_SHARE": "vision"}
+    run = start_on_batch(cloud, env=env, instance_type=[P4D, P3DN], queue_timeout=4).finish()
     assert run.result == [0, "sandbox-p3dn"]
-    assert "No capacity for p4d.24xlarge. Trying the next instance type." in run.output
-    first, second = aws.jobs()
-    assert (first.status, second.status) == ("FAILED", "SUCCEEDED")
-    assert first.description["stoppedAt"] <= second.description["createdAt"]
+    assert "No capacity for p4d.24xlarge on queue sandbox-p4d. Trying the next choice." in run.output
+    jobs = aws.jobs()
+    assert [(job.request["jobQueue"], job.request.get("shareIdentifier"), job.status) for job in jobs] == [
+        (zones[0], None, "FAILED"),
+        (zones[1], "vision", "FAILED"),
+        ("sandbox-p3dn", None, "SUCCEEDED"),
+    ]
+    assert all(a.description["stoppedAt"] <= b.description["createdAt"] for a, b in pairwise(jobs))
 
 
 def test_queue_timeout_on_the_last_type_fails_with_the_reason(cloud, aws):
     aws.faults.dry_queue()
     run = start_on_batch(cloud, instance_type=[P4D, P3DN], queue_timeout=1).finish(ok=False)
-    assert re.match(r"Root cause: no capacity was found for p3dn.24xlarge: .*queue_timeout", run.root_cause)
+    assert re.match(r"Root cause: no capacity was found for p3dn.24xlarge .*queue_timeout", run.root_cause)
     assert [job.status for job in aws.jobs()] == ["FAILED", "FAILED"]
 
 

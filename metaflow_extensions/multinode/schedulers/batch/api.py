@@ -149,7 +149,10 @@ class BatchApi:
     def first_failed_node(self, job_id: str) -> int | None:
         """One call while all is well, however many nodes the job has."""
         nodes = self._pages("list_jobs", "jobSummaryList", multiNodeJobId=job_id, jobStatus="FAILED")
-        failed = next((int(node["jobId"].rpartition("#")[2]) for node in nodes), None)
+        # AWS promises the filter for the jobs of a queue, and not for the nodes of a job.
+        failed = next(
+            (int(n["jobId"].rpartition("#")[2]) for n in nodes if n.get("status") == "FAILED"), None
+        )
         # The main node's success stops the others, and the job's own status may follow later.
         if failed and (self.describe(f"{job_id}#0") or {}).get("status") == "SUCCEEDED":
             return None

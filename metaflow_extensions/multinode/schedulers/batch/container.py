@@ -1,7 +1,9 @@
 """Process 1 of a node's container: it runs the node, passes signals on, and stores its log before it ends."""
 
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -63,6 +65,19 @@ def watch_launcher(job_id: str, stop: Callable[[str], None], console: Console) -
         time.sleep(LAUNCHER_POLL_SECONDS)
 
 
+def scratch_directory(chosen: str | None, host_disk: str | None, console: Console) -> str | None:
+    """Where folders and downloads go: where the user said, else on the host's disk unless that is smaller."""
+    chosen = settings.setting("SCRATCH_DIRECTORY") or chosen
+    if chosen or not host_disk:
+        return chosen
+    try:
+        tempfile.TemporaryFile(dir=host_disk).close()
+    except OSError as error:
+        console.say(f"Warning: folders and downloads stay on the container's own disk: {error}.")
+        return None
+    return host_disk if shutil.disk_usage(host_disk).total >= shutil.disk_usage("/").total else None
+
+
 def main() -> int:
     show_role("container")
     # Process 1 ignores a signal that it has no handler for.
@@ -70,7 +85,15 @@ def main() -> int:
     instructions, site, console = own_instructions(), describe_site(), Console()
     (node,) = site.node_ranks
     spec = GangSpec.from_json(instructions["spec"])
-    runner = NodeRunner(replace(spec, hardware=None) if settings.is_rehearsal() else spec, site, console)
+    if settings.is_rehearsal():
+        spec = replace(spec, hardware=None)
+    tuning, host_disk = spec.step.tuning, spec.hardware.scratch if spec.hardware else None
+    if directory := scratch_directory(tuning.scratch_directory, host_disk, console):
+        spec = replace(spec, step=replace(spec.step, tuning=replace(tuning, scratch_directory=directory)))
+        os.environ["METAFLOW_MULTINODE_SCRATCH_DIRECTORY"] = directory  # for download_folder
+    # AWS's images say INFO in /etc/nccl.conf, which a variable overrides. That is pages for each rank.
+    os.environ.setdefault("NCCL_DEBUG", "WARN")
+    runner = NodeRunner(spec, site, console)
     interrupts.on_signals(runner.request_stop)
     if node == 0 and instructions["launcher_job_id"]:
         arguments = (instructions["launcher_job_id"], runner.request_stop, console)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import posixpath
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,8 @@ from ...gang.errors import GangError
 MAX_DEFINITION_BYTES = 24 * 1024
 # What AWS's own GPU samples set. EFA pins memory, and NCCL opens many files.
 ULIMITS = {"memlock": -1, "stack": 64 * 1024 * 1024, "nofile": 1024000}
+# Where a pool's instances mount their NVMe disks. On any other host, Docker makes an empty folder.
+SCRATCH = "/scratch"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,12 @@ class Container:
     efs_volumes: list[tuple[str, str]] = field(default_factory=list)
     log_driver: str | None = None
     log_options: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def gets_scratch(self) -> bool:
+        """Docker refuses two mounts at one path, so the user's own wins."""
+        paths = [*self.tmpfs_mib, *(path for _, path in self.host_volumes + self.efs_volumes)]
+        return SCRATCH not in map(posixpath.normpath, paths)
 
 
 def job_definition(container: Container) -> dict[str, Any]:
@@ -58,7 +67,8 @@ def job_definition(container: Container) -> dict[str, Any]:
 
 def _container_properties(container: Container) -> dict[str, Any]:
     resources = {"VCPU": container.vcpus, "MEMORY": container.memory_mib, "GPU": container.gpus}
-    mounts = [({"host": {"sourcePath": source}}, source, path) for source, path in container.host_volumes] + [
+    host_volumes = container.host_volumes + [(SCRATCH, SCRATCH)] * container.gets_scratch
+    mounts = [({"host": {"sourcePath": source}}, source, path) for source, path in host_volumes] + [
         ({"efsVolumeConfiguration": {"fileSystemId": source, "transitEncryption": "ENABLED"}}, source, path)
         for source, path in container.efs_volumes
     ]

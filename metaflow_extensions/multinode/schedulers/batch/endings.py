@@ -15,8 +15,10 @@ LOG_TAIL_PAGES = 10
 TIMED_OUT = "Job attempt duration exceeded timeout"
 QUEUE_LIMIT = re.compile(
     r"((Cancell?ed|Terminated) by JobStateTimeLimit action due to reason: )?"
-    r"(?P<kind>CAPACITY|MISCONFIGURATION):[A-Z0-9]+_[A-Z_]+\b"
+    r"(CAPACITY|MISCONFIGURATION):(?P<code>[A-Z0-9]+_[A-Z_]+)\b"
 )
+# Another zone or instance type may have neither trouble.
+NOT_TO_BE_HAD = ("INSUFFICIENT_INSTANCE_CAPACITY", "EC2_INSTANCE_CONFIGURATION_UNSUPPORTED")
 
 
 def is_withdrawn(job: Job) -> bool:
@@ -31,7 +33,7 @@ def is_over(job: Job) -> bool:
 def found_no_capacity(job: Job) -> bool:
     """The job was cancelled in the queue, by us or by the queue's own time limit."""
     reason = job.get("statusReason", "")
-    by_queue = (limit := QUEUE_LIMIT.match(reason)) is not None and limit["kind"] == "CAPACITY"
+    by_queue = (limit := QUEUE_LIMIT.match(reason)) is not None and limit["code"] in NOT_TO_BE_HAD
     return job["status"] == "FAILED" and (by_queue or reason.startswith(OUR_REASON + NO_CAPACITY))
 
 
@@ -65,7 +67,8 @@ def interruption(job: Job) -> Failure | None:
     return None
 
 
-def node_failure(api: BatchApi, job: Job, node: int) -> Failure:
+def node_failure(api: BatchApi, job: Job, node: int) -> Failure | None:
+    """None unless Batch says that the node failed. The job's own failure is that of the main node."""
     described = api.describe(f"{job['jobId']}#{node}") or (job if node == 0 else {})
     attempt = (described.get("attempts") or [{}])[-1]
     container = described.get("container", {}) | attempt.get("container", {})
@@ -73,6 +76,8 @@ def node_failure(api: BatchApi, job: Job, node: int) -> Failure:
     # The job's timeout can end a child while the job itself is still listed as running.
     if reason == TIMED_OUT:
         return _timeout_failure(job, reason)
+    if node and described.get("status") != "FAILED":
+        return None
     facts = [
         reason,
         container.get("reason"),

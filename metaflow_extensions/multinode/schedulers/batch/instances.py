@@ -1,6 +1,7 @@
 """What an EC2 instance type offers a container."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,20 @@ KNOWN = {
         InstanceType("p5en.48xlarge", 192, 2097152, 8, 16),
     )
 }
+# EC2's quotas for running on-demand instances, by the letters that start a type's name.
+QUOTAS = {
+    "p": "L-417A185B",
+    "trn": "L-2C3B7624",
+    "inf": "L-1945791B",
+    **dict.fromkeys(("g", "gr", "vt"), "L-DB2E81BA"),
+    **dict.fromkeys("acdhimrtz", "L-1216C47A"),
+}
+
+
+def quota_code(names: Iterable[str]) -> str | None:
+    """None unless one known quota covers all these types."""
+    codes = {QUOTAS.get(re.split(r"[\d-]", name)[0]) for name in names}
+    return codes.pop() if len(codes) == 1 else None
 
 
 def is_too_new_for(image: str, instance_type: str | None) -> bool:

@@ -17,7 +17,8 @@ from ...gang.spec import Hardware
 from ...internals import find_decorator
 from . import instances, step_preflight
 from .api import BatchApi
-from .definition import Container, job_definition
+from .definition import SCRATCH, Container, job_definition
+from .queues import Catalogue
 from .request import Choice, JobTemplate, container_command
 
 CONTAINER_MODULE = "metaflow_extensions.multinode.schedulers.batch.container"
@@ -25,46 +26,49 @@ CONTAINER_MODULE = "metaflow_extensions.multinode.schedulers.batch.container"
 
 @dataclass(frozen=True)
 class Candidate:
-    """What one entry of `instance_type` asks for."""
+    """What one entry of `instance_type` asks of one of its queues."""
 
     queue: str
     container: Container
 
-    def choice(self, definition: str, max_nodes: int | None = None) -> Choice:
-        asked = self.container
-        hardware = Hardware(asked.gpus, asked.efa_devices, asked.shared_memory_mib)
-        return Choice(self.queue, definition, asked.instance_type, hardware, max_nodes)
-
 
 def candidates(decorators: list[Any], options: Options) -> list[Candidate]:
+    """In order of preference: all the queues of one type come before the next type."""
     batch = find_decorator(decorators, "batch")
     chosen = internals.user_defined(batch)
     if resources := find_decorator(decorators, "resources"):
         chosen |= internals.user_defined(resources)
     types: list[instances.InstanceType | None] = [instances.look_up(name) for name in options.instance_type]
     return [
-        Candidate(_queue(batch.attributes, chosen, instance), _container(batch.attributes, chosen, instance))
+        Candidate(queue, _container(batch.attributes, chosen, instance))
         for instance in types or [None]
+        for queue in _queues(batch.attributes, chosen, instance)
     ]
 
 
 def checked_choices(
     step: Any, options: Options, wanted: list[Candidate], warn: Callable[[str], None]
-) -> list[Choice]:
-    """Refuses what could never run. Each choice names a job definition that is not yet registered."""
+) -> list[tuple[Choice, Container]]:
+    """Leaves out what could never run. Each choice names a job definition that is not yet registered."""
     names = [job_definition(candidate.container)["jobDefinitionName"] for candidate in wanted]
-    limits = step_preflight.check_step(step, options, [(c.queue, c.container) for c in wanted], warn)
-    return [each.choice(name, limit) for each, name, limit in zip(wanted, names, limits, strict=True)]
+    all_limits = step_preflight.check_step(step, options, [(c.queue, c.container) for c in wanted], warn)
+    catalogue, choices = Catalogue(), []
+    for candidate, name, limits in zip(wanted, names, all_limits, strict=True):
+        queue, asked = candidate.queue, candidate.container
+        if limits is not None:
+            scratch = SCRATCH if asked.gets_scratch else None
+            hardware = Hardware(asked.gpus, asked.efa_devices, asked.shared_memory_mib, scratch)
+            choices.append(
+                (Choice(queue, name, asked.instance_type, hardware, limits, catalogue.share(queue)), asked)
+            )
+    return choices
 
 
 def register_choices(
     step: Any, options: Options, wanted: list[Candidate], warn: Callable[[str], None]
 ) -> list[Choice]:
     choices, api = checked_choices(step, options, wanted, warn), BatchApi()
-    return [
-        replace(choice, definition=api.register(job_definition(candidate.container)))
-        for choice, candidate in zip(choices, wanted, strict=True)
-    ]
+    return [replace(choice, definition=api.register(job_definition(asked))) for choice, asked in choices]
 
 
 def build_template(
@@ -95,14 +99,14 @@ def build_template(
     )
 
 
-def _queue(batch: dict[str, Any], chosen: set[str], instance: instances.InstanceType | None) -> str:
+def _queues(batch: dict[str, Any], chosen: set[str], instance: instances.InstanceType | None) -> list[str]:
     by_type = settings.queues().get(instance.name) if instance and "queue" not in chosen else None
-    if not (queue := by_type or batch["queue"]):
+    if not (by_type or batch["queue"]):
         raise GangError(
             "no Batch queue is set. Give @batch(queue=...), or map the instance type to a queue in "
             "METAFLOW_MULTINODE_QUEUES"
         )
-    return str(queue)
+    return by_type or [str(batch["queue"])]
 
 
 def _container(batch: dict[str, Any], chosen: set[str], instance: instances.InstanceType | None) -> Container:
@@ -126,8 +130,9 @@ def _container(batch: dict[str, Any], chosen: set[str], instance: instances.Inst
 
     memory = amount("memory", "usable_memory_mib", least=1) or 0
     has_tmpfs = batch["use_tmpfs"] or batch["tmpfs_size"]
+    default_image = None if "image" in chosen else settings.setting("IMAGE")
     return Container(
-        image=batch["image"],
+        image=internals.in_default_registry(default_image) if default_image else batch["image"],
         job_role=batch["iam_role"],
         vcpus=amount("cpu", "vcpus", least=1) or 0,
         memory_mib=memory,

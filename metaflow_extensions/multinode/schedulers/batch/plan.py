@@ -48,8 +48,8 @@ def batch_candidates(state: Any, step: Any, options: Options) -> list[job_templa
 def batch_choices(
     step: Any, options: Options, wanted: list[job_template.Candidate], nodes: int, warn: Callable[[str], None]
 ) -> list[Json]:
-    choices = job_template.checked_choices(step, options, wanted, warn)
-    template = job_template.build_template(step, choices, PACKAGE, user=get_username())
+    choices, containers = zip(*job_template.checked_choices(step, options, wanted, warn), strict=True)
+    template = job_template.build_template(step, list(choices), PACKAGE, user=get_username())
     next_step = internals.command_state().graph[step.__name__].out_funcs[0]
     described = describe_step(
         step, next_step, options, script="", top_level_options={}, tags=(), namespace=""
@@ -57,9 +57,9 @@ def batch_choices(
     spec = GangSpec(described, RUN_ID, TASK_ID, input_path="", num_nodes=nodes)
     return [
         {
-            "instance_type": (container := wanted[index].container).instance_type,
-            "queue": wanted[index].queue,
-            "max_nodes": choices[index].max_nodes,
+            "instance_type": (container := containers[index]).instance_type,
+            "queue": choices[index].queue,
+            "max_nodes": min((limit.nodes for limit in choices[index].limits), default=None),
             "image": container.image,
             "ranks": nodes * (options.procs_per_node or container.gpus or 1),
             "gpus_per_node": container.gpus,
@@ -70,7 +70,7 @@ def batch_choices(
             "job_definition": job_definition(container),
             "request": submit_request(template, spec, index),
         }
-        for index in usable_choices(template, nodes)
+        for index in usable_choices(template, nodes, warn)
     ]
 
 
@@ -95,6 +95,7 @@ def render(entries: list[Json], *, is_assumed: bool) -> str:
 
 def _rows(nodes: int, choice: Json) -> dict[str, str]:
     gpus, efa, limit = choice["gpus_per_node"], choice["efa_devices"], choice["max_nodes"]
+    share, priority = map(choice["request"].get, ("shareIdentifier", "schedulingPriorityOverride"))
     return {
         "Nodes": f"{nodes} x {choice['instance_type'] or 'any instance type that fits'}",
         "Ranks": f"{choice['ranks']} ({choice['ranks'] // nodes} a node)",
@@ -105,5 +106,6 @@ def _rows(nodes: int, choice: Json) -> dict[str, str]:
         ),
         "EFA": f"{efa} devices a node" if efa else "none",
         "Queue": choice["queue"] + (f" (holds {limit} such nodes)" if limit else ""),
+        **({"Share": f"{share}, with priority {priority}"} if share else {}),
         "Image": choice["image"],
     }

@@ -10,7 +10,8 @@ from . import instances
 from .api import AccessDenied, StaleCredentials
 from .definition import Container
 from .instances import InstanceType
-from .queues import Catalogue, Environment, Queue, efa_interfaces
+from .queues import Catalogue, Environment, Queue, efa_interfaces, is_capacity_block
+from .request import Limit, excess
 
 # The kernel's page bookkeeping alone takes 1.56% of a machine's memory, so more can never be had.
 MOST_MEMORY = 0.985
@@ -18,7 +19,7 @@ CHOOSE_A_QUEUE = "Set METAFLOW_MULTINODE_LAUNCHER_QUEUE to a queue of ordinary i
 
 
 class Unfit(GangError):
-    """This queue can never run this container, though another entry of `instance_type` may run."""
+    """This queue can never run this container, though another queue or instance type may."""
 
 
 class Preflight:
@@ -27,20 +28,20 @@ class Preflight:
         self._catalogue = Catalogue()
         self._has_missed_a_check = False
 
-    def node_limits(self, wanted: Sequence[tuple[str, Container]]) -> list[int | None]:
-        """How many nodes each queue can hold: None if unknown, and 0 for one that is to be passed over."""
-        limits: list[int | None] = []
+    def limits(self, wanted: Sequence[tuple[str, Container]]) -> list[list[Limit] | None]:
+        """What is known to limit a gang's size on each queue, or None for one that is to be passed over."""
+        limits: list[list[Limit] | None] = []
         refusals: list[tuple[Container, Unfit]] = []
         for queue, container in wanted:
             try:
-                limits.append(self._node_limit(queue, container))
+                limits.append(self._limits(queue, container))
             except Unfit as refusal:
-                limits.append(0)
+                limits.append(None)
                 refusals.append((container, refusal))
         if len(refusals) == len(wanted):
             raise GangError(". Also, ".join(dict.fromkeys(str(refusal) for _, refusal in refusals)))
         for container, reason in refusals:
-            self._warn(f"{container.instance_type} will be passed over, because {reason}.")
+            self._warn(f"A queue of {container.instance_type} will be passed over, because {reason}.")
         return limits
 
     @contextmanager
@@ -50,12 +51,15 @@ class Preflight:
         except StaleCredentials:
             raise
         except (AccessDenied, Unavailable) as error:
-            cause = f"AWS denied {error.permission}" if isinstance(error, AccessDenied) else error
-            if not self._has_missed_a_check:
-                self._warn(f"The gang's queue was not fully checked, because {cause}.")
-            self._has_missed_a_check = True
+            self._note_missed_check(error)
 
-    def _node_limit(self, queue_name: str, container: Container) -> int | None:
+    def _note_missed_check(self, error: GangError) -> None:
+        cause = f"AWS denied {error.permission}" if isinstance(error, AccessDenied) else error
+        if not self._has_missed_a_check:
+            self._warn(f"The gang's queue was not fully checked, because {cause}.")
+        self._has_missed_a_check = True
+
+    def _limits(self, queue_name: str, container: Container) -> list[Limit]:
         with self._if_allowed():
             queue = self._catalogue.queue(queue_name)
             try:
@@ -71,8 +75,31 @@ class Preflight:
                     f"{best.name} has maxvCpus={max_vcpus}. Raise the compute environment's maxvCpus"
                 )
             self._check_efa([environment for environment, _ in rooms], container)
-            return max_vcpus // vcpus
-        return None
+            limit = Limit(f"queue {queue_name!r}", f"raise the maxvCpus of {best.name}", max_vcpus, vcpus)
+            limits = [limit, *self._quota(rooms, container.instance_type)]
+            # Whatever the foreach will hold, so there is no need to wait for it.
+            if not limits[-1].nodes:
+                raise Unfit(f"queue {queue_name!r} cannot start even one node: {excess(limits, 1)}")
+            return limits
+        return []
+
+    def _quota(self, rooms: list[tuple[Environment, int]], instance_type: str | None) -> list[Limit]:
+        """EC2's quota, if it is sure to apply. vCPUs in use are not subtracted, since they may come free."""
+        codes = {
+            instances.quota_code([instance_type]) if instance_type else each.quota_code(each.patterns)
+            for each, _ in rooms
+        }
+        if len(codes) > 1 or not (code := codes.pop()):
+            return []
+        try:
+            if any(is_capacity_block(self._catalogue.launch_template(e, instance_type)) for e, _ in rooms):
+                return []
+            allowed = self._catalogue.vcpu_quota(code)
+        except GangError as error:
+            self._note_missed_check(error)
+            return []
+        fix = f"ask Service Quotas to raise ec2 {code}"
+        return [Limit("the account's quota", fix, allowed, min(vcpus for _, vcpus in rooms))]
 
     def _rooms(
         self, queue: str, environments: list[Environment], container: Container
@@ -193,8 +220,6 @@ def _open_queue(catalogue: Catalogue, name: str) -> Queue:
     try:
         queue = catalogue.queue(name)
         queue.require_open()
-        if queue.described.get("schedulingPolicyArn"):
-            raise GangError(f"queue {name!r} is a fair-share queue, and Metaflow's jobs name no share")
     except (AccessDenied, Unavailable):
         raise
     except GangError as error:

@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
+from ... import settings
 from ...gang.errors import GangError
 from ..interface import Json
 from . import instances
-from .api import aws_errors, connect
+from .api import AccessDenied, aws_errors, connect
 from .instances import InstanceType
 
 BROKEN_STATUSES = ("INVALID", "DELETING", "DELETED")
@@ -46,6 +47,10 @@ class Environment:
         named = [entry for entry in self.resources.get("instanceTypes", []) if entry not in ALIASES]
         return [entry if "." in entry else f"{entry}.*" for entry in named]
 
+    def quota_code(self, types: list[str]) -> str | None:
+        """The quota on these of its types, and on those that Batch may choose for an alias."""
+        return instances.quota_code(types + ["m5"] * self.has_alias)
+
     def may_offer(self, instance_type: str) -> bool:
         is_general = fnmatchcase(instance_type, "[cmr][0-9]*")
         return (self.has_alias and is_general) or any(fnmatchcase(instance_type, p) for p in self.patterns)
@@ -60,11 +65,6 @@ class Queue:
     def gang_environments(self) -> list[Environment]:
         """Those that can run a multi-node job. Raises if there is none."""
         self.require_open()
-        if self.described.get("schedulingPolicyArn"):
-            raise GangError(
-                f"queue {self.name!r} is a fair-share queue, and a gang's job names no share. "
-                "Use a queue without a scheduling policy"
-            )
         on_demand = [each for each in self.environments if each.kind == "EC2"]
         if not on_demand:
             kinds = " and ".join(sorted({each.kind for each in self.environments}))
@@ -83,6 +83,11 @@ class Queue:
     def require_open(self) -> None:
         if trouble := _trouble(self.described):
             raise GangError(f"queue {self.name!r} takes no jobs: it {trouble}")
+        if self.described.get("schedulingPolicyArn") and not settings.share():
+            raise GangError(
+                f"queue {self.name!r} is a fair-share queue, where every job names its share. "
+                "Set METAFLOW_MULTINODE_SHARE"
+            )
 
 
 def _trouble(described: Json) -> str | None:
@@ -103,10 +108,12 @@ class Catalogue:
     def ec2(self) -> Any:
         return connect("ec2", tries=3)
 
+    @cached_property
+    def quotas(self) -> Any:
+        return connect("service-quotas", tries=2)
+
     def queue(self, name: str) -> Queue:
-        with aws_errors("batch:DescribeJobQueues"):
-            found = self.batch.describe_job_queues(jobQueues=[name])["jobQueues"]
-        if not found:
+        if not (found := self._describe_queue(name)):
             raise GangError(
                 f"there is no Batch queue {name!r} in {self.batch.meta.region_name}. "
                 "Check the region, @batch(queue=...) and METAFLOW_MULTINODE_QUEUES"
@@ -117,6 +124,25 @@ class Catalogue:
         with aws_errors("batch:DescribeComputeEnvironments"):
             reply = self.batch.describe_compute_environments(computeEnvironments=names)
         return Queue(name, found[0], [Environment(each) for each in reply["computeEnvironments"]])
+
+    def share(self, queue: str) -> Json:
+        """What a job on this queue must carry. Batch refuses a share on any but a fair-share queue."""
+        if not (share := settings.share()):
+            return {}
+        try:
+            return (
+                share if any(each.get("schedulingPolicyArn") for each in self._describe_queue(queue)) else {}
+            )
+        except AccessDenied:
+            return share
+
+    def _describe_queue(self, name: str) -> list[Json]:
+        with aws_errors("batch:DescribeJobQueues"):
+            return list(self.batch.describe_job_queues(jobQueues=[name])["jobQueues"])
+
+    def vcpu_quota(self, code: str) -> int:
+        with aws_errors("servicequotas:GetServiceQuota"):
+            return int(self.quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"])
 
     def instance_types(self, patterns: list[str]) -> list[InstanceType]:
         if not patterns:
@@ -149,6 +175,11 @@ class Catalogue:
 
 def known_types(patterns: Iterable[str]) -> list[InstanceType]:
     return [each for p in patterns for name, each in instances.KNOWN.items() if fnmatchcase(name, p)]
+
+
+def is_capacity_block(template: Json) -> bool:
+    """Its instances count against no on-demand quota. The block's own quota applied when it was bought."""
+    return bool(template.get("InstanceMarketOptions", {}).get("MarketType") == "capacity-block")
 
 
 def efa_interfaces(template: Json) -> list[Json]:

@@ -4,8 +4,8 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...gang.errors import GangError
@@ -24,14 +24,43 @@ SETUP_LOG_VARIABLE = "MFLOG_STDOUT"
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A number of vCPUs that a gang's instances cannot exceed together."""
+
+    name: str
+    fix: str  # how to raise it
+    vcpus: int
+    vcpus_per_node: int
+
+    @property
+    def nodes(self) -> int:
+        return self.vcpus // self.vcpus_per_node
+
+
+def excess(limits: Sequence[Limit], num_nodes: int) -> str:
+    """The limits that a gang exceeds, each with the number to ask for. Empty if it fits."""
+    return ", and ".join(
+        f"{limit.name} holds {limit.nodes} of these nodes "
+        f"({limit.fix} from {limit.vcpus} to at least {num_nodes * limit.vcpus_per_node} vCPUs)"
+        for limit in limits
+        if num_nodes > limit.nodes
+    )
+
+
+@dataclass(frozen=True)
 class Choice:
-    """One entry of `instance_type`: where and as what to ask for the nodes."""
+    """One instance type in one queue, and so in one zone: where and as what to ask for the nodes."""
 
     queue: str
     definition: str
     instance_type: str | None
     hardware: Hardware
-    max_nodes: int | None = None  # as many as the queue's maxvCpus can hold
+    limits: list[Limit] = field(default_factory=list)  # those that could be read
+    share: dict[str, Any] = field(default_factory=dict)  # SubmitJob's fields for a fair-share queue
+
+    @property
+    def machines(self) -> str:
+        return f"{self.instance_type or 'any instance type'} on queue {self.queue}"
 
 
 @dataclass(frozen=True)
@@ -48,7 +77,8 @@ class JobTemplate:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "JobTemplate":
         choices: list[dict[str, Any]] = [
-            {**c, "hardware": Hardware(**c["hardware"])} for c in data["choices"]
+            {**c, "hardware": Hardware(**c["hardware"]), "limits": [Limit(**each) for each in c["limits"]]}
+            for c in data["choices"]
         ]
         fields: dict[str, Any] = {**data, "choices": [Choice(**choice) for choice in choices]}
         return cls(**fields)
@@ -73,21 +103,25 @@ def job_name(template: JobTemplate, spec: GangSpec, choice_index: int) -> str:
     return f"{job_name_prefix(template, spec)}{spec.attempt}-{choice_index}"
 
 
-def usable_choices(template: JobTemplate, num_nodes: int) -> list[int]:
+def usable_choices(
+    template: JobTemplate, num_nodes: int, warn: Callable[[str], None] = lambda _: None
+) -> list[int]:
     """The indexes of the choices that can hold the gang."""
     if num_nodes > MAX_NODES:
         raise GangError(
             f"the foreach has {num_nodes} items, and a Batch job has at most {MAX_NODES} nodes. "
             "Give each item more of the work"
         )
-    usable = [i for i, c in enumerate(template.choices) if c.max_nodes is None or num_nodes <= c.max_nodes]
-    if not usable:
-        limits = ", ".join(f"queue {choice.queue!r} holds {choice.max_nodes}" for choice in template.choices)
+    reasons = [excess(choice.limits, num_nodes) for choice in template.choices]
+    if all(reasons):
         raise GangError(
-            f"the foreach has {num_nodes} items, which would wait for ever: {limits} of these nodes. "
-            "Use fewer items, or raise the compute environment's maxvCpus"
+            f"the foreach has {num_nodes} items, which would wait for ever: "
+            f"{'; '.join(dict.fromkeys(reasons))}. Raise that, or use fewer items"
         )
-    return usable
+    for choice, reason in zip(template.choices, reasons, strict=True):
+        if reason:
+            warn(f"{choice.machines} is passed over for {num_nodes} nodes, because {reason}.")
+    return [index for index, reason in enumerate(reasons) if not reason]
 
 
 def submit_request(
@@ -126,6 +160,7 @@ def submit_request(
         },
         "timeout": {"attemptDurationSeconds": template.timeout},
         **({"tags": tags} if tags else {}),
+        **choice.share,
     }
     fix = "Move large values out of @environment, into a Config or @secrets"
     check_overrides(overrides, fix, MAX_GANG_OVERRIDES_CHARACTERS)

@@ -66,10 +66,10 @@ class BatchScheduler(Scheduler):
         return [
             Request(
                 index,
-                (choice := self._template.choices[index]).instance_type or f"queue {choice.queue}",
+                self._template.choices[index].machines,
                 submit_request(self._template, self.spec, index),
             )
-            for index in usable_choices(self._template, self.spec.num_nodes)
+            for index in usable_choices(self._template, self.spec.num_nodes, self.console.say)
         ]
 
     def submit(self, request: Request) -> str:

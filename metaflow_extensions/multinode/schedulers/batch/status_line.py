@@ -15,7 +15,8 @@ STATES = {
 # Batch puts its code before or after other text.
 REASONS = {
     "INSUFFICIENT_INSTANCE_CAPACITY": (
-        "EC2 has no such instances right now. Wait, or list more in instance_type, with a queue_timeout"
+        "EC2 has no such instances right now. Wait, or give a queue_timeout and more to fall back on: "
+        "types in instance_type, or zones in the pool"
     ),
     "COMPUTE_ENVIRONMENT_MAX_RESOURCE": (
         "The gang is larger than its compute environment may grow. Use fewer nodes, or raise maxvCpus"
@@ -30,6 +31,10 @@ REASONS = {
     "EC2_INSTANCE_CONFIGURATION_UNSUPPORTED": (
         "EC2 refuses the instance type with this zone, machine image or launch template. "
         "Run `metaflow multinode doctor`"
+    ),
+    "ACTION_REQUIRED": (
+        "The queue's compute environments are INVALID, and start nothing until someone repairs them. "
+        "`metaflow multinode doctor` shows Batch's reason"
     ),
     "UNDETERMINED": "Batch cannot tell why no instance starts. Run `metaflow multinode doctor`",
 }

@@ -13,6 +13,7 @@ from .api import AccessDenied, StaleCredentials, aws_errors, connect
 from .definition import Container
 from .instances import is_too_new_for
 from .preflight import Preflight
+from .request import Limit
 
 PYTHON_IMAGE = re.compile(r"(?P<registry>.*/)?python:[\d.]+(-(slim|alpine|bookworm|bullseye|trixie))*")
 # Under any other registry, an image of that name may be the user's own.
@@ -41,12 +42,12 @@ def require_aws(command: Sequence[str]) -> None:
 
 def check_step(
     step: Any, options: Options, wanted: Sequence[tuple[str, Container]], warn: Callable[[str], None]
-) -> list[int | None]:
-    """`wanted` has a queue and a container for each instance type. Returns how many nodes each can hold."""
-    limits = Preflight(warn, is_rehearsal=settings.is_rehearsal()).node_limits(wanted)
+) -> list[list[Limit] | None]:
+    """`wanted` has a queue and a container for each choice. Returns what `Preflight.limits` does."""
+    limits = Preflight(warn, is_rehearsal=settings.is_rehearsal()).limits(wanted)
     if not _installs_packages(step, internals.command_state().environment.TYPE):
         check_image(wanted[0][1], options, warn)
-        for _, container in wanted:
+        for container in {each.instance_type: each for _, each in wanted}.values():
             check_cuda(container, warn)
     return limits
 

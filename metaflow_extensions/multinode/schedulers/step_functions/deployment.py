@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from metaflow import metaflow_config as config
@@ -29,6 +29,7 @@ from ..batch.request import (
 from ..batch.step_preflight import require_aws
 from ..steps import blaming, describe_step, gang_options
 from . import launcher_job as launcher
+from .guard import FOR_NODES
 
 # No execution lasts longer, so the gang's wait for capacity can never run into it.
 LAUNCHER_TIMEOUT = 366 * 24 * 3600
@@ -72,7 +73,9 @@ def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callabl
     choices = job_template.register_choices(
         step, options, job_template.candidates(step.decorators, options), internals.warn
     )
-    job = stock_job([_launcher_decorator(compiler, step)])
+    decorator = _launcher_decorator(compiler, step)
+    job = stock_job([decorator])
+    job.payload.update(Catalogue().share(decorator.attributes["queue"]))
     overrides = job.payload["containerOverrides"]
     package = internals.compiled_package(compiler)
     inherited = {v["name"]: v["value"] for v in overrides["environment"] if v["name"] in INHERITED_VARIABLES}
@@ -82,7 +85,13 @@ def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callabl
 
     overrides["command"] = container_command(internals.setup_commands(package), "python", launcher.__name__)
     job.environment_variable(INSTRUCTIONS_VARIABLE, _store_instructions(compiler, node, options, template))
-    check_overrides(overrides, "Shorten the flow's name, its tags or METAFLOW_SERVICE_HEADERS")
+    own = {variable["name"]: variable.get("value") for variable in overrides["environment"]}
+    overrides["environment"] += [
+        {"name": FOR_NODES + name, "value": value}
+        for name, value in template.environment.items()
+        if own.get(name) != value
+    ]
+    check_overrides(overrides, "Move large values out of @environment, into a Config or @secrets")
     job.payload["timeout"] = {"attemptDurationSeconds": LAUNCHER_TIMEOUT}
     job.payload["retryStrategy"] = {
         "attempts": launcher.MAX_STARTS,
@@ -104,7 +113,13 @@ def _store_instructions(compiler: Any, node: Any, options: Options, template: Jo
         namespace=compiler.namespace,
     )
     (parent_step,) = node.in_funcs
-    instructions = {"step": asdict(spec), "plan": asdict(template), "parent_step": parent_step}
+    instructions = {
+        "step": asdict(spec),
+        "parent_step": parent_step,
+        # Any variable may hold a credential, so the datastore gets the names and the launcher the values.
+        "plan": asdict(replace(template, environment={})),
+        "variables": list(template.environment),
+    }
     url = store_instructions(compiler.flow_datastore, instructions)
     # Build the largest request that any execution can lead to, so that it is refused now and not then.
     submit_request(template, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)

@@ -18,6 +18,8 @@ from ..batch.scheduler import BatchScheduler
 from ..interface import Json, Unavailable
 
 GUARD_VARIABLE = "METAFLOW_MULTINODE_GUARD"
+# Starts the names of the variables that a launcher only carries for its nodes.
+FOR_NODES = "GANG_"
 MAX_STARTS = 10
 MAX_POLL_SECONDS = 15.0
 
@@ -44,12 +46,17 @@ def guard_request(launcher: Job, gang_request: dict[str, Any]) -> dict[str, Any]
     inherited = [
         variable
         for variable in container["environment"]
-        if variable["name"] != INSTRUCTIONS_VARIABLE and not variable["name"].startswith("AWS_BATCH")
+        if not variable["name"].startswith((INSTRUCTIONS_VARIABLE, FOR_NODES, "AWS_BATCH"))
     ]
+    share = {
+        "shareIdentifier": launcher.get("shareIdentifier"),
+        "schedulingPriorityOverride": launcher.get("schedulingPriority", 0),
+    }
     return {
         "jobName": f"guard-{gang_request['jobName'][-122:]}",
         **{field: launcher[field] for field in ("jobQueue", "jobDefinition", "timeout")},
         **{field: gang_request[field] for field in ("parameters", "tags") if field in gang_request},
+        **(share if share["shareIdentifier"] else {}),
         "containerOverrides": {
             "command": container["command"],
             "resourceRequirements": container["resourceRequirements"],

@@ -23,7 +23,7 @@ from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, aws_errors, own_in
 from ..conclusion import write_caught_tasks
 from ..interface import Json, Scheduler, Unavailable
 from ..launcher import run_attempt
-from .guard import GUARD_VARIABLE, GuardedBatchScheduler, stand_guard
+from .guard import FOR_NODES, GUARD_VARIABLE, GuardedBatchScheduler, stand_guard
 
 MAX_STARTS = 5
 # Batch starts the launcher again after any exit code but this one.
@@ -130,7 +130,9 @@ def launch(console: Console, stop: interrupts.StopRequest) -> bool:
     with aws_errors("dynamodb:UpdateItem"):
         foreach_task_id = os.environ["METAFLOW_SPLIT_PARENT_TASK_ID_FOR_FOREACH_JOIN"]
         internals.record_join_inputs(foreach_task_id, spec.task_ids)
-    return run_attempts(spec, instructions["plan"], console, stop)
+    env = os.environ
+    variables = {name: env.get(FOR_NODES + name, env.get(name, "")) for name in instructions["variables"]}
+    return run_attempts(spec, instructions["plan"] | {"environment": variables}, console, stop)
 
 
 def main() -> int:

@@ -1,20 +1,11 @@
 """Whether a pool can start a gang's instances, close together and with EFA."""
 
-import re
-
 from ....gang.errors import GangError
-from ..api import aws_errors, connect
 from ..preflight import too_few_interfaces
+from ..queues import is_capacity_block
 from .findings import Finding, failure, ok, warning
 from .groups import efa_groups_trouble
 from .pool import Pool
-
-# EC2's quotas for running on-demand instances, by the letters that start a type's name.
-QUOTAS = {
-    "p": "L-417A185B",
-    **dict.fromkeys(("g", "gr", "vt"), "L-DB2E81BA"),
-    **dict.fromkeys("acdhimrtz", "L-1216C47A"),
-}
 
 
 def zone(pool: Pool, check: str) -> Finding:
@@ -80,15 +71,11 @@ def max_vcpus(pool: Pool, check: str) -> Finding:
 
 
 def quota(pool: Pool, check: str) -> Finding:
-    if pool.template.get("InstanceMarketOptions", {}).get("MarketType") == "capacity-block":
+    if is_capacity_block(pool.template):
         return ok(check, "a Capacity Block does not count against it")
-    names = [each.name for each in pool.types] + ["m5"] * pool.environment.has_alias
-    codes = {QUOTAS.get(re.split(r"[\d-]", name)[0]) for name in names}
-    if len(codes) != 1 or (code := codes.pop()) is None:
+    if not (code := pool.environment.quota_code([each.name for each in pool.types])):
         raise GangError("no one quota is known to cover the environment's instance types")
-    with aws_errors("servicequotas:GetServiceQuota"):
-        reply = connect("service-quotas", tries=3).get_service_quota(ServiceCode="ec2", QuotaCode=code)
-    limit = int(reply["Quota"]["Value"])
+    limit = pool.catalogue.vcpu_quota(code)
     return _room(pool, check, limit, f"the quota of {limit} vCPUs", f"Ask Service Quotas to raise ec2 {code}")
 
 
@@ -101,6 +88,7 @@ def _room(pool: Pool, check: str, limit: int, subject: str, fix: str) -> Finding
         kind = f"{vcpus} vCPUs"
     holds, asked = limit // vcpus, pool.setup.nodes
     text = f"{subject} holds {holds} x {kind}"
+    fix += f" to at least {(asked or 2) * vcpus}"
     if holds < (asked or 1):
         return failure(check, f"{text}, so a gang of {asked or 1} would wait for ever. {fix}")
     return warning(check, f"{text}. {fix}") if holds == 1 and not asked else ok(check, text)

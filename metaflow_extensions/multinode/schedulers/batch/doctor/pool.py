@@ -42,7 +42,7 @@ class Setup:
 
 def profile_targets(queues: Sequence[str] = ()) -> list[Target]:
     """The named queues, else the profile's pools, else Metaflow's own queue."""
-    pools = [Target(queue, instance_type) for instance_type, queue in settings.queues().items()]
+    pools = [Target(queue, name) for name, listed in settings.queues().items() for queue in listed]
     if pools and not queues:
         return pools
     names = queues or filter(None, [config.BATCH_JOB_QUEUE])
