@@ -11,6 +11,7 @@ from typing import Any
 
 from ..gang.errors import GangError
 from ..gang.machine.memory import readable
+from .s3 import transfer_config
 
 CONNECTIONS = 32
 # boto3 bounds the bytes that it holds, and this bounds its bookkeeping.
@@ -99,9 +100,9 @@ def _unfit(key: str, reason: str) -> GangError:
 
 def _transfer(client: Any, bucket: str, files: dict[Path, str]) -> None:
     """Many objects at once, and a large one in many ranges."""
-    from boto3.s3.transfer import TransferConfig, create_transfer_manager
+    from boto3.s3.transfer import create_transfer_manager
 
-    with create_transfer_manager(client, TransferConfig(max_concurrency=CONNECTIONS)) as manager:
+    with create_transfer_manager(client, transfer_config(max_concurrency=CONNECTIONS)) as manager:
         pending: deque[Any] = deque()
         for path, key in files.items():
             pending.append(manager.download(bucket, key, str(path)))
