@@ -13,7 +13,13 @@ from .gang.errors import GangError, ScriptError
 from .gang.framework import Framework
 from .tasks.folders import download_folder
 from .tasks.gang import Gang
-from .tasks.stored_checkpoints import load_checkpoint
+from .tasks.stored_checkpoints import (
+    export_checkpoint,
+    list_checkpoints,
+    load_checkpoint,
+    partly,
+    read_checkpoint,
+)
 
 __all__ = [
     "Framework",
@@ -23,8 +29,12 @@ __all__ = [
     "Torch",
     "current_gang",
     "download_folder",
+    "export_checkpoint",
+    "list_checkpoints",
     "load_checkpoint",
     "multinode",
+    "partly",
+    "read_checkpoint",
 ]
 
 Step = TypeVar("Step", bound=Callable[..., Any])

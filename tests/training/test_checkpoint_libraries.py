@@ -5,6 +5,8 @@ import torch
 from training.ranks import assert_same, run_ranks
 
 from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore, load_checkpoint
+from metaflow_extensions.multinode.training.checkpoint.export import export
+from metaflow_extensions.multinode.training.checkpoint.history import History
 from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, shard
 
 pytestmark = pytest.mark.slow
@@ -64,5 +66,13 @@ def resume_language_model(topology, path, kind):
 def test_a_hugging_face_model_carries_on_exactly_with_its_groups_reversed(tmp_path, kind):
     saved, _ = run_ranks(resume_language_model, tmp_path, kind)
     load_checkpoint(DirectoryStore(tmp_path), model=(model := language_model(2)))
+    assert_same(dict(model.state_dict()), saved)
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+    from transformers import AutoModelForCausalLM
+
+    folder = export(History([DirectoryStore(tmp_path)]), tmp_path / "export", "model", "safetensors")
+    model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(problems.values()) and model.config.architectures == ["GPT2LMHeadModel"]
     assert_same(dict(model.state_dict()), saved)
     assert model.lm_head.weight is model.transformer.wte.weight

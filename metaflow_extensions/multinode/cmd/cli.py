@@ -1,5 +1,6 @@
 """`metaflow multinode ...`: the commands that need no flow."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -25,7 +26,7 @@ def cli() -> None:
     pass
 
 
-@cli.group(help="Rehearse and check multi-node training.")
+@cli.group(help="Rehearse and check multi-node training, and get at its checkpoints.")
 def multinode() -> None:
     pass
 
@@ -50,6 +51,31 @@ def doctor(queues: tuple[str, ...], nodes: int | None) -> None:
     with _one_line_errors():
         setup = pool.profile_setup(pool.profile_targets(queues), nodes)
         sys.exit(findings.report(examination.examine(setup), click.echo))
+
+
+@multinode.command(help="List the checkpoints of a gang. SOURCE is FLOW/RUN/STEP, or one of its tasks.")
+@click.argument("source")
+@click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
+def checkpoints(source: str, as_json: bool) -> None:
+    from ..tasks.stored_checkpoints import list_checkpoints
+
+    with _one_line_errors():
+        found = list_checkpoints(source)
+    text = "\n".join(map(str, found)) or f"{source} has no complete checkpoint."
+    click.echo(json.dumps(list(map(dataclasses.asdict, found))) if as_json else text)
+
+
+@multinode.command(help="Write a model from a checkpoint of SOURCE (FLOW/RUN/STEP) into the folder TO.")
+@click.argument("source")
+@click.argument("to")
+@click.option("--name", default="model", show_default=True, help="The name under which it was saved.")
+@click.option("--format", default="safetensors", show_default=True, help="Or dcp, for torch's own format.")
+@click.option("--which", help="The tag or the id of a checkpoint. By default the newest.")
+def export(source: str, to: str, name: str, format: str, which: str | None) -> None:
+    from ..tasks.stored_checkpoints import export_checkpoint
+
+    with _one_line_errors():
+        click.echo(f"Wrote '{name}' to {export_checkpoint(source, to, name, format, which=which)}")
 
 
 @multinode.command(help="Run a small gang that times all-reduce. Its instances are billed.")

@@ -206,13 +206,31 @@ class Gang:
         """
         self._figures.log(step, values)
 
-    def checkpoint(self, /, background: bool = False, **values: Any) -> None:
-        """Store models, optimizers, other objects with a state, and plain values, in the flow's datastore."""
-        self._open_checkpoints("checkpoint").save(background, **values)
+    def checkpoint(self, tag: str | None = None, /, background: bool = False, **values: Any) -> None:
+        """Store models, optimizers, other objects with a state, and plain values, in the flow's datastore.
 
-    def restore(self, /, **objects: Any) -> dict[str, Any]:
-        """Load the objects in place from the newest checkpoint. Returns its plain values, or {} if none."""
-        return self._open_checkpoints("restore").restore(**objects)
+        A checkpoint with a `tag`, such as "best", stays until the next one with that tag replaces it.
+        """
+        self._open_checkpoints("checkpoint").save(tag, background, **values)
+
+    def restore(self, source: Any = None, which: str | None = None, /, **objects: Any) -> dict[str, Any]:
+        """Load the objects in place from the newest checkpoint. Returns its plain values, or {} if none.
+
+        A gang with no checkpoint of its own starts from that of `source`. `source` and `which` are as for
+        `load_checkpoint`. A tag or an id alone, as in `restore("best", model=model)`, is one of this gang's.
+        """
+        checkpoints = self._open_checkpoints("restore")
+        from ..training.checkpoint.checkpoints import Elsewhere
+        from .checkpoint_places import open_store
+        from .stored_checkpoints import checkpoint_urls_of
+
+        text = source.strip() if isinstance(source, str) else None
+        if source is None or text == "":  # as from a Parameter that was left out
+            return checkpoints.restore(**objects)
+        if text and "/" not in text and which is None:
+            return checkpoints.restore(None, text, **objects)
+        start = Elsewhere(lambda: checkpoint_urls_of(source), open_store)
+        return checkpoints.restore(start, which, **objects)
 
     def wait_for_checkpoint(self) -> None:
         """Return once a background checkpoint is complete. The end of the step does this too."""
@@ -234,11 +252,11 @@ class Gang:
     def _open_checkpoints(self, member: str) -> Checkpoints:
         if self._checkpoints is None:
             topology = self._for_torch(member)
-            from ..training.checkpoint import Checkpoints
+            from ..training.checkpoint import Checkpoints, layout
             from .checkpoint_places import open_store
 
             own, *resumed = map(open_store, self._checkpoint_urls)
-            runs = [url.split("/")[-3] for url in self._checkpoint_urls]  # .../<run>/<step>/<gang>
+            runs = list(map(layout.run_of, self._checkpoint_urls))
             keep = self._spec.step.tuning.keep_checkpoints
             self._checkpoints = Checkpoints(topology, own, resumed, keep, runs=runs)
         return self._checkpoints

@@ -1,24 +1,79 @@
-"""Loads a gang's checkpoint into one process, in a later step or a notebook."""
+"""A gang's checkpoints in one process, such as a later step or a notebook. torch is imported on first use."""
+
+from __future__ import annotations
 
 import json
-from typing import Any
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from metaflow import FlowSpec, Run, Step, Task
+from metaflow.exception import MetaflowNotFound
 
 from .. import internals
 from ..gang.errors import GangError
 from .checkpoint_places import METADATA_FIELD, checkpoint_urls, open_store
 
+if TYPE_CHECKING:
+    import torch
 
-def load_checkpoint(source: Any, /, **objects: Any) -> dict[str, Any]:
+    from ..training.checkpoint.catalog import StoredCheckpoint
+    from ..training.checkpoint.history import History
+    from ..training.checkpoint.models import Partly
+
+
+def load_checkpoint(source: Any, which: str | None = None, /, **objects: Any) -> dict[str, Any]:
     """Load the gang's newest complete checkpoint into `objects`, and return its plain values.
 
     `source` is any of the gang's tasks (an input of its join, a `Task` or its pathspec), or its `Step` or
-    `Run` if that had one gang.
+    `Run` if that had one gang. `which` is the tag or the id of a checkpoint to take instead of the newest.
     """
-    from ..training import checkpoint
+    from ..training.checkpoint import catalog
 
-    return checkpoint.load_checkpoint(*map(open_store, checkpoint_urls_of(source)), **objects)
+    return catalog.load(_history(source, which), objects)
+
+
+def read_checkpoint(source: Any, *names: str, which: str | None = None) -> dict[str, Any]:
+    """The values with these names, or all of them, on the CPU. An object comes as its `state_dict()`."""
+    from ..training.checkpoint import catalog
+
+    return catalog.read(_history(source, which), names)
+
+
+def list_checkpoints(source: Any) -> list[StoredCheckpoint]:
+    """The gang's complete checkpoints: newest first, then those with a tag, then those of runs it resumed."""
+    from ..training.checkpoint import catalog, layout
+
+    urls = checkpoint_urls_of(source)
+    return [each for url in urls for each in catalog.list_checkpoints(open_store(url), layout.run_of(url))]
+
+
+def export_checkpoint(
+    source: Any,
+    to: str | os.PathLike[str],
+    name: str = "model",
+    format: str = "safetensors",
+    *,
+    which: str | None = None,
+) -> Path:
+    """Write the value `name` into the folder `to`, a tensor at a time, and return that folder.
+
+    `format` is "safetensors", or "dcp" for torch.distributed.checkpoint's. A transformers model gets its
+    config.json too, so that `from_pretrained(to)` loads it.
+    """
+    from ..training.checkpoint.export import export
+
+    return export(_history(source, which), to, name, format)
+
+
+def partly(model: torch.nn.Module, *skip: str) -> Partly:
+    """Pass this to `restore` or `load_checkpoint` in place of a model that has a new head.
+
+    The model takes each saved tensor whose name and shape it has, except in the submodules named in `skip`.
+    """
+    from ..training.checkpoint.models import Partly
+
+    return Partly(model, skip)
 
 
 def checkpoint_urls_of(source: Any) -> list[str]:
@@ -28,7 +83,10 @@ def checkpoint_urls_of(source: Any) -> list[str]:
             internals.flow_datastore_of(task), task.run_id, task.step_name, internals.gang_position(source)
         )
     if isinstance(source, str) and 1 <= (path := source.strip().rstrip("/")).count("/") <= 3:
-        source = internals.in_any_namespace((Run, Step, Task)[path.count("/") - 1], path)
+        try:
+            source = internals.in_any_namespace((Run, Step, Task)[path.count("/") - 1], path)
+        except MetaflowNotFound:
+            return _urls_without_metadata(path)
     if isinstance(source, Run):
         tasks = [task for step in source if step.task and _recorded_urls(step.task) for task in step]
     elif isinstance(source, Step | Task):
@@ -42,6 +100,24 @@ def checkpoint_urls_of(source: Any) -> list[str]:
         problem = "had several gangs. Give one of its tasks" if found else "is not a gang's"
         raise GangError(f"{source.pathspec} {problem}.")
     return list(json.loads(found.pop()))
+
+
+def _history(source: Any, which: str | None) -> History:
+    from ..training.checkpoint.history import History
+
+    return History(list(map(open_store, checkpoint_urls_of(source))), which)
+
+
+def _urls_without_metadata(path: str) -> list[str]:
+    """With no metadata service, a node on Batch knows of no other run, and a laptop of no scheduled one."""
+    root = internals.configured("DATASTORE_SYSROOT_S3", None)
+    if path.count("/") < 2 or not root or internals.configured("DEFAULT_DATASTORE", "local") != "s3":
+        raise GangError(
+            f"Metaflow does not find {path!r}. Give it as FLOW/RUN/STEP, and work in the folder or with "
+            "the profile that the run had."
+        )
+    flow, run, step = path.split("/")[:3]
+    return checkpoint_urls(internals.open_datastore(flow, "s3", root), run, step, [])
 
 
 def _recorded_urls(task: Any) -> str | None:

@@ -2,11 +2,13 @@
 
 A value goes from `objects` (its state) through `packing` (named tensors) and `sharing` (who writes what) to
 `writing` (bytes). It comes back through `reading` and `restoring`. `layout` says where the bytes lie,
-`history` which checkpoints to take and to keep, and `exchange` keeps the ranks in step.
+`history` which checkpoints to take and to keep, and `exchange` keeps the ranks in step. `catalog` and
+`export` serve one process, outside any gang.
 """
 
 from ...storage.s3 import S3Store
 from ...storage.store import BlobStore, DirectoryStore
-from .checkpoints import Checkpoints, load_checkpoint
+from .catalog import load_checkpoint
+from .checkpoints import Checkpoints
 
 __all__ = ["BlobStore", "Checkpoints", "DirectoryStore", "S3Store", "load_checkpoint"]

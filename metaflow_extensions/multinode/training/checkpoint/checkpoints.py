@@ -1,10 +1,10 @@
 """Save and restore a gang's training state."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,12 +12,19 @@ from ...gang.errors import GangError
 from ...gang.topology import Topology
 from ...storage.store import BlobStore
 from ..randomness import GlobalRandomness
-from . import layout
+from . import layout, models
 from .exchange import Exchange
 from .history import History
 from .matching import Namer
 from .restoring import Restoration, check_target
 from .saving import Saving
+
+
+class Elsewhere(NamedTuple):
+    """Another gang's checkpoints. Only rank 0 looks for them, and only if they are needed."""
+
+    find_urls: Callable[[], list[str]]
+    open_store: Callable[[str], BlobStore]
 
 
 class Checkpoints:
@@ -51,22 +58,28 @@ class Checkpoints:
         self._randomness = GlobalRandomness(topology.device)
         self._pending: Future[None] | None = None
 
-    def save(self, /, background: bool = False, **values: Any) -> None:
+    def save(self, tag: str | bool | None = None, /, background: bool = False, **values: Any) -> None:
         """Store stateful objects and plain values, after any save that is still running.
 
-        In the `background`, this returns once the rank has copied what it holds to host memory.
+        In the `background`, this returns once the rank has copied what it holds to host memory. With a `tag`,
+        it replaces only the checkpoint with that tag.
         """
+        if isinstance(tag, bool):  # as first released, `background` came first
+            return self.save(None, tag, **values)
+        history, keep = self._history, self._keep
+        if tag is not None:
+            history, keep = History([layout.Tagged(store, tag) for store in self._sources]), 1
         _check_values(background, values)
         self.wait()
-        values = dict(sorted(values.items()))
-        call = f"checkpoint({', '.join(values)})"
+        values = {name: models.whole(values[name]) for name in sorted(values)}
+        call = f"checkpoint({f'{tag!r}, ' if tag else ''}{', '.join(values)})"
         with self._exchange.guard(call):
             values[layout.RANDOMNESS] = self._randomness
             saving = Saving(self._topology, values, self._namer, self._awaited, self._warnings)
             self._settle_gpu()
             for piece in saving.pieces if background else ():
                 piece.snapshot()
-        finish = partial(saving.finish, call, self._exchange, self._history, self._sources[0], self._keep)
+        finish = partial(saving.finish, call, self._exchange, history, history.stores[0], keep)
         if not background:
             return finish()
         done: Future[None] = Future()
@@ -95,34 +108,47 @@ class Checkpoints:
             if error is not None:
                 raise error
 
-    def restore(self, /, **objects: Any) -> dict[str, Any]:
+    def restore(
+        self, start: Elsewhere | None = None, which: str | None = None, /, **objects: Any
+    ) -> dict[str, Any]:
         """Load `objects` in place from the newest checkpoint that has them all, and return its plain values.
 
         With any object, and at the same world size, the global random generators are restored too.
-        Without a checkpoint nothing changes and the result is {}.
+        Without a checkpoint of its own the gang takes one from `start`, or else changes nothing and gets {}.
+        `which` is a tag or an id: among the checkpoints of `start`, if there is one.
         """
         self.wait()
         call, topology = "restore()", self._topology
+        history = History(self._sources, which) if which is not None and not start else self._history
 
         def report() -> list[str]:
             for name, target in objects.items():
                 check_target(name, target)
             return list(objects)
 
-        def choose(names: list[list[str]]) -> list[tuple[int, str]]:
-            wanted = set[str]().union(*names)
-            if not (chosen := self._history.choose(wanted, for_training=True)):
+        def choose(names: list[list[str]]) -> tuple[list[str], list[tuple[int, str]]]:
+            wanted, urls = set[str]().union(*names), []
+            if history is not self._history and wanted:
+                chosen = history.require(wanted)
+            elif not (chosen := history.choose(wanted, for_training=True)):
                 self._awaited |= wanted
-            return [(each.source, each.folder) for each in chosen]
+                if start:
+                    urls = start.find_urls()
+                    chosen = History(list(map(start.open_store, urls)), which).require(wanted)
+            return urls, [(each.source, each.folder) for each in chosen]
 
         # One rank chooses, so that all read the same checkpoint whatever each would have listed.
-        found = self._exchange.run(call, report, choose, opens=True)
+        urls, found = self._exchange.run(call, report, choose, opens=True)
         place, restorations = (topology.rank, topology.world_size, topology.device), []
+        if start and urls:
+            history = History(list(map(start.open_store, urls)), which)
+        elif start:  # The gang's own checkpoint has the new head too.
+            objects = {name: models.whole(each) for name, each in objects.items()}
 
         def prepare() -> None:
             self._settle_gpu()
             for source, folder in found:
-                restoration = Restoration(self._sources[source], folder, *place)
+                restoration = Restoration(history.stores[source], folder, *place)
                 restoration.prepare(objects, self._namer, self._randomness if objects else None)
                 restorations.append(restoration)
 
@@ -135,41 +161,27 @@ class Checkpoints:
             self._exchange.together(call, prepare)
             self._exchange.together(call, apply)
             if topology.is_main:
-                self._say_restored(found)
+                self._say_restored(history, found, urls)
         return {name: value for restoration in restorations for name, value in restoration.plain.items()}
 
-    def _say_restored(self, found: list[tuple[int, str]]) -> None:
+    def _say_restored(self, history: History, found: list[tuple[int, str]], urls: list[str]) -> None:
+        runs = list(map(layout.run_of, urls)) or self._runs
         taken = " and ".join(
-            f"{folder} of run {self._runs[source]}" if self._runs else f"{folder} in {self._sources[source]}"
+            f"{folder} of run {runs[source]}" if runs else f"{folder} in {history.stores[source]}"
             for source, folder in found
         )
-        print(f"Restored checkpoint {taken}. To start afresh, use `run` instead of `resume`.", flush=True)
+        if urls:
+            advice = "The gang has none of its own yet. To start afresh, give restore() no source."
+        elif history is self._history:
+            advice = "To start afresh, use `run` instead of `resume`."
+        else:
+            advice = ""
+        print(f"Restored checkpoint {taken}. {advice}".strip(), flush=True)
 
     def _settle_gpu(self) -> None:
         """Threads copy the tensors on the default stream, which does not wait for the caller's own."""
         if self._topology.device != "cpu":
             torch.cuda.synchronize(self._topology.device)
-
-
-def load_checkpoint(store: BlobStore, /, *fallbacks: BlobStore, **objects: Any) -> dict[str, Any]:
-    """Load `objects` from the newest checkpoint that has them all, and return rank 0's plain values.
-
-    This needs no gang. The stores are searched in order. Unlike `restore`, it raises when there is no
-    checkpoint, and leaves the random generators alone.
-    """
-    for name, target in objects.items():
-        check_target(name, target)
-    stores = (store, *fallbacks)
-    chosen = History(stores).choose(objects, for_training=False)
-    if not chosen:
-        raise GangError(f"There is no complete checkpoint in {store}. Did that step call checkpoint()?")
-    plain: dict[str, Any] = {}
-    for each in chosen:
-        restoration = Restoration(stores[each.source], each.folder)
-        restoration.prepare(objects, Namer())
-        restoration.apply()
-        plain |= restoration.plain
-    return plain
 
 
 def _check_values(background: object, values: Mapping[str, object]) -> None:

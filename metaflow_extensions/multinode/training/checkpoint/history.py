@@ -24,11 +24,37 @@ class Summary:
 
 
 class History:
-    """The first of `stores` is the gang's own. The others hold older checkpoints, and are only read."""
+    """The first of `stores` is the gang's own. The others hold older checkpoints, and are only read.
 
-    def __init__(self, stores: Sequence[BlobStore]) -> None:
-        self._stores = stores
+    `which` narrows them to the checkpoints with a tag, or to the one with an id.
+    """
+
+    def __init__(self, stores: Sequence[BlobStore], which: str | None = None) -> None:
+        self._roots, self._which = stores, which
+        self._only = which if isinstance(which, str) and layout.FOLDER.fullmatch(which) else None
+        self.stores = list(stores)
+        if self._only:
+            # The id may be that of a checkpoint with a tag.
+            self.stores = [
+                next((each for each in layout.series(store).values() if which in layout.folders(each)), store)
+                for store in stores
+            ]
+        elif which is not None:
+            self.stores = [layout.Tagged(store, which) for store in stores]
         self._summaries: dict[tuple[int, str], Summary] = {}
+
+    def require(self, wanted: Collection[str]) -> list[Summary]:
+        """As `choose`, where it is an error to find nothing."""
+        if chosen := self.choose(wanted, for_training=False):
+            return chosen
+        tags = sorted({tag for store in self._roots for tag in layout.series(store) if tag})
+        if self._which is None:
+            asked = " without a tag" if tags else ""
+            hint = "Check the run's id. Did that step call checkpoint()?"
+        else:
+            asked, hint = f" with the tag or id {self._which!r}", "Another run is given as FLOW/RUN/STEP."
+        hint = f"Give one of the tags {tags}." if tags else hint
+        raise GangError(f"There is no complete checkpoint{asked} in {self._roots[0]}. {hint}")
 
     def choose(self, wanted: Collection[str], for_training: bool) -> list[Summary]:
         """The newest checkpoint that has all the `wanted` names, or none if they are yet to be saved."""
@@ -51,6 +77,9 @@ class History:
         _log.warning("%s Starting afresh.", self._lack(wanted, others))
         return []
 
+    def newest_names(self) -> frozenset[str]:
+        return next((self._summary(*newest).names for newest in self._complete()), frozenset())
+
     def turned_to_nan(self, keys: Sequence[str]) -> tuple[str, Summary] | None:
         """The first of these tensors with NaN that had none when last saved, and that checkpoint."""
         last: dict[str, Summary | None] = {}
@@ -63,13 +92,13 @@ class History:
 
     def begin(self) -> str:
         """Clear away unfinished checkpoints, and open a folder for a new one. No write may be running."""
-        folders = layout.folders(self._stores[0])
+        folders = layout.folders(self.stores[0])
         self._delete(folder for folder, complete in folders.items() if not complete)
-        return layout.begin(self._stores[0], after=max(folders, default=None))
+        return layout.begin(self.stores[0], after=max(folders, default=None))
 
     def commit(self, folder: str, manifest: layout.Manifest, keep: int) -> None:
         """Complete a checkpoint, and delete each one whose names are all in `keep` newer ones."""
-        layout.commit(self._stores[0], folder, manifest)
+        layout.commit(self.stores[0], folder, manifest)
         self._remember(0, folder, manifest)
         self._delete(self._superseded(keep))
 
@@ -107,15 +136,17 @@ class History:
     def _delete(self, folders: Iterator[str]) -> None:
         try:
             for folder in folders:
-                layout.delete(self._stores[0], folder)
+                layout.delete(self.stores[0], folder)
                 self._summaries.pop((0, folder), None)
         except Exception as error:
             # Wasted space is no reason to stop a gang, and the next save tries again.
-            _log.warning("Old checkpoints in %s could not be deleted: %s", self._stores[0], error)
+            _log.warning("Old checkpoints in %s could not be deleted: %s", self.stores[0], error)
 
     def _complete(self, sources: int | None = None) -> Iterator[tuple[int, str]]:
-        for source, store in enumerate(self._stores[:sources]):
-            yield from ((source, folder) for folder, complete in layout.folders(store).items() if complete)
+        for source, store in enumerate(self.stores[:sources]):
+            for folder, complete in layout.folders(store).items():
+                if complete and self._only in (None, folder):
+                    yield source, folder
 
     def _readable(self, sources: int | None = None) -> Iterator[Summary]:
         for source, folder in self._complete(sources):
@@ -126,7 +157,7 @@ class History:
 
     def _summary(self, source: int, folder: str) -> Summary:
         if (source, folder) not in self._summaries:
-            self._remember(source, folder, layout.read_manifest(self._stores[source], folder))
+            self._remember(source, folder, layout.read_manifest(self.stores[source], folder))
         return self._summaries[source, folder]
 
     def _remember(self, source: int, folder: str, manifest: layout.Manifest) -> None:
@@ -141,7 +172,7 @@ class History:
     def _lack(self, wanted: Collection[str], others: list[Summary]) -> str:
         closest = max(others, key=lambda summary: len(summary.names.intersection(wanted)))
         return (
-            f"No checkpoint has all of {sorted(wanted)}: {closest.folder} in {self._stores[closest.source]} "
+            f"No checkpoint has all of {sorted(wanted)}: {closest.folder} in {self.stores[closest.source]} "
             f"has no '{min(set(wanted) - closest.names)}', only {sorted(closest.names)}. "
             "Restore under the names that one call of checkpoint() was given."
         )

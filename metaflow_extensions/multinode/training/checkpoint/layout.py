@@ -5,7 +5,8 @@ import json
 import os
 import re
 import zlib
-from typing import TypedDict, cast
+from dataclasses import dataclass
+from typing import IO, TypedDict, cast
 
 from ...gang.errors import GangError
 from ...storage.store import BlobStore
@@ -17,7 +18,9 @@ RANDOMNESS = "@random"
 PLAIN_NAMES = "@plain"
 
 _MANIFEST = "manifest.json"
-_KEY = re.compile(r"(?P<folder>\d{8}-[0-9a-f]{8})/(?P<name>.+)")
+FOLDER = re.compile(r"\d{8}-[0-9a-f]{8}")
+_KEY = re.compile(rf"(?P<folder>{FOLDER.pattern})/(?P<name>.+)")
+_TAG = re.compile(r"\w[\w.=-]{0,99}", re.ASCII)
 _SEAL = re.compile(rb'\{"checksum":"(?P<checksum>[0-9a-f]{8})",')
 
 
@@ -56,6 +59,46 @@ class Manifest(TypedDict):
     tables: Tables
 
 
+@dataclass(frozen=True)
+class Tagged:
+    """The store of a gang's checkpoints with one tag. They are a series of their own, which others ignore."""
+
+    store: BlobStore
+    tag: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tag, str) or not _TAG.fullmatch(self.tag) or FOLDER.fullmatch(self.tag):
+            shown = repr(self.tag) if isinstance(self.tag, str) else f"This {type(self.tag).__name__}"
+            raise GangError(
+                f"{shown} cannot be a checkpoint's tag. Use letters, digits, '_', '-', '=' and '.', and give "
+                "values by name, as in checkpoint('best', model=model, step=5)."
+            )
+
+    def __str__(self) -> str:
+        return f"{str(self.store).rstrip('/')}/{self._key('')}"
+
+    def put(self, key: str, source: IO[bytes]) -> None:
+        self.store.put(self._key(key), source)
+
+    def get(self, key: str, target: IO[bytes], start: int = 0, length: int | None = None) -> None:
+        self.store.get(self._key(key), target, start, length)
+
+    def list(self) -> list[str]:
+        return [key.removeprefix(self._key("")) for key in self.store.list() if key.startswith(self._key(""))]
+
+    def delete(self, key: str) -> None:
+        self.store.delete(self._key(key))
+
+    def _key(self, key: str) -> str:
+        return f"tags/{self.tag}/{key}"
+
+
+def series(store: BlobStore) -> dict[str | None, BlobStore]:
+    """A gang's store, and that of each tag in it."""
+    tags = {key.split("/")[1] for key in store.list() if key.startswith("tags/") and key.endswith(_MANIFEST)}
+    return {None: store, **{tag: Tagged(store, tag) for tag in sorted(tags)}}
+
+
 def checksum(data: bytes | bytearray | memoryview) -> str:
     return f"{zlib.crc32(data):08x}"
 
@@ -63,6 +106,11 @@ def checksum(data: bytes | bytearray | memoryview) -> str:
 def name_of(key: str) -> str:
     """The name of the value that a tensor belongs to."""
     return re.split(r"[/#.]", key, maxsplit=1)[0]
+
+
+def run_of(url: str) -> str:
+    """A gang's store is at .../<run>/<step>/<gang>."""
+    return url.split("/")[-3]
 
 
 def data_key(folder: str, rank: int) -> str:

@@ -1,17 +1,80 @@
 """A model's state under the names that it has without DDP, torch.compile and other wrappers."""
 
+import json
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ...gang.errors import GangError
 from .packing import is_dense
 
 # These wrappers take their own name out of state_dict(), and put it back in load_state_dict().
 _HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+@dataclass(frozen=True)
+class Partly:
+    """A model that takes the saved tensors that fit it, except those of the modules in `skip`."""
+
+    model: nn.Module
+    skip: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise GangError(f"partly() takes a torch.nn.Module, not a {type(self.model).__name__}.")
+        keys = get_state(self.model)
+        for path in self.skip:
+            if not isinstance(path, str) or not any(_is_within(key, path) for key in keys):
+                parts = sorted({key.partition(".")[0] for key in keys})
+                raise GangError(f"The model has no {path!r} to skip. Its parts are {parts}.")
+
+    def fitting(self, saved: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """The keys that the model takes from `saved`, and those that it keeps as they are."""
+        state = get_state(self.model)
+        held = self.model.state_dict(keep_vars=True)
+        # A skipped head may share its weight with the embedding, through which it is loaded after all.
+        tied = {plain_name(self.model, key): id(value) for key, value in held.items()}
+        taken = [
+            key
+            for key, value in state.items()
+            if key in saved and not any(_is_within(key, path) for path in self.skip)
+            if nn.parameter.is_lazy(value) or getattr(value, "shape", 0) == getattr(saved[key], "shape", 0)
+        ]
+        loaded = {tied[key] for key in taken}
+        return taken, [key for key in state if tied[key] not in loaded]
+
+
+def whole(target: object) -> object:
+    return target.model if isinstance(target, Partly) else target
+
+
+def _is_within(key: str, path: str) -> bool:
+    return f"{key}.".startswith(f"{path}.")
+
+
+def pretrained_files(model: Any) -> dict[str, str]:
+    """What from_pretrained() needs beside the weights, if this is a model of Hugging Face's transformers."""
+    while inner := _wrapped_child(model):
+        model = getattr(model, inner)
+    # Under adapters the weights have other names, and from_pretrained() would fill the model at random.
+    if not hasattr(type(model), "config_class") or hasattr(model, "peft_config"):
+        return {}
+    try:
+        config = json.loads(model.config.to_json_string())
+        kind = "torch_dtype" if "torch_dtype" in config else "dtype"
+        config[kind] = str(model.dtype).removeprefix("torch.")
+        config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+        files = {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
+        if generation := getattr(model, "generation_config", None):
+            files["generation_config.json"] = generation.to_json_string()
+    except (AttributeError, TypeError, ValueError):
+        return {}  # A config that is not JSON is no reason to lose a checkpoint.
+    return files
 
 
 def get_state(model: nn.Module) -> dict[str, Any]:
@@ -24,7 +87,7 @@ def get_state(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def set_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+def set_state(model: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
     wrapped = OrderedDict((_wrapped_name(model, key), value) for key, value in state.items())
     versions = getattr(state, "_metadata", {})
     vars(wrapped)["_metadata"] = {
@@ -32,7 +95,7 @@ def set_state(model: nn.Module, state: Mapping[str, Any]) -> None:
         path: versions.get(path) or versions.get(plain_name(model, path), {})
         for path, _ in model.named_modules(remove_duplicate=False)
     }
-    model.load_state_dict(wrapped)
+    model.load_state_dict(wrapped, **({} if strict else {"strict": False}))
 
 
 def copied_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -59,6 +59,11 @@ def parameters_part(name: str) -> str:
     return f"{name}.parameters"
 
 
+def files_part(name: str) -> str:
+    """The name under which the configuration files of a model are stored."""
+    return f"{name}.files"
+
+
 def state_part(name: str, position: int) -> str:
     """The name under which a divided optimizer's state for one parameter is stored."""
     return f"{name}/state/{position}"
@@ -73,6 +78,8 @@ def get_state(value: Any) -> Any:
 def set_state(target: Any, state: Any) -> None:
     if isinstance(target, nn.Module):
         models.set_state(target, state)
+    elif isinstance(target, models.Partly):
+        models.set_state(target.model, state, strict=False)
     elif isinstance(target, Optimizer):
         optimizers.set_state(target, state)
     elif isinstance(target, torch.Generator):
@@ -113,6 +120,8 @@ def _add_object(contents: Contents, name: str, value: object) -> None:
         contents.add(Packer(), state_part(name, position), part, value)
     if isinstance(value, nn.Module):
         contents.may_differ.update(f"{name}/{buffer}" for buffer in models.broadcast_buffers(value))
+        if files := models.pretrained_files(value):
+            contents.add(Packer(), files_part(name), files)
 
 
 class _Form(pickle.Pickler):

@@ -1,7 +1,7 @@
 """Restore from one checkpoint in two steps, so that one that is damaged or refused changes nothing."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def check_target(name: str, target: object) -> None:
+    target = models.whole(target)
     if not objects.is_stateful(target):
         raise GangError(
             f"'{name}' ({type(target).__name__}) cannot be restored in place, as it has no "
@@ -44,22 +45,30 @@ class Restoration:
         self._live: dict[str, torch.Tensor] = {}
         self._sharded: dict[str, torch.Tensor] = {}
         self._parameters: dict[str, torch.Tensor] = {}
+        # By the storage of each tensor that stands in for a stored one: that one's key, and the stand-in.
+        self._stand_ins: dict[int, tuple[str, layout.StoredTensor, torch.Tensor]] = {}
         self.plain: dict[str, Any] = {}
+        self.objects = [name for name in self._manifest["objects"] if name.isidentifier()]
+        self.names = sorted(self.objects + self._manifest["plain"])
 
     def prepare(self, targets: Mapping[str, Any], namer: matching.Namer, randomness: object = None) -> None:
-        reader, is_version_1 = self._reader, self._manifest["version"] == 1
-        plain = self._manifest["plain"] if is_version_1 else self._load([layout.PLAIN_NAMES])[0]
+        reader, given = self._reader, targets
+        targets = {name: models.whole(target) for name, target in given.items()}
+        packs = self._plain_packs()
+        plain = [name for names in packs for name in names]
         for name, target in targets.items():
-            if not reader.same_size and (where := self._manifest["differing"].get(name)):
-                raise self._not_whole(name, where)
+            self._require_whole(name)
             if isinstance(target, nn.Module):
                 self._look_into(name, target, in_place=name not in plain)
         namer.meet(targets)
         described = {name: self._described(name) for name in targets}
         matches = {name: self._match(name, targets[name], described[name], namer) for name in targets}
-        for names in [[name] for name in plain] if is_version_1 else [plain]:
+        for names in packs:
             self.plain.update(zip(names, self._load(names, targets), strict=True))
         for name, target in targets.items():
+            if isinstance(given[name], models.Partly):
+                self._states[name] = given[name], self._fitting_part(name, given[name], targets)
+                continue
             state = self.plain.pop(name) if name in plain else self._load([name], targets)[0]
             with _fitting(name):
                 state = self._rearrange(name, target, state, described[name], matches[name])
@@ -72,10 +81,74 @@ class Restoration:
 
     def apply(self) -> None:
         self._reader.load(self._in_place)
+        is_model = nn.Module | models.Partly
         # Models first, because loading a lazy layer creates the parameters that an optimizer needs.
-        for name in sorted(self._states, key=lambda name: not isinstance(self._states[name][0], nn.Module)):
+        for name in sorted(self._states, key=lambda name: not isinstance(self._states[name][0], is_model)):
             with _fitting(name, " Some of the objects may be partly loaded."):
                 objects.set_state(*self._states.pop(name))
+
+    def read(self, names: Sequence[str], lazily: bool = False) -> dict[str, Any]:
+        """Values with nothing to load them into. `lazily`, their tensors are stand-ins for `fetch`."""
+        wanted = (lambda _: False) if lazily else None
+        found: dict[str, Any] = {}
+        for pack in self._plain_packs():
+            if not set(pack).isdisjoint(names):
+                found.update(zip(pack, self._load(pack, wanted=wanted), strict=True))
+        for name in set(names) - found.keys():
+            self._require_whole(name)
+            # Version 1 does not say which objects differed, so each tensor is checked as for a target.
+            [found[name]] = self._load([name], {name: nn.Module()}, wanted)
+            if (saved := self._described(name)) and saved["divided"]:
+                for position in range(len(saved["parameters"])):
+                    [part] = self._load([objects.state_part(name, position)], wanted=wanted)
+                    found[name]["state"] |= {} if part is None else {position: part}
+        return {name: found[name] for name in names}
+
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The data of a stand-in, or of a view of one."""
+        key, entry, stand_in = self._stand_ins[tensor.untyped_storage()._cdata]
+        whole = torch.empty_strided(stand_in.shape, stand_in.stride(), dtype=stand_in.dtype)
+        self._reader.load(list(reading.slabs({key: entry}, {key: whole})))
+        view = whole.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        data: torch.Tensor = torch.empty(0, dtype=tensor.dtype).set_(*view)
+        return data.conj() if tensor.is_conj() else data
+
+    def files_of(self, name: str) -> dict[str, str]:
+        part = objects.files_part(name)
+        return self._load([part])[0] if self._reader.has(part) else {}
+
+    def _plain_packs(self) -> list[list[str]]:
+        """The names of the plain values, by the packer that they share."""
+        if self._manifest["version"] == 1:
+            return [[name] for name in self._manifest["plain"]]
+        return self._load([layout.PLAIN_NAMES])
+
+    def _require_whole(self, name: str) -> None:
+        if not self._reader.same_size and (where := self._manifest["differing"].get(name)):
+            raise self._not_whole(name, where)
+
+    def _fitting_part(self, name: str, target: models.Partly, targets: Mapping[str, object]) -> Any:
+        is_plain = name in self.plain
+        state = self.plain.pop(name) if is_plain else self._load([name], wanted=lambda _: False)[0]
+        taken, kept = target.fitting(state if isinstance(state, Mapping) else {})
+        if not taken:
+            raise GangError(
+                f"Nothing of '{name}' in checkpoint {self._reader.folder} has a name and a shape that this "
+                f"model has, such as '{next(iter(kept), '')}'. read_checkpoint() shows what was saved."
+            )
+        unused = [key for key in state if key not in taken]
+        if not is_plain:
+            left_out = {f"{name}/{key}" for key in unused}
+            [state] = self._load([name], targets, lambda key: key not in left_out)
+        for key in unused:
+            del state[key]
+        if self._rank == 0:
+            print(
+                f"'{name}' takes {len(taken)} tensors from the checkpoint. Not loaded: {_some(kept)}. "
+                f"Saved and not used: {_some(unused)}.",
+                flush=True,
+            )
+        return state
 
     def _look_into(self, name: str, target: object, in_place: bool = False) -> None:
         state = objects.get_state(target)
@@ -137,18 +210,29 @@ class Restoration:
             )
         return {key: value for key, value in state.items() if key != "param_shapes"}
 
-    def _load(self, names: Sequence[str], targets: Mapping[str, object] = {}) -> list[Any]:
-        """The values of one packer. What is loaded in place still has its old content."""
+    def _load(
+        self,
+        names: Sequence[str],
+        targets: Mapping[str, object] = {},
+        wanted: Callable[[str], bool] | None = None,
+    ) -> list[Any]:
+        """The values of one packer. What is loaded in place still has its old content.
+
+        A tensor whose key is not `wanted` is not read, and has a stand-in on the meta device.
+        """
         outlines = self._reader.outlines(names)
         for name in targets.keys() & map(layout.name_of, outlines.references):
             # Only if it has tensors, which it may want in shards: a loader's state_dict() asks other ranks.
             if not isinstance(targets[name], nn.Module | Optimizer):
                 self._look_into(name, targets[name])
-        stored, staged, live = {}, {}, {}
+        stored, staged, live, unread = {}, {}, {}, {}
         for key, reference in outlines.references.items():
             entry = stored[key] = self._reader.find(key, reference.table)
             like = torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="meta")
-            if key in self._live and self._live[key].shape == like.shape and not reference.viewed:
+            if wanted and not wanted(key):
+                tensor = unread[key] = like.new_empty_strided(like.shape, reference.strides or like.stride())
+                self._stand_ins[tensor.untyped_storage()._cdata] = key, entry, tensor
+            elif key in self._live and self._live[key].shape == like.shape and not reference.viewed:
                 tensor = live[key] = self._live[key].detach()
             else:
                 tensor = staged[key] = self._allocate(key, like, reference)
@@ -156,7 +240,7 @@ class Restoration:
                 self._check_one_copy(key, tensor, targets.get(layout.name_of(key)))
         self._reader.load(list(reading.slabs(stored, staged)))
         self._in_place += reading.slabs(stored, live)
-        return outlines.fill(staged | live)
+        return outlines.fill(staged | live | unread)
 
     def _allocate(self, key: str, like: torch.Tensor, reference: Reference) -> torch.Tensor:
         """A sharded object gets, and so reads, only its own shard. All else lies as it did when saved."""
@@ -192,6 +276,10 @@ class Restoration:
         )
 
 
+def _some(keys: Sequence[str]) -> str:
+    return (", ".join(keys[:6]) or "nothing") + (f" and {len(keys) - 6} more" if len(keys) > 6 else "")
+
+
 @contextmanager
 def _fitting(name: str, warning: str = "") -> Iterator[None]:
     try:
@@ -199,5 +287,6 @@ def _fitting(name: str, warning: str = "") -> Iterator[None]:
     except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise GangError(
             f"'{name}' does not fit the checkpoint: {error}\n"
-            f"Build it as it was when saved, or start a new run instead of resuming.{warning}"
+            f"Build it as it was when saved, or start a new run instead of resuming. To load a model with "
+            f"a new head, pass partly(model).{warning}"
         ) from error

@@ -45,7 +45,7 @@ class Piece:
 
     def claim(self) -> Claim:
         """Read the data once, for its checksums and for a digest to compare with other ranks'."""
-        nbytes, file = self.data.nbytes, _TensorFile([self.data])
+        nbytes, file = self.data.nbytes, TensorFile([self.data])
         block = memoryview(bytearray(min(layout.CHECKED_BYTES, nbytes + 8 - nbytes % 8)))
         words = torch.frombuffer(block, dtype=torch.int64)
         # Among many ranks' different pieces two could have one checksum, but not the same sum as well.
@@ -87,12 +87,12 @@ def claims(pieces: Sequence[Piece]) -> list[Claim]:
 def write(store: BlobStore, folder: str, rank: int, pieces: Sequence[Piece]) -> list[tuple[int, list[str]]]:
     """Store `pieces` as the rank's data file, and return the start and the checksums of each."""
     if pieces:
-        store.put(layout.data_key(folder, rank), io.BufferedReader(_TensorFile([p.data for p in pieces])))
+        store.put(layout.data_key(folder, rank), io.BufferedReader(TensorFile([p.data for p in pieces])))
     starts = itertools.accumulate((piece.data.nbytes for piece in pieces), initial=0)
     return [(start, piece.checksums) for start, piece in zip(starts, pieces, strict=False)]
 
 
-class _TensorFile(io.RawIOBase):
+class TensorFile(io.RawIOBase):
     """The bytes of tensors, end to end, as a seekable file. Only what is being read leaves the GPU."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:

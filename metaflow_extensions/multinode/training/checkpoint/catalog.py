@@ -1,0 +1,90 @@
+"""Stored checkpoints as one process sees them, with no gang: list, load and read them."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...gang.errors import GangError
+from ...storage.store import BlobStore
+from . import layout
+from .history import History
+from .matching import Namer
+from .restoring import Restoration, check_target
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    """A complete checkpoint. Its `id` or its `tag` selects it. If it cannot be read, `problem` says why."""
+
+    id: str
+    tag: str | None
+    run: str
+    names: tuple[str, ...] = ()
+    world_size: int = 0
+    size_bytes: int = 0
+    problem: str | None = None
+
+    def __str__(self) -> str:
+        content = f"{self.world_size} ranks  {self.size_bytes / 1e6:,.1f} MB  {', '.join(self.names)}"
+        return f"{self.id}  run {self.run}  tag {self.tag or '-'}  {self.problem or content}"
+
+
+def list_checkpoints(store: BlobStore, run: str) -> list[StoredCheckpoint]:
+    """Newest first, and then those with a tag."""
+    found = []
+    for tag, series in layout.series(store).items():
+        for folder in (folder for folder, complete in layout.folders(series).items() if complete):
+            try:
+                manifest = layout.read_manifest(series, folder)
+            except GangError as error:
+                found.append(StoredCheckpoint(folder, tag, run, problem=str(error)))
+                continue
+            names = tuple(sorted(filter(str.isidentifier, manifest["objects"] + manifest["plain"])))
+            found.append(StoredCheckpoint(folder, tag, run, names, manifest["world_size"], _size(manifest)))
+    return found
+
+
+def load_checkpoint(store: BlobStore, /, *fallbacks: BlobStore, **objects: Any) -> dict[str, Any]:
+    """Load `objects` from the newest checkpoint that has them all, and return rank 0's plain values.
+
+    The stores are searched in order. Unlike `restore`, this raises when there is no checkpoint, and leaves
+    the random generators alone.
+    """
+    return load(History((store, *fallbacks)), objects)
+
+
+def load(history: History, objects: dict[str, Any]) -> dict[str, Any]:
+    for name, target in objects.items():
+        check_target(name, target)
+    plain: dict[str, Any] = {}
+    for restoration in restorations(history, objects):
+        restoration.prepare(objects, Namer())
+        restoration.apply()
+        plain |= restoration.plain
+    return plain
+
+
+def read(history: History, names: Sequence[str]) -> dict[str, Any]:
+    """These values, or all of the newest checkpoint's. An object comes as its state_dict()."""
+    if not all(isinstance(name, str) for name in names):
+        raise GangError("Give each name as an argument, as in read_checkpoint(source, 'model', 'epoch').")
+    restoration = restorations(history, names or history.newest_names())[0]
+    return restoration.read(names or restoration.names)
+
+
+def restorations(history: History, wanted: Collection[str]) -> list[Restoration]:
+    return [Restoration(history.stores[each.source], each.folder) for each in history.require(wanted)]
+
+
+def _size(manifest: layout.Manifest) -> int:
+    sizes = {
+        (chunk["rank"], chunk["start"]): math.prod(chunk["sizes"]) * getattr(torch, tensor["dtype"]).itemsize
+        for table in manifest["tables"].values()
+        for tensor in table.values()
+        if not isinstance(tensor, int)
+        for chunk in tensor["chunks"]
+    }
+    return sum(sizes.values())
