@@ -8,7 +8,14 @@ import time
 from dataclasses import dataclass, field
 
 from werkzeug import Request, Response
-from werkzeug.exceptions import BadRequest, Conflict, HTTPException, NotFound, UnprocessableEntity
+from werkzeug.exceptions import (
+    BadRequest,
+    Conflict,
+    HTTPException,
+    InternalServerError,
+    NotFound,
+    UnprocessableEntity,
+)
 
 from .records import Json
 from .wire import json_response
@@ -73,9 +80,15 @@ class MetadataService:
             case (2, ["tag", "mutate"]):
                 return _mutate_tags(self._find(ids).record, body)
             case (4, ["metadata"]):
+                try:
+                    task = self._find(ids)
+                except NotFound as error:
+                    raise BadRequest(error.description) from None
+                # The real service reports success for the values that PostgreSQL refuses, too.
+                body = [datum for datum in body if not re.search("[\0\ud800-\udfff]", str(datum["value"]))]
                 for datum in body:
                     fields = {"id": next(self._numbers["metadata"]), "value": str(datum["value"])}
-                    self._find(ids).metadata.append(_record(ids, datum) | fields)
+                    task.metadata.append(_record(ids, datum) | fields)
                 return {"metadata_created": len(body)}
             case (4, ["artifact"]):
                 for artifact in body:
@@ -120,7 +133,7 @@ class MetadataService:
         if name is None:
             return str(next(self._numbers[kind]))
         if str(name).isdigit():
-            raise BadRequest(f"A {kind} cannot be given a numeric id.")
+            raise InternalServerError(f"A {kind} cannot be given a numeric id.")
         return str(name)
 
     def _create(self, ids: list[str], body: Json) -> Json:

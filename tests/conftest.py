@@ -1,5 +1,6 @@
 import os
 
+import metadata_service
 import pytest
 from harness import Workspace, local_environment
 
@@ -42,6 +43,22 @@ def aws(session_sandbox):
 def cloud(aws, tmp_path):
     """Flows run against the sandbox, with local metadata."""
     yield from _checked(Workspace(tmp_path / "flows", aws.environ()))
+
+
+@pytest.fixture(scope="session")
+def service_environ(session_sandbox):
+    """The sandbox's environment, with Metaflow's own metadata service if installed, else the stand-in."""
+    environ = session_sandbox.environ(metadata="service")
+    if not metadata_service.IS_INSTALLED:
+        yield environ
+        return
+    with metadata_service.running() as url:
+        yield environ | {"METAFLOW_SERVICE_URL": url, "METAFLOW_SERVICE_INTERNAL_URL": url}
+
+
+def pytest_report_header():
+    stand_in = "the sandbox's stand-in (.ci/install-metadata-service installs Metaflow's own)"
+    return f"metadata service: {metadata_service.HOME if metadata_service.IS_INSTALLED else stand_in}"
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
-"""The metadata service, as Metaflow's runtime and client use it."""
+"""The sandbox's metadata service. Where Metaflow's own is installed, that must answer alike."""
 
+import metadata_service
 import pytest
 import requests
 from sandbox.jobs import python
@@ -19,8 +20,27 @@ assert [run.id for run in Flow("FlakyFlow").runs("second")] == [resumed.id]
 """
 
 
-def test_a_run_can_be_resumed_read_and_tagged(aws, tmp_path):
-    environ = aws.environ(metadata="service") | {"METAFLOW_DEFAULT_DATASTORE": "local"}
+@pytest.fixture(
+    params=["stand-in", *[pytest.param("real", marks=pytest.mark.slow)] * metadata_service.IS_INSTALLED]
+)
+def environ(request, aws):
+    found = request.getfixturevalue("service_environ") if request.param == "real" else aws.environ("service")
+    return found | {"METAFLOW_DEFAULT_DATASTORE": "local"}
+
+
+@pytest.fixture
+def flow(environ):
+    """The URL of a flow that has a run, a step and a task."""
+    flow = f"{environ['METAFLOW_SERVICE_URL']}/flows/Strict"
+    tags = {"tags": [], "system_tags": ["user:me"]}
+    requests.post(flow, json=tags)
+    requests.post(f"{flow}/run", json={"run_number": "named"} | tags)
+    requests.post(f"{flow}/runs/named/steps/start/step", json=tags)
+    requests.post(f"{flow}/runs/named/steps/start/task", json={"task_id": "only"} | tags)
+    return flow
+
+
+def test_a_run_can_be_resumed_read_and_tagged(environ, tmp_path):
     python(environ, tmp_path, "flaky_flow.py", "run", status=1)
     python(environ | {"MENDED": "1"}, tmp_path, "flaky_flow.py", "resume", "--tag", "first")
     python(environ, tmp_path, "-c", READS)
@@ -32,15 +52,20 @@ def test_a_run_can_be_resumed_read_and_tagged(aws, tmp_path):
     ("path", "body", "status"),
     [
         ("run", {"run_number": "named"}, 409),
-        ("run", {"run_number": "7"}, 400),
+        ("run", {"run_number": "7"}, 500),
+        ("runs/named/steps/start/task", {"task_id": "7"}, 500),
         ("runs/named/steps/unknown/task", {}, 404),
-        ("runs/named/steps/start/tasks/unknown/metadata", [{"field_name": "a", "value": "b"}], 404),
+        ("runs/named/steps/start/tasks/unknown/metadata", [{"field_name": "a", "value": "b"}], 400),
         ("runs/named/tag/mutate", {"tags_to_add": [], "tags_to_remove": ["user:me"]}, 422),
     ],
 )
-def test_bad_writes_are_refused(aws, path, body, status):
-    flow = f"{aws.environ(metadata='service')['METAFLOW_SERVICE_URL']}/flows/Strict"
-    requests.post(flow)
-    requests.post(f"{flow}/run", json={"run_number": "named", "tags": [], "system_tags": ["user:me"]})
-    requests.post(f"{flow}/runs/named/steps/start/step")
-    assert requests.post(f"{flow}/{path}", json=body).status_code == status
+def test_bad_writes_are_refused(flow, path, body, status):
+    method = "PATCH" if path.endswith("mutate") else "POST"
+    assert requests.request(method, f"{flow}/{path}", json=body).status_code == status
+
+
+def test_text_that_postgresql_refuses_is_dropped_in_silence(flow):
+    url = f"{flow}/runs/named/steps/start/tasks/only/metadata"
+    data = [{"field_name": "a", "value": value, "type": "a"} for value in ("x\0", "x\udc80", "café")]
+    assert requests.post(url, json=data).status_code == 200
+    assert [each["value"] for each in requests.get(url).json()] == ["café"]

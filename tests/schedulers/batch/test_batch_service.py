@@ -6,8 +6,8 @@ from harness import Workspace
 
 
 @pytest.mark.slow
-def test_whole_flow_on_batch_with_a_metadata_service_secrets_and_a_card(aws, tmp_path):
-    workspace = Workspace(tmp_path, aws.environ(metadata="service"))
+def test_whole_flow_on_batch_with_a_metadata_service_secrets_and_a_card(aws, service_environ, tmp_path):
+    workspace = Workspace(tmp_path, service_environ)
     aws.client("secretsmanager").create_secret(
         Name=tmp_path.name, SecretString=json.dumps({"TOKEN": "s3cret"})
     )
@@ -34,4 +34,16 @@ def test_whole_flow_on_batch_with_a_metadata_service_secrets_and_a_card(aws, tmp
     assert [f"hello from {node}" in logs[str(node)] for node in range(2)] == [True, True]
     assert "added by rank 1" in card_data(card_pages(workspace)[1])
     assert [job.multinode for job in aws.jobs()] == [False, True, False, False]
+    assert workspace.survivors() == []
+
+
+@pytest.mark.slow
+def test_a_root_cause_that_postgresql_could_not_hold_is_stored_escaped(service_environ, tmp_path):
+    workspace = Workspace(tmp_path, service_environ | {"METAFLOW_DEFAULT_DATASTORE": "local"})
+    flow = gang_flow(workspace, r"raise ValueError('bad row \0 in \udc80.csv, café')", nodes=1)
+    run_id = workspace.run(flow, "run", ok=False).run_id
+    cause = workspace.ask(
+        f"answer = Step('GangFlow/{run_id}/train').task.metadata_dict['multinode-root-cause']"
+    )
+    assert r"bad row \x00 in \udc80.csv, café" in cause
     assert workspace.survivors() == []

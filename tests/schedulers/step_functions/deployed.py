@@ -13,10 +13,10 @@ LAUNCHER = "SFN-*--train--"
 
 
 @contextmanager
-def module_workspace(aws, tmp_path_factory, metadata="local"):
+def module_workspace(aws, tmp_path_factory, environ=None):
     """For a fixture whose execution serves a whole module."""
     aws.reset()
-    workspace = Workspace(tmp_path_factory.mktemp("flows"), aws.environ(metadata))
+    workspace = Workspace(tmp_path_factory.mktemp("flows"), environ or aws.environ())
     try:
         yield workspace
     finally:

@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 from harness import PATIENCE
+from sandbox.jobs import Jobs
 from schedulers.step_functions.deployed import FLOWS, LAUNCHER, module_workspace, result, wait
 
 from metaflow_multinode_sandbox import account
 
 IMAGE = "small-python"
 ROLE = f"arn:aws:iam::{account.ACCOUNT_ID}:role/launcher"
+KEY = "key-of-the-service"
 DEPLOY = """
 deployer = Deployer("project_flow.py", branch="trial", config_value=[("settings", {{"word": "deployed"}})])
 deployed = deployer.step_functions().create(compress_state_machine=True)
@@ -38,7 +40,15 @@ def run(session_sandbox, tmp_path_factory):
         aws.faults.dry_queue("sandbox-p4d")
         workspace.add(FLOWS / "project_flow.py")
         gate = workspace.folder / "gate"
-        settings = {"METAFLOW_MULTINODE_LAUNCHER_IMAGE": IMAGE, "METAFLOW_MULTINODE_LAUNCHER_ROLE": ROLE}
+        policy = aws.client("batch").create_scheduling_policy(name="launchers", fairsharePolicy={})["arn"]
+        settings = {
+            "METAFLOW_MULTINODE_LAUNCHER_IMAGE": IMAGE,
+            "METAFLOW_MULTINODE_LAUNCHER_ROLE": ROLE,
+            "METAFLOW_MULTINODE_LAUNCHER_QUEUE": (queue := Jobs(aws).queue(policy=policy)),
+            "METAFLOW_MULTINODE_SHARE": "vision",
+            "METAFLOW_MULTINODE_PRIORITY": "7",
+            "METAFLOW_SERVICE_AUTH_KEY": KEY,
+        }
         run_id = workspace.ask(DEPLOY.format(gate=str(gate)), env=settings).split("/")[1]
 
         launcher = aws.wait_for_job(LAUNCHER, output="Submitted Batch job", timeout=PATIENCE)
@@ -59,6 +69,8 @@ def run(session_sandbox, tmp_path_factory):
             id=run_id,
             result=result(aws),
             launcher=launcher,
+            launcher_queue=queue,
+            guards=aws.jobs("guard-*"),
             gangs=aws.jobs(multinode=True),
             calls=aws.calls(),
         )
@@ -81,13 +93,37 @@ def test_the_launcher_is_small_and_the_gang_has_the_gpus(run):
     asked = {each["type"]: each["value"] for each in request["containerOverrides"]["resourceRequirements"]}
     assert asked == {"VCPU": "1", "MEMORY": "2048"}
     assert (request["jobQueue"], container["image"], container["jobRoleArn"]) == (
-        account.CPU_QUEUE,
+        run.launcher_queue,
         IMAGE,
         ROLE,
     )
     assert "project_flow.py" not in json.dumps(request["containerOverrides"]["command"])
     (nodes,) = run.gangs[0].definition["nodeProperties"]["nodeRangeProperties"]
     assert {"type": "GPU", "value": "8"} in nodes["container"]["resourceRequirements"]
+
+
+def test_the_share_goes_to_the_jobs_on_a_fair_share_queue_and_no_other(run):
+    requests = [job.request for job in (run.launcher, *run.guards, *run.gangs)]
+    shares = [(each.get("shareIdentifier"), each.get("schedulingPriorityOverride")) for each in requests]
+    assert shares == [("vision", 7), ("vision", 7), (None, None)]
+
+
+def test_variables_reach_the_nodes_and_stay_out_of_the_stored_plan(run, session_sandbox):
+    (nodes,) = run.gangs[0].request["nodeOverrides"]["nodePropertyOverrides"]
+    of_nodes, of_launcher = (
+        {each["name"]: each["value"] for each in job["containerOverrides"]["environment"]}
+        for job in (nodes, run.launcher.request)
+    )
+    assert json.loads(of_nodes["METAFLOW_SERVICE_HEADERS"]) == {"x-api-key": KEY}
+    for url in (of_launcher["METAFLOW_MULTINODE_ORDER"], of_nodes["METAFLOW_MULTINODE_ORDER"]):
+        key = url.removeprefix(f"s3://{account.BUCKET}/")
+        stored = (
+            session_sandbox.client("s3").get_object(Bucket=account.BUCKET, Key=key)["Body"].read().decode()
+        )
+        assert "ProjectFlow" in stored
+        assert [
+            text for text in (KEY, "s literal", of_nodes["METAFLOW_PRODUCTION_TOKEN"]) if text in stored
+        ] == []
 
 
 def test_a_month_in_the_queue_does_not_count_against_the_time_limit(run):

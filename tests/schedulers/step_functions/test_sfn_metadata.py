@@ -26,9 +26,9 @@ answer = [
 
 
 @pytest.fixture(scope="module")
-def run(session_sandbox, tmp_path_factory):
+def run(session_sandbox, service_environ, tmp_path_factory):
     aws = session_sandbox
-    with module_workspace(aws, tmp_path_factory, "service") as workspace:
+    with module_workspace(aws, tmp_path_factory, service_environ) as workspace:
         workspace.run(FLOW, "step-functions", "create", "--tag", "nightly")
         run_id = trigger(workspace, FLOW)
         execution = wait(aws, run_id, "FAILED")

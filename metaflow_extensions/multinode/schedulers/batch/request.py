@@ -176,8 +176,12 @@ def with_instructions(request: dict[str, Any], url: str) -> dict[str, Any]:
     return request
 
 
+def size_of(overrides: dict[str, Any]) -> int:
+    return len(json.dumps(overrides, separators=(",", ":")))
+
+
 def check_overrides(overrides: dict[str, Any], fix: str, limit: int = MAX_OVERRIDES_CHARACTERS) -> None:
-    if (size := len(json.dumps(overrides, separators=(",", ":")))) > limit:
+    if (size := size_of(overrides)) > limit:
         raise GangError(
             f"the job's command and environment take {size} characters, and Batch allows {limit}. {fix}"
         )

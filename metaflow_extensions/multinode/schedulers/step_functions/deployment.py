@@ -20,10 +20,12 @@ from ..batch.preflight import CHOOSE_A_QUEUE, check_launcher_queue
 from ..batch.queues import Catalogue
 from ..batch.request import (
     INSTRUCTIONS_VARIABLE,
+    MAX_GANG_OVERRIDES_CHARACTERS,
     MAX_NODES,
     JobTemplate,
     check_overrides,
     container_command,
+    size_of,
     submit_request,
 )
 from ..batch.step_preflight import require_aws
@@ -44,6 +46,8 @@ INHERITED_VARIABLES = (
     "SFN_STATE_MACHINE",
     "USER",
 )
+# Leaves room for the plan's URL, and for the values that an execution fills in.
+MAX_CARRYING_CHARACTERS = MAX_GANG_OVERRIDES_CHARACTERS - 300
 LONGEST_RUN_ID = "sfn-" + "x" * 80
 LONGEST_JOB_ID = "x" * 36
 
@@ -84,14 +88,11 @@ def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callabl
     )
 
     overrides["command"] = container_command(internals.setup_commands(package), "python", launcher.__name__)
-    job.environment_variable(INSTRUCTIONS_VARIABLE, _store_instructions(compiler, node, options, template))
-    own = {variable["name"]: variable.get("value") for variable in overrides["environment"]}
-    overrides["environment"] += [
-        {"name": FOR_NODES + name, "value": value}
-        for name, value in template.environment.items()
-        if own.get(name) != value
-    ]
-    check_overrides(overrides, "Move large values out of @environment, into a Config or @secrets")
+    carried = _carry_variables(overrides, template.environment)
+    job.environment_variable(
+        INSTRUCTIONS_VARIABLE, _store_instructions(compiler, node, options, template, carried)
+    )
+    check_overrides(overrides, "Shorten the flow's name, its tags or METAFLOW_SERVICE_HEADERS")
     job.payload["timeout"] = {"attemptDurationSeconds": LAUNCHER_TIMEOUT}
     job.payload["retryStrategy"] = {
         "attempts": launcher.MAX_STARTS,
@@ -100,7 +101,29 @@ def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callabl
     return job
 
 
-def _store_instructions(compiler: Any, node: Any, options: Options, template: JobTemplate) -> str:
+def _carry_variables(overrides: dict[str, Any], variables: dict[str, str]) -> list[str]:
+    """Put the nodes' variables into the launcher's job, and return the names of those that are there.
+
+    Any of them may hold a credential, which all readers of the datastore would see in the stored plan.
+    """
+    own, carried = {each["name"]: each.get("value") for each in overrides["environment"]}, []
+    for name, value in sorted(variables.items(), key=lambda item: len(item[1])):
+        if own.get(name) != value:
+            entry = {"name": FOR_NODES + name, "value": value}
+            if size_of(overrides) + size_of(entry) > MAX_CARRYING_CHARACTERS:
+                internals.warn(
+                    f"The launcher's job has no room for {name}, so its value is stored in the datastore. "
+                    "If it is a credential, use @secrets."
+                )
+                continue
+            overrides["environment"].append(entry)
+        carried.append(name)
+    return carried
+
+
+def _store_instructions(
+    compiler: Any, node: Any, options: Options, template: JobTemplate, carried: list[str]
+) -> str:
     """All that the launcher knows of the flow. Returns its URL."""
     step = getattr(compiler.flow, node.name)
     spec = describe_step(
@@ -113,13 +136,9 @@ def _store_instructions(compiler: Any, node: Any, options: Options, template: Jo
         namespace=compiler.namespace,
     )
     (parent_step,) = node.in_funcs
-    instructions = {
-        "step": asdict(spec),
-        "parent_step": parent_step,
-        # Any variable may hold a credential, so the datastore gets the names and the launcher the values.
-        "plan": asdict(replace(template, environment={})),
-        "variables": list(template.environment),
-    }
+    rest = {name: value for name, value in template.environment.items() if name not in carried}
+    plan = asdict(replace(template, environment=rest))
+    instructions = {"step": asdict(spec), "plan": plan, "carried": carried, "parent_step": parent_step}
     url = store_instructions(compiler.flow_datastore, instructions)
     # Build the largest request that any execution can lead to, so that it is refused now and not then.
     submit_request(template, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)

@@ -130,9 +130,10 @@ def launch(console: Console, stop: interrupts.StopRequest) -> bool:
     with aws_errors("dynamodb:UpdateItem"):
         foreach_task_id = os.environ["METAFLOW_SPLIT_PARENT_TASK_ID_FOR_FOREACH_JOIN"]
         internals.record_join_inputs(foreach_task_id, spec.task_ids)
-    env = os.environ
-    variables = {name: env.get(FOR_NODES + name, env.get(name, "")) for name in instructions["variables"]}
-    return run_attempts(spec, instructions["plan"] | {"environment": variables}, console, stop)
+    plan, env = instructions["plan"], os.environ
+    for name in instructions["carried"]:
+        plan["environment"][name] = env.get(FOR_NODES + name, env.get(name, ""))
+    return run_attempts(spec, plan, console, stop)
 
 
 def main() -> int:
