@@ -155,6 +155,21 @@ def test_save_folder_on_one_rank_is_named_as_the_cause(local, tmp_path):
 
 
 @pytest.mark.slow
+def test_gang_fails_if_its_last_snapshot_cannot_be_stored(local, tmp_path):
+    body = """
+    (gang.folder() / "result").write_text("hours of work")
+    if gang.is_main:
+        place = f".metaflow/GangFlow/multinode/folders/{current.run_id}/train/gang/kept/output"
+        os.makedirs(place)
+        open(f"{place}/pieces", "x").close()  # where a directory must go
+    """
+    env = {"METAFLOW_MULTINODE_SCRATCH_DIRECTORY": str(tmp_path), "METAFLOW_MULTINODE_FOLDER_SETTLE": "24h"}
+    run = local.run(gang_flow(local, body, max_restarts=1), "run", env=env, ok=False)
+    assert "'output' could not be stored at the end of the step: on node 0, FileExistsError" in run.root_cause
+    assert "Restarting" not in run.output
+
+
+@pytest.mark.slow
 def test_retry_under_step_functions_after_a_lost_node(aws, cloud, tmp_path):
     body = """
     out = gang.folder()

@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
@@ -58,7 +59,9 @@ class RankFolders:
                 "Only a rank can open or save a folder, and this is another process. Call gang.folder() in "
                 "the step, and pass its path on."
             )
-        with self._lock:
+        # Ranks that wait for this one to fetch a large folder are not hung.
+        opening = self._link.preparing(then_pause=False) if kind == "open_folder" else nullcontext()
+        with self._lock, opening:
             self._link.send(kind, name=name)
             reply = self._link.receive()
         if reply.get("error"):
