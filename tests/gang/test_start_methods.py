@@ -40,9 +40,11 @@ def test_variables_that_the_flow_file_sets_reach_torch_and_late_ones_draw_a_warn
     body = """
         import torch._inductor.config
         report([torch._inductor.config.max_autotune, torch.get_num_threads()])
+        assert os.environ["TORCH_NCCL_ENABLE_TIMING"] == "1", "the card's stragglers need it"
         os.environ["TORCHDYNAMO_VERBOSE"] = "1"
     """
-    run = local.run(gang_flow(local, body, top=top, framework="torch", nodes=1), "run")
+    flow = gang_flow(local, body, top=top, framework="torch", nodes=1, above=["@card(type='multinode')"])
+    run = local.run(flow, "run")
     assert run.result == [True, 1]
     assert re.findall(r"Warning: (\w+) may have had no effect", run.output) == ["TORCHDYNAMO_VERBOSE"]
 
