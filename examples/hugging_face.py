@@ -1,102 +1,107 @@
-"""Fine-tune distilgpt2's last block, with Hugging Face's Trainer or with a loop on Accelerate.
+"""Tune a small language model with LoRA and Hugging Face's Trainer, which keeps its own checkpoints.
 
-Neither needs `accelerate launch` or a setting of its own, on GPUs or on the CPU.
+After a restart, a retry or `resume`, training goes on from the last of them.
 
 python hugging_face.py run
-python hugging_face.py run --loop accelerate
+python hugging_face.py card view train
 """
 
-import tempfile
+from metaflow import FlowSpec, Parameter, card, current, multinode, retry, step
 
-from metaflow import FlowSpec, Parameter, current, multinode, step
+from metaflow_extensions.multinode.api import download_folder
 
-MODEL = "distilbert/distilgpt2"
-TEXTS = [
-    "A gang starts all of its nodes together.",
-    "Each node runs one rank for every GPU.",
-    "The ranks share their gradients after each step.",
-    "The join gets one input from every node.",
-]
-TOKENS = 8
-RATE = 0.01
+TEXT = (
+    b"A gang starts all of its nodes together. Each node runs one rank for every GPU. The ranks share their "
+    b"gradients after each step, and the join gets one input from every node. When a rank fails, all ranks "
+    b"start again on the same nodes. When a node is lost, the step is retried on new ones. Either way the "
+    b"folder holds the last checkpoint, so that little work is lost. The next step loads the best model."
+)
+TOKENS = 16
 
 
-def load():
-    """The model with all but its last block frozen, and the tokenised texts."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model = AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
-    model.requires_grad_(False).transformer.h[-1].requires_grad_(True)
-    tokens = AutoTokenizer.from_pretrained(MODEL)(
-        TEXTS, max_length=TOKENS, truncation=True, return_tensors="pt"
-    )
-    labels = tokens["input_ids"].clone()
-    labels[:, 0] = -100  # Nothing predicts the first token, so it must not count in the mean loss.
-    return model, [{"input_ids": x, "labels": y} for x, y in zip(tokens["input_ids"], labels, strict=True)]
-
-
-def with_trainer(model, rows, batch_size, epochs):
-    from transformers import Trainer, TrainingArguments
-
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(
-            folder,
-            per_device_train_batch_size=batch_size,
-            num_train_epochs=epochs,
-            optim="sgd",
-            learning_rate=RATE,
-            lr_scheduler_type="constant",
-            max_grad_norm=0,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        Trainer(model, arguments, train_dataset=rows).train()
-
-
-def with_accelerate(model, rows, batch_size, epochs):
+def make_rows():
+    """Rows to train on, and rows to evaluate on. A token is a byte."""
     import torch
-    from accelerate import Accelerator
 
-    accelerator = Accelerator()
-    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
-    batches = torch.utils.data.DataLoader(rows, batch_size)
-    model, optimizer, batches = accelerator.prepare(model, optimizer, batches)
-    for _ in range(epochs):
-        for batch in batches:
-            optimizer.zero_grad()
-            accelerator.backward(model(**batch).loss)
-            optimizer.step()
+    tokens = torch.tensor(list(TEXT[: 24 * TOKENS])).view(-1, TOKENS)
+    labels = tokens.clone()
+    labels[:, 0] = -100  # Nothing predicts the first token, so it must not count in the mean loss.
+    rows = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+    return rows[:16], rows[16:]
+
+
+def make_model():
+    """A GPT-2 that needs no download. Your own would come from `from_pretrained`."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel, set_seed
+
+    set_seed(0)
+    sizes = {"vocab_size": 128, "n_positions": TOKENS, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, tie_word_embeddings=False)
+    lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn", "c_fc"], modules_to_save=["lm_head"])
+    return get_peft_model(GPT2LMHeadModel(config), lora)
 
 
 class HuggingFaceFlow(FlowSpec):
-    loop = Parameter("loop", default="trainer", help="trainer or accelerate")
-    epochs = Parameter("epochs", default=3)
+    epochs = Parameter("epochs", default=6)
 
     @step
     def start(self):
         self.nodes = [0, 1]
         self.next(self.train, foreach="nodes")
 
-    @multinode(procs_per_node=1)
+    @card(type="multinode")
+    @retry(times=1, minutes_between_retries=0)
+    @multinode(procs_per_node=1, max_restarts=1)
     @step
     def train(self):
-        model, rows = load()
-        train = {"trainer": with_trainer, "accelerate": with_accelerate}[self.loop]
-        train(model, rows, len(rows) // current.multinode.world_size, self.epochs)
-        self.tuned = {
-            name: p.detach().cpu().numpy() for name, p in model.named_parameters() if p.requires_grad
-        }
+        from transformers import Trainer, TrainerCallback, TrainingArguments
+        from transformers.trainer_utils import get_last_checkpoint
+
+        gang = current.multinode
+
+        # A snapshot is taken by itself when writing pauses for 5 s. This model saves more often than that.
+        class Snapshot(TrainerCallback):
+            def on_save(self, *args, **kwargs):
+                gang.save_folder()
+
+        arguments = TrainingArguments(
+            output_dir=gang.folder(),
+            num_train_epochs=self.epochs,
+            per_device_train_batch_size=2,
+            learning_rate=0.03,
+            lr_scheduler_type="constant",
+            logging_steps=1,
+            eval_strategy="steps",
+            eval_steps=5,
+            save_steps=5,
+            save_total_limit=2,
+            load_best_model_at_end=True,
+            ddp_find_unused_parameters=False,
+            report_to="none",
+            disable_tqdm=True,
+        )
+        model, (rows, held_out) = make_model(), make_rows()
+        trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=held_out, callbacks=[Snapshot()])
+        trainer.train(resume_from_checkpoint=get_last_checkpoint(gang.folder()))
+        if gang.is_main:
+            model.merge_and_unload().save_pretrained(gang.folder() / "final")
+        self.best_loss = trainer.state.best_metric
         self.next(self.join)
 
     @step
     def join(self, inputs):
-        self.tuned = inputs[0].tuned
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(download_folder(inputs[0]) / "final")
+        self.loss = model(**torch.utils.data.default_collate(make_rows()[1])).loss.item()
+        self.best_loss = inputs[0].best_loss
         self.next(self.end)
 
     @step
     def end(self):
-        print(f"tuned {sum(weights.size for weights in self.tuned.values()):,} weights")
+        print(f"held-out loss: {self.loss:.4f}, and the best in training: {self.best_loss:.4f}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from harness import ROOT
 PACKAGE = "metaflow_extensions.multinode"
 SOURCE = ROOT / "metaflow_extensions" / "multinode"
 AWS = {"boto3", "botocore"}
+TRAINERS = {"transformers", "lightning", "pytorch_lightning"}
 BELOW_TASKS = {"gang", "frameworks", "training", "storage", "internals", "settings", "metaflow"}
 MAY_USE = {
     "gang": set(),
@@ -20,7 +21,7 @@ MAY_USE = {
     "toplevel": {"metaflow"},
     "storage": {"gang", *AWS},
     "frameworks": {"gang", "torch", "ray", "dask", "distributed", "tensorflow", "jax"},
-    "training": {"gang", "frameworks", "storage", "torch", "numpy"},
+    "training": {"gang", "frameworks", "storage", "torch", "numpy", *TRAINERS},
     "tasks": {*BELOW_TASKS, "torch"},
     "schedulers": {*BELOW_TASKS, "tasks", *AWS},
     "plugins": {*BELOW_TASKS, "tasks", "schedulers"},

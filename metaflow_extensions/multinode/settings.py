@@ -31,6 +31,7 @@ def tuning(on_terminal: bool = False) -> Tuning:
         backend=setting("BACKEND", None, partial(values.choice, choices=("nccl", "gloo"))),
         keep_checkpoints=setting("KEEP_CHECKPOINTS", Tuning.keep_checkpoints, values.whole_number),
         scratch_directory=setting("SCRATCH_DIRECTORY"),
+        trainer_callbacks=setting("TRAINER_CALLBACKS", Tuning.trainer_callbacks, values.flag),
         progress_interval=setting("PROGRESS_INTERVAL", progress_interval, values.seconds),
         folder_settle=setting("FOLDER_SETTLE", Tuning.folder_settle, values.seconds),
     )

@@ -1,6 +1,4 @@
 import pytest
-import torch
-from frameworks.support import artifacts, digits, train_alone
 from gang_flow import gang_flow
 from harness import EXAMPLES
 
@@ -8,8 +6,8 @@ pytestmark = pytest.mark.slow
 
 FIT = """
     import lightning, torch
-    from lightning_ddp import make_model
-    model = make_model()
+    from lightning_ddp import classifier
+    model = classifier()()
     rows = torch.utils.data.TensorDataset(torch.eye(64)[:8], torch.arange(8))
     trainer = lightning.Trainer({}max_epochs=1, logger=False, enable_checkpointing=False)
     trainer.fit(model, torch.utils.data.DataLoader(rows))
@@ -21,28 +19,17 @@ def fitting_flow(workspace, settings, then="", **options):
     return gang_flow(workspace, FIT.format(settings) + then, framework="torch", **options)
 
 
-def test_every_node_ends_with_the_weights_of_one_process(on_batch):
-    run = on_batch.run(EXAMPLES / "lightning_ddp.py", "--epochs", 2)
-    nodes = artifacts(on_batch.workspace, "LightningFlow", "train", "weights")
-
-    torch.manual_seed(0)
-    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(64, 10)})
-    train_alone(model["layer"], *digits(1600), [0.5] * 2, batch_size=160)
-    assert len(nodes) == 2
-    for node in nodes:
-        torch.testing.assert_close(node["weights"], dict(model.state_dict()))
-    assert "never had a process group" not in run.output
-
-
 def test_the_trainer_launches_nothing_for_a_nodes_second_device(here):
     settings = "strategy='ddp', devices=gang.local_world_size, "
     then = """
     import psutil
     children = [child.cmdline() for child in psutil.Process().children()]
-    print("\\nRESULT", json.dumps([trainer.global_rank, children, model.layer.weight.tolist()]))
+    print("\\nRESULT", json.dumps([trainer.global_rank, children, model.layers[3].weight.tolist()]))
     """
     flow = fitting_flow(here.workspace, settings, then, nodes=1, procs_per_node=2)
-    first, second = sorted(here.run(flow).reports())
+    run = here.workspace.run(flow, "run", env={"METAFLOW_MULTINODE_TRAINER_CALLBACKS": "0"})
+    first, second = sorted(run.reports())
+    assert "GangCallback" not in run.output
     assert (first[:2], second[:2]) == ([0, []], [1, []])
     assert first[2] == second[2]
 
@@ -65,3 +52,4 @@ def test_a_shape_that_is_not_the_gangs_is_named(here, settings, nodes, procs, gi
 def test_a_bare_trainer_is_warned_that_it_trained_alone(here):
     run = here.run(fitting_flow(here.workspace, ""))
     assert run.output.count("never had a process group") == 1
+    assert "GangCallback" in run.output

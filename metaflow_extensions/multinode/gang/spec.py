@@ -20,6 +20,7 @@ class Tuning:
     keep_checkpoints: int = 2
     progress_interval: float = 20.0
     store_timeout: float = 600.0
+    trainer_callbacks: bool = True
     folder_settle: float = 5.0
     scratch_directory: str | None = None
 

@@ -37,19 +37,19 @@ class RankFolders:
     def __init__(self, link: RankLink) -> None:
         self._link: RankLink | None = link
         self._pid, self._lock = os.getpid(), threading.Lock()
-        self._paths: dict[str, Path] = {}
+        self.paths: dict[str, Path] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_link": None, "_paths": self._paths}
+        return {"_link": None, "paths": self.paths}
 
     def path(self, given: Name) -> Path:
-        if (name := folder_name(given)) not in self._paths:
-            self._paths[name] = Path(self._ask("open_folder", name)["path"])
-        return self._paths[name]
+        if (name := folder_name(given)) not in self.paths:
+            self.paths[name] = Path(self._ask("open_folder", name)["path"])
+        return self.paths[name]
 
     def save(self, given: Name) -> None:
         # The folder itself stands for its name.
-        name = next((name for name, path in self._paths.items() if str(path) == str(given)), given)
+        name = next((name for name, path in self.paths.items() if str(path) == str(given)), given)
         self.path(name)
         self._ask("save_folder", folder_name(name))
 

@@ -10,6 +10,7 @@ from typing import Any
 from .. import internals
 from ..frameworks import get_framework
 from ..frameworks.cluster import Cluster
+from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.machine.placement import Placement
 from ..gang.metrics.figures import Figures
@@ -17,6 +18,7 @@ from ..gang.node import subprocesses
 from ..gang.node.rank_link import RankLink
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
+from ..training import trainers
 from .artifact_watch import ArtifactWatch
 from .folders import RankFolders
 from .gang import Gang
@@ -76,6 +78,8 @@ class RankRole(Role):
         self._gang = Gang(
             topology, self._framework, self.spec, self._checkpoint_urls, self._figures, folders, preparations
         )
+        if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
+            trainers.connect(trainers.GangLink(topology, self._figures.log, folders.paths, folders.save))
         internals.set_current(multinode=self._gang)
         internals.set_current_as_compute_decorator_does(self._step.decorators)
         internals.set_current_parallel(

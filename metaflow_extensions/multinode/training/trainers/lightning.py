@@ -1,0 +1,129 @@
+"""Lightning writes a checkpoint on rank 0 alone, and reads it on every rank."""
+
+import glob
+import re
+from numbers import Real
+from typing import Any
+
+import torch
+
+from ..randomness import GlobalRandomness
+from . import gang_of
+
+HOW_TO_RESUME = (
+    "use ModelCheckpoint(dirpath=gang.folder(), save_last=True) with trainer.fit(..., ckpt_path='last')"
+)
+# A key of the checkpoint. Its value has each rank's generators, without which dropout would differ.
+RANDOM_STATES = "multinode_random_states_v1"
+
+
+class GangHooks:
+    """Shows the Trainer's metrics, makes ranks resume alike and exactly, and shares the last checkpoints."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, float] = {}
+        self._saves_randomness = False
+        self._loaded: dict[str, Any] | None = None
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        states = checkpoint.get(RANDOM_STATES, ())
+        if trainer.state.fn == "fit" and len(states) == trainer.world_size:
+            self._loaded = states[trainer.global_rank]
+            self._restore_randomness(trainer)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if not (gang := gang_of(trainer.world_size)):
+            return
+        steps, folders = gang.compare(trainer.global_step, directories := _directories(trainer))
+        # Without a dirpath, each start has a new version_N, in which ckpt_path="last" finds nothing.
+        patterns = (re.sub(r"/version_\d+/", "/version_*/", glob.escape(each)) for each in directories)
+        found = [path for pattern in patterns if folders for path in glob.glob(f"{pattern}/*.ckpt")]
+        gang.check_start(steps, max(found, default=None), HOW_TO_RESUME)
+        self._saves_randomness = bool(folders)
+        if trainer.fit_loop.restarting:
+            # The loader has drawn a seed for this epoch, which in the first run it did before the checkpoint.
+            self._restore_randomness(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        """A resumed Trainer starts its loaders before it tells their samplers the epoch, so worker processes
+        would repeat the order of epoch 0. A loader that has a state knows its own place.
+        """
+        loop = trainer.fit_loop
+        is_first = self._loaded and getattr(loop, "is_resuming", False)
+        if is_first and not any(hasattr(each, "state_dict") for each in loop._combined_loader.flattened):
+            self._restore_randomness(trainer)
+            iter(loop._data_fetcher)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._saves_randomness and (gang := gang_of(trainer.world_size)):
+            checkpoint[RANDOM_STATES] = gang.gather(GlobalRandomness(gang.topology.device).state_dict())
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._saves_randomness = False  # This rank may now save a checkpoint alone.
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        interval = trainer.log_every_n_steps
+        # Reading a value waits for the GPU, so it is done no more often than for a logger.
+        if not (trainer.is_last_batch or (interval and trainer.global_step % interval == 0)):
+            self._show(trainer, {})
+        elif module.automatic_optimization and outputs and "loss" in outputs:
+            loss = outputs["loss"] * trainer.accumulate_grad_batches
+            self._show(trainer, {"loss": loss} | trainer.callback_metrics)
+        else:
+            self._show(trainer, trainer.callback_metrics)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._show(trainer, trainer.callback_metrics)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._show(trainer, trainer.callback_metrics)
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        self._saves_randomness, self._loaded = False, None
+        # Every rank reads the file for trainer.test(ckpt_path="best").
+        if (gang := gang_of(trainer.world_size)) and gang.topology.num_nodes > 1:
+            for folder in gang.compare(trainer.global_step, _directories(trainer))[1]:
+                gang.save_folder(folder)
+
+    def _restore_randomness(self, trainer: Any) -> None:
+        if self._loaded and (gang := gang_of(trainer.world_size)):
+            GlobalRandomness(gang.topology.device).load_state_dict(self._loaded)
+
+    def _show(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        """Lightning keeps a metric until it is logged again, and a curve should have each value once."""
+        if gang := gang_of(trainer.world_size):
+            values = {name: float(value) for name, value in metrics.items() if _is_number(value)}
+            new = {name: value for name, value in values.items() if self._shown.get(name) != value}
+            self._shown |= new
+            gang.log(trainer.global_step, new)
+
+
+def for_lightning() -> Any:
+    """The entry point of the package `lightning`."""
+    from lightning.pytorch import Callback
+
+    return _callback(Callback)
+
+
+def for_pytorch_lightning() -> Any:
+    """The entry point of the package `pytorch_lightning`."""
+    from pytorch_lightning import Callback
+
+    return _callback(Callback)
+
+
+def _callback(base: Any) -> Any:
+    class GangCallback(GangHooks, base):
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _callback, (base,)
+
+    return GangCallback()
+
+
+def _directories(trainer: Any) -> list[str]:
+    return [str(each.dirpath) for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)]
+
+
+def _is_number(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, Real)

@@ -1,0 +1,79 @@
+"""Watches the Trainer of an example, and ends its ranks at the steps that FAULTS names.
+
+FAULTS has one `step:how` for each start of the ranks, counted over rounds and attempts.
+"""
+
+import json
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from metaflow import current
+
+
+def report(label, value):
+    print(f"\n{label}", json.dumps(value), flush=True)
+
+
+def at_step(step):
+    gang = current.multinode
+    fault = [*os.environ.get("FAULTS", "").split(), ""][gang.restart_count + 2 * current.retry_count]
+    when, _, how = fault.partition(":")
+    if gang.rank != 1 or when != str(step):
+        return
+    while how == "settle" and not has_snapshot_of("last.ckpt"):
+        time.sleep(0.1)
+    report("FAULT", fault)
+    if how == "wait":
+        threading.Event().wait()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def has_snapshot_of(name):
+    with suppress(FileNotFoundError):  # Old snapshots are being deleted.
+        return any(name in path.read_text() for path in Path(".metaflow").rglob("snapshots/*.json"))
+
+
+def report_weights(model):
+    weights = [value for tensor in model.state_dict().values() for value in tensor.flatten().tolist()]
+    report("WEIGHTS", hash(tuple(weights)))
+
+
+def for_hugging_face():
+    from transformers import TrainerCallback
+
+    class Probe(TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            report("START", state.global_step)
+
+        def on_step_begin(self, args, state, control, **_):
+            at_step(state.global_step)
+
+        def on_epoch_end(self, args, state, control, model, **_):
+            if state.global_step == state.max_steps:
+                report_weights(model)
+
+        def on_train_end(self, args, state, control, model, **_):
+            report("BEST", [state.best_global_step, state.global_step])
+            report_weights(model)
+
+    return Probe()
+
+
+def for_lightning():
+    from lightning import Callback
+
+    class Probe(Callback):
+        def on_train_start(self, trainer, module):
+            report("START", trainer.global_step)
+
+        def on_train_batch_start(self, trainer, *_):
+            at_step(trainer.global_step)
+
+        def on_train_end(self, trainer, module):
+            report_weights(module)
+
+    return Probe()

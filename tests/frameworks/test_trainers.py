@@ -1,0 +1,126 @@
+"""The examples of Hugging Face and Lightning, with their own checkpoints on, against runs never killed."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+from frameworks.support import QUIET
+from gang_flow import card_data
+from harness import EXAMPLES, Workspace, local_environment
+
+pytestmark = pytest.mark.slow
+
+PROGRESS = {"METAFLOW_MULTINODE_PROGRESS_INTERVAL": "0.01"}
+# Each example's glue, and the probe that stands beside it or in its place.
+CALLBACKS = {
+    "hugging_face": ("Snapshot()]", "probe.for_hugging_face()]"),
+    "lightning_ddp": ("snapshot]", "probe.for_lightning()]"),
+}
+
+
+def probed(workspace, example, *, has_glue, faults=""):
+    glue, probe = CALLBACKS[example]
+    source = (EXAMPLES / f"{example}.py").read_text()
+    for old, new in {
+        glue: f"{glue[:-1]}, {probe}" if has_glue else probe,
+        "from metaflow import ": "import trainer_probe as probe\nfrom metaflow import environment, ",
+        "    @card": f"    @environment(vars={{'FAULTS': {faults!r}}})\n    @card",
+    }.items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    workspace.add("trainer_probe.py")
+    return workspace.write("flow.py", source)
+
+
+def never_killed(example, tmp_path_factory):
+    """It has no glue: only its paths lead to the gang."""
+    folder = tmp_path_factory.mktemp(example)
+    workspace = Workspace(folder / "flows", local_environment(folder) | QUIET | PROGRESS)
+    run = workspace.run(probed(workspace, example, has_glue=False), "run")
+    run.workspace = workspace
+    assert workspace.survivors() == []
+    return run
+
+
+@pytest.fixture(scope="module")
+def hugging_face(tmp_path_factory):
+    return never_killed("hugging_face", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def lightning_ddp(tmp_path_factory):
+    return never_killed("lightning_ddp", tmp_path_factory)
+
+
+def losses(run):
+    """That of the model which the join has loaded, and the best that training saw."""
+    return tuple(map(float, re.search(r"loss: (\S+), and the best in training: (\S+)", run.output).groups()))
+
+
+def stored_files(workspace):
+    return workspace.ask("""
+        from metaflow_extensions.multinode.api import download_folder
+        (flow,) = Metaflow()
+        root = download_folder(flow.latest_run["train"], to="fetched")
+        answer = sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
+    """)
+
+
+def test_every_rank_of_hugging_face_ends_with_the_best_model(hugging_face):
+    (best, last), _ = hugging_face.reports("BEST")
+    assert best < last
+    # Each rank reports its last weights, and then those of the best checkpoint.
+    assert sorted(Counter(hugging_face.reports("WEIGHTS")).values()) == [2, 2]
+    checkpoints = {path.split("/")[0] for path in stored_files(hugging_face.workspace)}
+    assert checkpoints == {f"checkpoint-{best}", f"checkpoint-{last}", "final"}
+
+
+@pytest.mark.parametrize(("example", "name"), [("hugging_face", "eval_loss"), ("lightning_ddp", "val_loss")])
+def test_losses_reach_the_progress_line_and_the_card(request, example, name):
+    run = request.getfixturevalue(example)
+    assert re.search(r"Step \d+.* loss \d", run.output)
+    page = run.workspace.ask("""
+        from metaflow.cards import get_cards
+        (flow,) = Metaflow()
+        answer = get_cards(flow.latest_run["train"].task)[0].get()
+    """)
+    parts = {part["id"]: part for part in json.loads(card_data(page))["components"][0]["contents"]}
+    points = Counter(point["metric"] for point in parts["curves"]["spec"]["data"]["values"])
+    assert points["loss"] > points[name] >= 5
+    assert not re.search(r"\[(rank|node) \d\] Warning: ", run.output)
+
+
+@pytest.mark.parametrize(
+    ("example", "faults", "starts"),
+    [("hugging_face", "7:kill 17:wait", [0, 5, 15]), ("lightning_ddp", "13:kill 35:wait", [0, 10, 30])],
+)
+def test_killed_twice_it_ends_as_if_never_killed(request, on_batch, example, faults, starts):
+    reference = request.getfixturevalue(example)
+    run = on_batch.start(probed(on_batch.workspace, example, has_glue=True, faults=faults))
+    run.wait_for("FAULT .*wait")
+    on_batch.aws.faults.lose_host(on_batch.aws.jobs(multinode=True)[0].id, 0)
+    run.finish()
+
+    assert run.reports("FAULT") == faults.split()
+    assert sorted(set(run.reports("START"))) == starts
+    assert sorted(run.reports("WEIGHTS")) == sorted(reference.reports("WEIGHTS"))
+    loaded, best = losses(run)
+    assert (loaded, best) == losses(reference) and loaded == pytest.approx(best, abs=2e-4)
+
+    def without_logs(workspace):
+        return [path for path in stored_files(workspace) if not path.startswith("logs/")]
+
+    assert without_logs(on_batch.workspace) == without_logs(reference.workspace)
+
+
+def test_lightning_resumes_in_a_local_run_with_only_its_paths_changed(local, lightning_ddp):
+    flow = probed(local, "lightning_ddp", has_glue=False, faults="35:settle")
+    run = local.run(flow, "run", env={"METAFLOW_MULTINODE_FOLDER_SETTLE": "1"})
+
+    assert run.reports("FAULT") == ["35:settle"]
+    assert len(set(run.reports("START"))) == 2
+    assert len(set(run.reports("WEIGHTS"))) == 1
+    assert run.reports("WEIGHTS") == lightning_ddp.reports("WEIGHTS")
+    assert losses(run) == losses(lightning_ddp)
+    assert "dirpath has changed" not in run.output
