@@ -17,7 +17,7 @@ SHOW = """
     print(__name__, __file__, __package__, sys.argv, sys.path[0], type(point) is Point, sibling.NAME)
 """
 TRAIN = """
-    import sys, torch, torch.distributed as dist
+    import gc, sys, weakref, torch, torch.distributed as dist
 
     class Rows(torch.utils.data.Dataset):
         def __len__(self): return 2
@@ -34,7 +34,12 @@ TRAIN = """
         loader = torch.utils.data.DataLoader(Rows(), None, num_workers=1, multiprocessing_context=start)
         print("SCRIPT", [total.item(), *(row.index for row in loader)])
         if sys.argv[1] != "leave":
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            group = weakref.ref(model.process_group)
             dist.destroy_process_group()
+            del model
+            gc.collect()
+            assert group(), "DDP has freed its group, which can deadlock gloo"
         sys.exit(0)
 """
 

@@ -43,6 +43,7 @@ EXTRAS = {
     "peft": "huggingface",
     "deepspeed": "deepspeed",
 }
+_groups_of_ddp: list[Any] = []
 
 
 class Torch(Framework):
@@ -124,6 +125,7 @@ class Torch(Framework):
             if placement.gpu_memory_fraction:
                 torch.cuda.set_per_process_memory_fraction(placement.gpu_memory_fraction, topology.device)
         loaded_under = self._loaded_under or dict(os.environ)
+        torch.nn.modules.module.register_module_module_registration_hook(_outlive_ddp)
         yield True
         for name in _changed(READ_ONLY_ONCE, loaded_under) if topology.is_main else ():
             print(TOO_LATE.format(name), file=sys.stderr)
@@ -168,6 +170,7 @@ class Torch(Framework):
             backends = _backends(dist) if torch_build.is_older_than(2, 8) else []
             dist.destroy_process_group()
             backends.clear()
+        _groups_of_ddp.clear()
 
     def portable(self, name: str, artifact: Any) -> Any:
         return torch_artifacts.portable(name, artifact)
@@ -175,6 +178,22 @@ class Torch(Framework):
 
 def _changed(pattern: re.Pattern[str], before: Mapping[str, str]) -> list[str]:
     return [name for name, value in os.environ.items() if pattern.match(name) and value != before.get(name)]
+
+
+def _outlive_ddp(parent: Any, name: str, child: Any) -> None:
+    """Called when any module is put into another. A DDP wrapper must not be the last to hold its gloo group.
+
+    It would join gloo's threads while it holds the GIL, which they may need. So a function that trains and
+    then calls destroy_process_group() can deadlock as it returns.
+    """
+    import torch
+    import torch.distributed as dist
+
+    is_ddp = isinstance(parent, torch.nn.parallel.DistributedDataParallel)
+    if is_ddp and name == "module" and dist.is_initialized() and "gloo" in dist.get_backend_config():
+        backends = _backends(dist) if torch_build.is_older_than(2, 8) else []
+        # A list frees its items from the end.
+        _groups_of_ddp[:] = [*backends, *dist.distributed_c10d._world.pg_map]
 
 
 def _backends(dist: Any) -> list[Any]:
