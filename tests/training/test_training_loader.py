@@ -148,8 +148,10 @@ def test_a_restored_loader_carries_on_inside_its_epoch(taken):
     [
         (range(4), {"split": "rank"}, "Use 'gang'"),
         (iter([1]), {}, "length and indexing"),
-        (ChainDataset([]), {}, "length and indexing"),
-        (range(4), {"sampler": [0]}, "plain DataLoader"),
+        (ChainDataset([]), {"shuffle": True}, "Shuffle inside it"),
+        (range(4), {"sampler": [0], "shuffle": True}, "Pass only one"),
+        (range(4), {"batch_sampler": iter([[0]]), "split": "node"}, "needs a len"),
+        (range(4), {"replay": True}, "is for an IterableDataset"),
         (range(4), {"train": False, "drop_last": True}, "lose rows"),
         ([], {}, "no rows"),
     ],

@@ -110,13 +110,15 @@ class Gang:
         batch_size: int = 1,
         *,
         train: bool = True,
-        split: Literal["gang", "node"] = "gang",
+        split: Literal["gang", "node", "rank"] = "gang",
         **options: Any,
     ) -> DataLoader[Any]:
         """A DataLoader of this rank's share of the rows. `batch_size` is per rank.
 
         With `train`, rows are shuffled, and repeated until all ranks take the same number of steps; without,
         each row comes once. `split="node"` is for a data set of which each node holds its own shard.
+        A `sampler` or `batch_sampler` gives the order for the whole gang. An IterableDataset is divided too,
+        unless `split="rank"`, and training on it ends when some rank's share does.
         """
         topology = self._for_torch("loader")
         from ..training.loader import loader

@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
@@ -14,7 +15,9 @@ from ..gang.errors import GangError
 from ..gang.topology import Topology
 from . import row_order
 from .group import gather
+from .own_order import OwnOrder
 from .passes import Passes, Peers
+from .streams import Share, StreamLoader
 
 T = TypeVar("T")
 EPOCHS_BETWEEN_SHARDS = 1_000_003
@@ -24,8 +27,11 @@ class GangSampler(DistributedSampler[int]):
     """One part of the rows. A DistributedSampler, so that Lightning does not split them again.
 
     With `padded_rows` the parts take turns, and wrap around until that many rows are taken and all parts
-    are of one length. Without, each part is the same run of rows in every epoch.
+    are of one length. Without, each part is the same run of rows in every epoch. With an `own` order, the
+    rows are its items: indices, or batches of them.
     """
+
+    own: OwnOrder | None = None
 
     def __init__(
         self,
@@ -59,9 +65,16 @@ class GangSampler(DistributedSampler[int]):
         self.passes.choose(self.epoch)
 
     def __len__(self) -> int:
+        if self.own:
+            self._resize(len(self.own.sampler))
         return len(self._positions(0))
 
     def __iter__(self) -> Iterator[int]:
+        if self.own:
+            trains = self.padded_rows is not None
+            order = self.own.of(self.epoch if trains else 0, is_begun=trains and self.skip > 0)
+            self._resize(len(order))
+            return iter([order[position % len(order)] for position in self._positions(self.skip)])
         positions = torch.tensor(self._positions(self.skip), dtype=torch.long) % max(self.rows, 1)
         if self.shuffle and self.padded_rows is None:
             # Ranks evaluate at their own pace, so only the order within a part may depend on the epoch.
@@ -69,6 +82,21 @@ class GangSampler(DistributedSampler[int]):
         elif self.shuffle:
             positions = self._shuffled(self.rows, self.epoch)[positions]
         return iter(positions.tolist())
+
+    def _resize(self, rows: int) -> None:
+        """An order of the user's may have another length in each epoch."""
+        self.rows = rows
+        if self.padded_rows is None:
+            return
+        if not rows:
+            raise GangError("The sampler gives no rows to train on. Pass one that can be iterated again.")
+        if self.shard is None:
+            self.padded_rows = rows
+        elif rows > self.padded_rows:
+            raise GangError(
+                f"The sampler gives {rows} items, and the nodes agreed on {self.padded_rows} at most. With "
+                "split='node', its len() when the loader is made must be the most that it ever gives."
+            )
 
     def _shuffled(self, count: int, epoch: int) -> torch.Tensor:
         shard = 0 if epoch == self.epoch_shuffled_alike else self.shard or 0
@@ -118,16 +146,20 @@ class GangLoader(DataLoader[T]):
             self._open_passes -= 1
             passes.end(current)
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its rows all ranks together have taken."""
         state = self.sampler.passes.state(self._rows_in_an_epoch)
         if self.sampler.shard is not None and state["epoch"] != self.sampler.epoch_shuffled_alike:
             state["shuffled_by_node"] = True
+        if (own := self.sampler.own) and state["rows"] and state["epoch"] in own.digests:
+            state["order"] = own.digests[state["epoch"]]
         return state
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass carry on from `state`. An evaluation pass always starts at its first row."""
         self.sampler.passes.restore(state, self._rows_in_an_epoch)
+        if self.sampler.own and "order" in state:
+            self.sampler.own.digests[state["epoch"]] = state["order"]
         # An epoch that began with one order for all nodes has to end with it.
         if state["rows"] and "shuffled_by_node" not in state:
             self.sampler.epoch_shuffled_alike = state["epoch"]
@@ -138,7 +170,7 @@ class GangLoader(DataLoader[T]):
 
     @property
     def _rows_in_an_epoch(self) -> int:
-        return len(self) * self._rows_in_a_step
+        return sys.maxsize if self.sampler.own else len(self) * self._rows_in_a_step
 
 
 def loader(
@@ -148,25 +180,44 @@ def loader(
     *,
     train: bool = True,
     shuffle: bool | None = None,
-    split: Literal["gang", "node"] = "gang",
+    split: Literal["gang", "node", "rank"] = "gang",
     seed: int = 0,
     epoch: int = 0,
     mesh: DeviceMesh | None = None,
     check_order: bool = True,
     **dataloader_kwargs: Any,
-) -> GangLoader[Any]:
+) -> GangLoader[Any] | StreamLoader:
     """This rank's part of `dataset`, in batches of `batch_size` rows a rank.
 
     For training, all ranks must call this, and rows repeat until all take the same number of steps. For
     evaluation each row comes once, and the ranks' parts, joined in rank order, are the data set.
     With split="node", `dataset` is the node's own shard. With a `mesh`, only its dp dimension splits rows.
+    An iterable data set gets a `StreamLoader`.
     """
-    _check(dataset, train, split, dataloader_kwargs)
+    _check(dataset, train, shuffle, split, dataloader_kwargs)
     part, parts = _mesh_part(topology, split, mesh) if mesh is not None else _part(topology, split)
     shuffle, seed, epoch = train if shuffle is None else shuffle, operator.index(seed), operator.index(epoch)
     by_node, together = split == "node", train and topology.world_size > 1
-    padded_rows = _longest(topology, len(dataset), split) if train else None
-    if together and shuffle:
+    dataloader_kwargs.setdefault("pin_memory", topology.device != "cpu")
+    if isinstance(dataset, IterableDataset):
+        share = {
+            "gang": Share(0, 1, part, parts),
+            "node": Share(topology.node_rank, topology.num_nodes, part, parts),
+            "rank": Share(part, parts, 0, 1),
+        }[split]
+        options = dataloader_kwargs | {
+            "train": train,
+            "seed": seed,
+            "epoch": epoch,
+            "check_order": check_order,
+        }
+        return StreamLoader(topology, dataset, batch_size, share, **options)
+    role = "sampler" if dataloader_kwargs.get("batch_sampler") is None else "batch_sampler"
+    own = dataloader_kwargs.pop(role, None)
+    padded_rows = (
+        _longest(topology, len(own if by_node and own is not None else dataset), split) if train else None
+    )
+    if together and (shuffle or own is not None):
         _require_same_shuffle(topology, seed, epoch, by_node)
     if check_order and _part(topology, split)[1] > 1 and len(dataset) and topology.main_port:
         rows = row_order.Rows(dataset, dataloader_kwargs)
@@ -176,34 +227,43 @@ def loader(
     sampler = GangSampler(
         dataset, part, parts, shuffle=shuffle, seed=seed, padded_rows=padded_rows, passes=passes, shard=shard
     )
+    if own is not None:
+        witness = row_order.Witness(topology, f"sampler/{train}/{shard}/{len(dataset)}")
+        own_seed = seed + (shard or 0) * EPOCHS_BETWEEN_SHARDS
+        sampler.own = OwnOrder(own, role == "batch_sampler", own_seed, witness)
+    dataloader_kwargs[role] = sampler
     # Left alone, a DataLoader draws from the global generator and so shifts dropout after a resume. The
     # user's generator is seeded alike on all ranks, so it only adds to the seed of ours.
     given = dataloader_kwargs.pop("generator", None)
-    dataloader_kwargs.setdefault("pin_memory", topology.device != "cpu")
-    result = GangLoader(
-        dataset, batch_size, sampler=sampler, generator=torch.Generator(), **dataloader_kwargs
-    )
+    result = GangLoader(dataset, batch_size, generator=torch.Generator(), **dataloader_kwargs)
+    vars(result)["sampler"] = sampler  # Beside a batch sampler, DataLoader leaves an unused one here.
     part_in_gang = part + parts * (shard or 0)
     result._augmentation_seed = f"{part_in_gang}/{given.initial_seed()}" if given else str(part_in_gang)
     return result
 
 
-def _check(dataset: object, train: bool, split: str, options: dict[str, Any]) -> None:
-    if split not in ("gang", "node"):
+def _check(dataset: object, train: bool, shuffle: bool | None, split: str, options: dict[str, Any]) -> None:
+    is_stream = isinstance(dataset, IterableDataset)
+    if split not in ("gang", "node") and not (is_stream and split == "rank"):
         raise GangError(
-            f"Unknown split={split!r}. Use 'gang' when every node has the whole data set, "
-            "or 'node' when each has a shard of its own."
+            f"Cannot use split={split!r}. Use 'gang' when every node has the whole data set, 'node' when "
+            "each has a shard of its own, or 'rank' for an IterableDataset that splits itself by rank."
         )
-    if isinstance(dataset, IterableDataset) or not all(
-        hasattr(dataset, m) for m in ("__len__", "__getitem__")
-    ):
+    if not is_stream and not all(hasattr(dataset, member) for member in ("__len__", "__getitem__")):
         raise GangError(
             f"loader() needs a data set with a length and indexing, which {type(dataset).__name__} is not. "
-            "Split a stream yourself, by rank and world_size, and give it to a plain DataLoader."
+            "Make a stream a subclass of torch's IterableDataset, whose __iter__ starts it afresh."
         )
-    if options.keys() & {"sampler", "batch_sampler"}:
+    samplers = [options[name] for name in ("sampler", "batch_sampler") if options.get(name) is not None]
+    if is_stream and (shuffle or samplers):
+        raise GangError("A stream has its own order. Shuffle inside it, and pass no shuffle= or sampler.")
+    if len(samplers) + bool(shuffle) > 1:
+        raise GangError("Each of shuffle=True, sampler and batch_sampler chooses the order. Pass only one.")
+    if train and split == "node" and not all(hasattr(each, "__len__") for each in samplers):
+        raise GangError("With split='node' a sampler needs a len(), so that nodes can take as many steps.")
+    if not is_stream and (given := options.keys() & {"splits_by_worker", "replay"}):
         raise GangError(
-            "loader() chooses the rows itself. For a sampler of your own, use a plain DataLoader."
+            f"{min(given)}= is for an IterableDataset, and this data set has indexing. Remove it."
         )
     if options.get("drop_last") and not train:
         raise GangError("drop_last=True would lose rows in evaluation. Remove it, or pass train=True.")

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 @dataclass
 class Pass:
     epoch: int
-    rows: int  # taken by all ranks together, since the start of the epoch
+    rows: int  # taken by all ranks together, since the start of the epoch; of a stream, the steps
     collectives: tuple[int, ...] = ()  # as it began
     generation: int = 0
     batches: int = 0
@@ -35,6 +35,7 @@ class Pass:
     is_finished: bool = False
     is_look: bool = False
     is_counted: bool = False
+    position: Any = None  # where a stream stands after those steps
 
 
 class Peers:
@@ -46,7 +47,7 @@ class Peers:
         self._asked: Counter[str] = Counter()
 
     def all_made_a_pass(self) -> bool:
-        store, key = shared_store(self._topology, "passes"), self._key(f"pass/{_collectives()[:1]}")
+        store, key = shared_store(self._topology, "passes"), self._key(f"pass/{collectives()[:1]}")
         everyone = store.add(f"{key}/ranks", 1) == self._topology.world_size
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not everyone and not store.check([key]) and time.monotonic() < deadline:
@@ -61,7 +62,7 @@ class Peers:
         return False
 
     def require_same_epoch(self, current: Pass) -> None:
-        began, now = current.collectives[:1], _collectives()[:1]
+        began, now = current.collectives[:1], collectives()[:1]
         if began == now:
             return
         store, key = shared_store(self._topology, "passes"), self._key(f"epoch/{began}/{now}")
@@ -115,7 +116,8 @@ class Passes:
                 f"The loader was saved after a break in epoch {self.next_epoch}, and carries on with the "
                 "rest of it. If the break ended the epoch, call set_epoch(epoch) before each pass."
             )
-        return Pass(self.next_epoch, self._rows_done(), _collectives(), self._generation)
+        start = self._start()
+        return Pass(start.epoch, start.rows, collectives(), self._generation, position=start.position)
 
     def follow(self, current: Pass) -> None:
         """Call for each batch, and when there is none left."""
@@ -125,7 +127,7 @@ class Passes:
             return  # An iterator that was kept while other epochs went by.
         elif not current.batches:
             self._count(current)  # What is left of an epoch that was saved on its last batch.
-        elif (current.batches > 1 or current.is_finished) and _collectives() != current.collectives:
+        elif (current.batches > 1 or current.is_finished) and collectives() != current.collectives:
             if self._peers:
                 self._peers.require_same_epoch(current)
             self._count(current)
@@ -135,10 +137,10 @@ class Passes:
     def end(self, current: Pass) -> None:
         current.is_open = False
         current.is_look = (
-            current.batches == 1 and not current.is_finished and _collectives() == current.collectives
+            current.batches == 1 and not current.is_finished and collectives() == current.collectives
         )
 
-    def state(self, rows_in_epoch: int) -> dict[str, int]:
+    def state(self, rows_in_epoch: int) -> dict[str, Any]:
         doubtful, counted = self._doubtful, self._counted
         is_inside_a_loop = counted and counted.is_open and counted.batches > 1
         if (
@@ -148,23 +150,28 @@ class Passes:
         ):
             self._settle()
         if (last := self._counted) is None or last.is_finished:
-            return {"epoch": self.next_epoch, "rows": self._rows_done()}
+            last = self._start()
         state = {"epoch": last.epoch, "rows": last.rows}
+        if last.position:
+            state["position"] = last.position
         if not last.is_open:
             # A break stops the training, unless it is how this loop ends its epochs.
             state["ends_epoch"] = last.rows >= rows_in_epoch or last.rows == self._left_at
         return state
 
-    def restore(self, state: dict[str, int], rows_in_epoch: int) -> None:
+    def restore(self, state: dict[str, Any], rows_in_epoch: int) -> None:
         epoch, rows = state["epoch"], state["rows"]
         self.choose(epoch + state.get("ends_epoch", 0))
         self._generation, self._counted, self._is_chosen = self._generation + 1, None, False
         # A loop that saved after a pass, under that pass's number, finds nothing left of it.
         self._restored = Pass(epoch, rows) if rows else Pass(epoch - 1, rows_in_epoch)
+        self._restored.position = state.get("position")
         self._is_guess = state.get("ends_epoch") is False
 
-    def _rows_done(self) -> int:
-        return self._restored.rows if self._restored and self._restored.epoch == self.next_epoch else 0
+    def _start(self) -> Pass:
+        """Where the next pass begins."""
+        restored = self._restored
+        return restored if restored and restored.epoch == self.next_epoch else Pass(self.next_epoch, 0)
 
     def _settle(self) -> None:
         doubtful, self._doubtful = self._doubtful, None
@@ -179,7 +186,7 @@ class Passes:
         self._counted, self._doubtful, self._restored, self._is_chosen = current, None, None, False
 
 
-def _collectives() -> tuple[int, ...]:
+def collectives() -> tuple[int, ...]:
     """How many collectives each process group has started, the default group first."""
     groups: Any = dist.distributed_c10d._world.pg_map
     # From the backends, since on torch 2.6 a group with one for each device cannot tell.

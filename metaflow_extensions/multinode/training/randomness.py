@@ -38,8 +38,8 @@ class GlobalRandomness:
         """All but the GPU's."""
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed(seed % 2**32)
+        if "numpy" in sys.modules:  # It imports its generators on first use, which would be too late.
+            importlib.import_module("numpy.random").seed(seed % 2**32)
 
     @contextmanager
     def kept(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Checks that ranks which split one data set by index have the same row at each index."""
+"""Checks that ranks which split one data set have the same rows, in the same order."""
 
 import ctypes
 import hashlib
@@ -32,6 +32,7 @@ CURE = (
 )
 Row = dict[str, str]  # a digest of each field, such as the image and the label
 _evaluations: Counter[int] = Counter()
+_witnesses: Counter[str] = Counter()
 _log = logging.getLogger(__name__)
 
 
@@ -55,6 +56,30 @@ class Rows:
         )
         with GlobalRandomness().kept():
             yield from itertools.islice(reader, 1, None)
+
+
+class Witness:
+    """Compares a rank's values with those of the first rank to give them, so that none has to wait.
+
+    The witnesses of one `scope` are paired between ranks in the order in which they are made.
+    """
+
+    def __init__(self, topology: Topology, scope: str) -> None:
+        _witnesses[scope] += 1
+        self._scope = f"{scope}/{_witnesses[scope]}"
+        self._topology = topology if topology.world_size > 1 and topology.main_port else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader that is stored as an artifact opens where its gang is gone."""
+        return vars(self) | {"_topology": None}
+
+    def disagreeing(self, key: str, value: str) -> str | None:
+        """Words such as "ranks 0 and 3", if another rank gave another value."""
+        if not self._topology:
+            return None
+        store, rank = shared_store(self._topology, "rows"), self._topology.rank
+        other, first = store.compare_set(f"{self._scope}/{key}", "", f"{rank}:{value}").decode().split(":")
+        return None if first == value or int(other) == rank else f"ranks {other} and {rank}"
 
 
 def check_order(topology: Topology, rows: Rows, *, by_node: bool, together: bool) -> None:
@@ -123,7 +148,7 @@ def _digest_and_seed(batch: list[Any]) -> Row:
     if isinstance(row, list | tuple):
         row = dict(enumerate(row))
     fields = row if isinstance(row, Mapping) and len(row) <= MAX_FIELDS else {"": row}
-    return {str(name): _digest(value) for name, value in fields.items()}
+    return {str(name): digest(value) for name, value in fields.items()}
 
 
 class _ValuePickler(pickle.Pickler):
@@ -135,10 +160,11 @@ class _ValuePickler(pickle.Pickler):
         return None
 
 
-def _digest(value: object) -> str:
-    digest = hashlib.sha1(usedforsecurity=False)
+def digest(value: object) -> str:
+    """The same for equal values in any process, or empty if the value cannot be pickled."""
+    found = hashlib.sha1(usedforsecurity=False)
     try:
-        _ValuePickler(SimpleNamespace(write=digest.update), protocol=5).dump(value)
+        _ValuePickler(SimpleNamespace(write=found.update), protocol=5).dump(value)
     except Exception:
         return ""  # A row may hold an open file, which only its collate_fn reads.
-    return digest.hexdigest()
+    return found.hexdigest()
