@@ -13,11 +13,14 @@ from xml.etree import ElementTree
 
 from moto.batch.models import BatchBackend, JobQueue
 from moto.batch.responses import BatchResponse
+from moto.core.exceptions import JsonRESTError
 from moto.core.responses import ActionResult, EmptyResult
 from moto.ec2.exceptions import EC2ClientError
 from moto.ec2.models.launch_templates import LaunchTemplate
 from moto.ec2.models.security_groups import SecurityGroupRule
 from moto.ec2.responses import EC2Response
+from moto.ecr.responses import ECRResponse
+from moto.ecs.responses import EC2ContainerServiceResponse
 from moto.iam.aws_managed_policies import aws_managed_policies_data
 from moto.iam.models import AWSManagedPolicy, IAMBackend
 from moto.iam.responses import IamResponse
@@ -39,6 +42,14 @@ def install() -> None:
     """Patch moto in this process. Further calls do nothing."""
     for action in (create_placement_group, describe_placement_groups, delete_placement_group):
         setattr(EC2Response, action.__name__, action)
+    for action in (
+        create_pull_through_cache_rule,
+        describe_pull_through_cache_rules,
+        delete_pull_through_cache_rule,
+    ):
+        setattr(ECRResponse, action.__name__, action)
+    for action in (list_service_deployments, describe_service_deployments):
+        setattr(EC2ContainerServiceResponse, action.__name__, action)
     setattr(IamResponse, simulate_principal_policy.__name__, simulate_principal_policy)
     SecurityGroupRule.description = property(_rule_description)  # type: ignore[assignment,method-assign]
     wrap(LaunchTemplate, "create_version", _drop_template_tags)
@@ -134,6 +145,57 @@ def _drop_template_tags(stock: Method, template: Any, data: Json, description: s
         kept = [entry for entry in specifications if entry["ResourceType"] != "launch-template"]
         data = {**data, "TagSpecifications": kept}
     return stock(template, data, description)
+
+
+# ECR. Stock moto has no pull-through cache rules.
+
+
+def _cache_rules(request: Any) -> dict[str, Json]:
+    rules: dict[str, Json] = vars(request.ecr_backend).setdefault("cache_rules_by_prefix", {})
+    return rules
+
+
+def _cache_rule(request: Any, prefix: str) -> Json:
+    if prefix not in _cache_rules(request):
+        raise JsonRESTError("PullThroughCacheRuleNotFoundException", f"No rule has the prefix '{prefix}'.")
+    return _cache_rules(request)[prefix]
+
+
+def create_pull_through_cache_rule(request: Any) -> ActionResult:
+    rule = {**json.loads(request.body), "registryId": request.current_account}
+    _cache_rules(request)[rule["ecrRepositoryPrefix"]] = rule
+    return ActionResult(rule)
+
+
+def describe_pull_through_cache_rules(request: Any) -> ActionResult:
+    wanted = request._get_param("ecrRepositoryPrefixes") or _cache_rules(request)
+    return ActionResult({"pullThroughCacheRules": [_cache_rule(request, prefix) for prefix in wanted]})
+
+
+def delete_pull_through_cache_rule(request: Any) -> ActionResult:
+    rule = _cache_rule(request, request._get_param("ecrRepositoryPrefix"))
+    return ActionResult(_cache_rules(request).pop(rule["ecrRepositoryPrefix"]))
+
+
+# ECS. Stock moto lacks the two calls by which Terraform waits for a service. Here it is up at once.
+
+
+def list_service_deployments(request: Any) -> ActionResult:
+    names = [request._get_param("service")]
+    (service,), _ = request.ecs_backend.describe_services(request._get_param("cluster"), names)
+    arn = f"{service.arn}/{service.deployments[0]['id'].removeprefix('ecs-svc/')}"
+    deployment = {
+        "serviceDeploymentArn": arn.replace(":service/", ":service-deployment/"),
+        "targetServiceRevisionArn": arn.replace(":service/", ":service-revision/"),
+    }
+    return ActionResult({"serviceDeployments": [deployment]})
+
+
+def describe_service_deployments(request: Any) -> ActionResult:
+    arns = request._get_param("serviceDeploymentArns")
+    return ActionResult(
+        {"serviceDeployments": [{"serviceDeploymentArn": arn, "status": "SUCCESSFUL"} for arn in arns]}
+    )
 
 
 # Batch

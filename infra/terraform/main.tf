@@ -1,10 +1,14 @@
 # There is no provider block: the region and credentials come from the environment, and another
 # configuration can call this directory as a module.
 
+data "aws_partition" "current" {}
 data "aws_region" "current" {}
+data "aws_caller_identity" "current" {}
 
 locals {
-  region = data.aws_region.current.region
+  partition = data.aws_partition.current.partition
+  region    = data.aws_region.current.region
+  account   = data.aws_caller_identity.current.account_id
   # IAM names are global, so one name must be able to serve in two regions.
   iam_name  = "${var.name}-${local.region}"
   stack_tag = "metaflow-multinode:stack"
@@ -63,7 +67,7 @@ module "roles" {
   source = "./modules/roles"
 
   name                 = local.iam_name
-  queue_arns           = concat([local.cpu_queue_arn], [for pool in module.pool : pool.queue_arn])
+  queue_arns           = concat([local.cpu_queue_arn], local.pool_queue_arns)
   bucket               = local.bucket
   kms_key_arn          = one(var.existing_bucket[*].kms_key_arn)
   step_functions       = var.step_functions ? { table = local.table, state_machine_prefix = local.state_machine_prefix } : null
@@ -71,4 +75,20 @@ module "roles" {
   amend_existing_roles = var.amend_existing_roles
   extra_policy_arns    = var.extra_policy_arns
   tags                 = local.tags
+}
+
+module "metadata_service" {
+  source = "./modules/metadata-service"
+  count  = var.metadata_service == null ? 0 : 1
+
+  name               = "${var.name}-metadata"
+  iam_name           = "${local.iam_name}-metadata"
+  vpc_id             = module.network.vpc_id
+  subnet_ids         = module.network.service_subnet_ids
+  client_cidr_blocks = concat(module.network.cidr_blocks, var.metadata_service.client_cidr_blocks)
+  image              = var.metadata_service.image
+  db_instance_class  = var.metadata_service.db_instance_class
+  force_destroy      = var.force_destroy_datastore
+  log_retention_days = var.log_retention_days
+  tags               = local.tags
 }

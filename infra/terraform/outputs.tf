@@ -1,5 +1,10 @@
 locals {
-  queues = { for key, pool in local.pools : pool.instance_type => module.pool[key].queue_name if pool.in_profile }
+  queues_by_pool = { for key, zones in local.zones_by_pool : key => [for zone in zones : local.queue_names[zone.key]] }
+  # A name for a pool with one zone, and otherwise a list in order of preference.
+  queues = {
+    for key, names in local.queues_by_pool :
+    local.pools[key].instance_type => try(one(names), names) if local.pools[key].in_profile
+  }
 
   batch_settings = {
     METAFLOW_DEFAULT_DATASTORE      = "s3"
@@ -11,7 +16,19 @@ locals {
     METAFLOW_MULTINODE_QUEUES = jsonencode(local.queues)
   }
 
-  image_settings = { for image in compact([var.container_image]) : "METAFLOW_BATCH_CONTAINER_IMAGE" => image }
+  image_setting_names = {
+    steps    = "METAFLOW_BATCH_CONTAINER_IMAGE"
+    gangs    = "METAFLOW_MULTINODE_IMAGE"
+    launcher = "METAFLOW_MULTINODE_LAUNCHER_IMAGE"
+  }
+  image_settings = { for use, image in local.images : local.image_setting_names[use] => image }
+
+  metadata_settings = var.metadata_service == null ? {} : {
+    METAFLOW_DEFAULT_METADATA = "service"
+    METAFLOW_SERVICE_URL      = module.metadata_service[0].url
+    # Jobs use this one, also when their user points the other at a tunnel.
+    METAFLOW_SERVICE_INTERNAL_URL = module.metadata_service[0].url
+  }
 
   step_functions_settings = !var.step_functions ? {} : merge(
     {
@@ -26,20 +43,36 @@ locals {
 
 output "metaflow_profile_json" {
   description = "Metaflow's configuration. Save it as ~/.metaflowconfig/config_<profile>.json."
-  value       = jsonencode(merge(local.batch_settings, local.image_settings, local.step_functions_settings))
+  value       = jsonencode(merge(local.batch_settings, local.image_settings, local.metadata_settings, local.step_functions_settings))
 }
 
 output "pools" {
-  description = "Queue, zone, cap and hardware of each pool."
+  description = "Queue, zone, cap and hardware of each pool. Further zones of a pool are under <pool>-<zone>."
   value = {
     for key, pool in module.pool : key => merge(pool.node, {
-      instance_type     = local.pools[key].instance_type
-      max_nodes         = local.pools[key].max_nodes
-      queue             = pool.queue_name
-      availability_zone = pool.availability_zone
-      image_id          = pool.image_id
+      instance_type       = local.pool_zones[key].instance_type
+      max_nodes           = local.pool_zones[key].max_nodes
+      queue               = pool.queue_name
+      compute_environment = pool.compute_environment_arn
+      availability_zone   = pool.availability_zone
+      image_id            = pool.image_id
     })
   }
+}
+
+output "images" {
+  description = "The profile's images for steps, gangs and the launcher, as instances pull them."
+  value       = local.images
+}
+
+output "image_cache" {
+  description = "What stands for public.ecr.aws in the name of an image to be pulled through the cache."
+  value       = local.has_cache ? local.cache : null
+}
+
+output "metadata_service" {
+  description = "The service's url and ECS cluster, and the policy for people who open a tunnel to it."
+  value       = one(module.metadata_service)
 }
 
 output "network" {

@@ -16,11 +16,13 @@ variable "tags" {
 }
 
 variable "pools" {
-  description = "One compute environment and queue for each entry. modules/pool/variables.tf describes the fields."
+  description = "A compute environment and a queue for each zone of each entry. docs/terraform.md describes the fields."
   type = map(object({
     instance_type            = string
     max_nodes                = optional(number, 4)
     availability_zone        = optional(string)
+    availability_zones       = optional(list(string), [])
+    pull_at_boot             = optional(list(string))
     disk_gib                 = optional(number)
     efa                      = optional(bool)
     image_id                 = optional(string)
@@ -53,9 +55,22 @@ variable "pools" {
 
   validation {
     condition = alltrue([
+      for pool in var.pools : length(pool.availability_zones) == 0 ||
+      (pool.availability_zone == null && length(distinct(pool.availability_zones)) == length(pool.availability_zones))
+    ])
+    error_message = "Give a pool availability_zone or availability_zones, not both, and name each zone once."
+  }
+
+  validation {
+    condition     = alltrue([for pool in var.pools : pool.capacity_reservation == null || length(pool.availability_zones) <= 1])
+    error_message = "A capacity reservation is in one zone. Give its pool only that zone, and make another pool for the others."
+  }
+
+  validation {
+    condition = alltrue([
       for keys in values({ for key, pool in var.pools : pool.instance_type => key... if pool.in_profile }) : length(keys) == 1
     ])
-    error_message = "The profile maps an instance type to one queue. Where pools share a type, set in_profile = false on all but one, and reach those with @batch(queue=...)."
+    error_message = "The profile maps an instance type to one pool, which may list several availability_zones. Where pools share a type, set in_profile = false on all but one, and reach those with @batch(queue=...)."
   }
 }
 
@@ -99,9 +114,32 @@ variable "extra_security_group_ids" {
 # What a flow needs besides GPUs
 
 variable "container_image" {
-  description = "The profile's image for steps that name none. Null leaves Metaflow's, which has no torch."
+  description = "The profile's image for steps that name none. By default, AWS's PyTorch image for CPUs. Null leaves Metaflow's, which has no torch."
   type        = string
-  default     = "public.ecr.aws/deep-learning-containers/pytorch-training:2.9.0-gpu-py312-cu130-ubuntu22.04-ec2"
+  default     = "default"
+}
+
+variable "multinode_image" {
+  description = "The profile's image for gangs that name none. By default, container_image if you set it, or else AWS's PyTorch image for GPUs."
+  type        = string
+  default     = null
+}
+
+variable "image_cache" {
+  description = "Pull the profile's images from ECR Public through a cache in the account's private registry."
+  type        = bool
+  default     = true
+  nullable    = false
+}
+
+variable "metadata_service" {
+  description = "Set to {} for Metaflow's metadata service and its database, private to the VPC."
+  type = object({
+    client_cidr_blocks = optional(list(string), [])
+    image              = optional(string)
+    db_instance_class  = optional(string)
+  })
+  default = null
 }
 
 variable "cpu_queue" {
@@ -138,7 +176,7 @@ variable "existing_bucket" {
 }
 
 variable "force_destroy_datastore" {
-  description = "Let destroy delete the new bucket with every artifact in it."
+  description = "Let destroy delete the new bucket with every artifact in it, and the metadata database without a last snapshot."
   type        = bool
   default     = false
 }

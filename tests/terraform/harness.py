@@ -62,11 +62,11 @@ class Stack:
     def set_variables(self, variables: Mapping[str, Any]) -> None:
         (self.directory / "terraform.tfvars.json").write_text(json.dumps(variables))
 
-    def plan(self, **overrides: Any) -> Plan:
+    def plan(self, *options: str, **overrides: Any) -> Plan:
         """Plan, with some variables changed for this call only."""
         (self.directory / "overrides.json").write_text(json.dumps(overrides))
-        lines = self.run("terraform", "plan", "-json", "-var-file=overrides.json", check=False).splitlines()
-        events = [json.loads(line) for line in lines]
+        printed = self.run("terraform", "plan", "-json", "-var-file=overrides.json", *options, check=False)
+        events = [json.loads(line) for line in printed.splitlines()]
         notes = [event["diagnostic"] for event in events if event["type"] == "diagnostic"]
         changes = [event["change"] for event in events if event["type"] == "planned_change"]
         assert notes or any(event["type"] == "change_summary" for event in events), "plan said nothing"

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import pytest
 from terraform import deployment, harness
+from terraform.booting import boot
 from terraform.harness import Json, Plan, Stack
 from terraform.permissions import allows, role_statements
 
@@ -19,6 +20,7 @@ pytestmark = [pytest.mark.terraform, pytest.mark.slow]
 
 T = TypeVar("T")
 NAME = "metaflow-multinode"
+GPU_IMAGE = "deep-learning-containers/pytorch:2.13-cu133-amzn2023"
 EFA_RULES = {("in", "itself"), ("out", "itself"), ("out", "0.0.0.0/0")}
 
 
@@ -137,6 +139,56 @@ def test_datastore_is_private_and_encrypted_and_logs_expire(applied: Applied) ->
     assert (logs["logGroupName"], logs["retentionInDays"]) == ("/aws/batch/job", 30)
 
 
+def test_every_image_comes_through_a_cache_that_instances_may_fill(applied: Applied) -> None:
+    ecr, cache = applied.main.client("ecr"), applied.main.outputs()["image_cache"]
+    (rule,) = ecr.describe_pull_through_cache_rules()["pullThroughCacheRules"]
+    images = {key: image for key, image in profile_of(applied.main).items() if key.endswith("_IMAGE")}
+    repositories = ecr.describe_repositories()["repositories"]
+    statements = role_statements(applied.main.client("iam"), f"{NAME}-us-east-1-instance")
+
+    assert (rule["upstreamRegistryUrl"], rule["ecrRepositoryPrefix"]) == (
+        "public.ecr.aws",
+        cache.split("/")[1],
+    )
+    assert images == {
+        "METAFLOW_BATCH_CONTAINER_IMAGE": f"{cache}/deep-learning-containers/pytorch:2.13-cpu-amzn2023",
+        "METAFLOW_MULTINODE_IMAGE": f"{cache}/{GPU_IMAGE}",
+        "METAFLOW_MULTINODE_LAUNCHER_IMAGE": f"{cache}/docker/library/python:3.12-slim",
+    }
+    assert {each["repositoryUri"] for each in repositories} == {
+        image.split(":")[0] for image in images.values()
+    }
+    assert all(
+        allows(statements, "ecr:BatchImportUpstreamImage", each["repositoryArn"]) for each in repositories
+    )
+    assert not allows(
+        statements, "ecr:CreateRepository", repositories[0]["repositoryArn"].replace(NAME, "other")
+    )
+
+
+@pytest.mark.parametrize("disks", [0, 1, 8])
+def test_a_node_starts_its_pull_and_mounts_only_its_own_disks(
+    applied: Applied, tmp_path: Path, disks: int
+) -> None:
+    devices = [f"/dev/nvme{i + 1}n1" for i in range(disks)]
+    pull, *mounting = boot(applied.main, "p4d", devices, tmp_path)
+
+    assert pull.startswith("systemd-run --no-block ")
+    assert pull.endswith(f" pull {profile_of(applied.main)['METAFLOW_MULTINODE_IMAGE']}")
+    assert json.loads(next(tmp_path.glob("*/config.json")).read_text()) == {"credsStore": "ecr-login"}
+    striping = [
+        f"mdadm --create /dev/md0 --run --force --level=0 --raid-devices={disks} {' '.join(devices)}",
+        "mkfs.xfs -K /dev/md0",
+        "mount -o noatime /dev/md0 /scratch",
+        "chmod 1777 /scratch",
+    ]
+    assert mounting == ["install -d -m 1777 /scratch", *(striping if disks else [])]
+
+
+def test_p3_does_not_pull_an_image_that_it_cannot_run(applied: Applied, tmp_path: Path) -> None:
+    assert boot(applied.main, "p3", [], tmp_path) == ["install -d -m 1777 /scratch"]
+
+
 @pytest.mark.parametrize("which", ["main", "add_on"])
 def test_each_role_may_do_its_work_and_no_other(applied: Applied, which: str) -> None:
     stack: Stack = getattr(applied, which)
@@ -155,6 +207,10 @@ def test_each_role_may_do_its_work_and_no_other(applied: Applied, which: str) ->
         return f"arn:aws:{service}:{stack.region}:{deployment.ACCOUNT}:{resource}"
 
     artifact = profile["METAFLOW_DATASTORE_SYSROOT_S3"].replace("s3://", "arn:aws:s3:::") + "/Train/data"
+    checkpoint, snapshot = (
+        artifact.replace("/data", f"/multinode/{kind}/1/train/gang/piece")
+        for kind in ("checkpoints", "folders")
+    )
     map_result = artifact.replace("Train/data", "sfn_distributed_map_output/1/manifest.json")
     table = arn("dynamodb", f"table/{profile['METAFLOW_SFN_DYNAMO_DB_TABLE']}")
     pool = arn("batch", f"job-queue/{outputs['pools']['p4d']['queue']}")
@@ -166,7 +222,10 @@ def test_each_role_may_do_its_work_and_no_other(applied: Applied, which: str) ->
         ("s3:PutObject", artifact): readers,
         ("s3:PutObject", map_result): readers | {"states"},
         ("s3:GetObject", map_result): readers | {"states"},
-        ("s3:DeleteObject", artifact): {"task", "user"},
+        ("s3:DeleteObject", artifact): {"user"},
+        ("s3:DeleteObject", artifact.replace("/data", "/1/multinode/2/0.DONE.lock")): {"user"},
+        ("s3:DeleteObject", checkpoint): {"task", "user"},
+        ("s3:DeleteObject", snapshot): {"task", "user"},
         ("s3:ListBucket", artifact.partition("/")[0]): readers,
         ("s3:GetObject", "arn:aws:s3:::another-bucket/key"): set(),
         ("kms:Decrypt", deployment.KEY_ARN): readers | {"states"} if which == "add_on" else set(),
@@ -209,10 +268,12 @@ def test_the_user_policy_fits_iams_limit_for_managed_policies(applied: Applied) 
 def test_add_on_keeps_the_deployments_settings_and_adds_only_pools(applied: Applied) -> None:
     queues = {"p3dn.24xlarge": "metaflow-gpu-p3", "p4d.24xlarge": "metaflow-gpu-p4d"}
     launcher = f"arn:aws:iam::{deployment.ACCOUNT}:role/metaflow-gpu-us-west-2-launcher"
+    cache = f"{deployment.ACCOUNT}.dkr.ecr.us-west-2.amazonaws.com/metaflow-gpu-cache"
     assert profile_of(applied.add_on) == {
         **deployment.PROFILE,
         "METAFLOW_MULTINODE_QUEUES": json.dumps(queues, separators=(",", ":")),
         "METAFLOW_MULTINODE_LAUNCHER_ROLE": launcher,
+        "METAFLOW_MULTINODE_IMAGE": f"{cache}/{GPU_IMAGE}",
     }
     created = applied.add_on.client("batch").describe_job_queues()["jobQueues"]
     assert {queue["jobQueueName"] for queue in created} == set(queues.values())
@@ -250,6 +311,7 @@ def test_destroy_leaves_only_artifacts_and_what_was_there_before(applied: Applie
     for stack in (main, add_on):
         assert json.loads((stack.directory / "terraform.tfstate").read_text())["resources"] == []
         assert stack.client("batch").describe_compute_environments()["computeEnvironments"] == []
+        assert stack.client("ecr").describe_repositories()["repositories"] == []
     assert s3.list_buckets()["Buckets"] == []
     assert rules_of(add_on, applied.their_network.default_group_id) == EFA_RULES - {("out", "itself")}
     assert role_statements(add_on.client("iam"), deployment.PROFILE["METAFLOW_SFN_IAM_ROLE"]) == []

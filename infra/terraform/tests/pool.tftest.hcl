@@ -51,6 +51,11 @@ run "p4d" {
     condition     = length(aws_launch_template.this.capacity_reservation_specification) + length(aws_launch_template.this.instance_market_options) == 0
     error_message = "A pool is on demand by default."
   }
+
+  assert {
+    condition     = aws_batch_compute_environment.this.compute_resources[0].allocation_strategy == "BEST_FIT_PROGRESSIVE" && aws_batch_compute_environment.this.update_policy[0].job_execution_timeout_minutes == 360
+    error_message = "An on-demand pool can be updated in place, and lets its jobs finish."
+  }
 }
 
 run "p5" {
@@ -126,6 +131,7 @@ run "g5_without_efa" {
 
   variables {
     instance_type = "g5.xlarge"
+    pull_at_boot  = ["registry.example.com:5000/team/torch@sha256:0a", "team/torch:1", "example.com/it's"]
   }
 
   override_data {
@@ -142,6 +148,11 @@ run "g5_without_efa" {
   assert {
     condition     = length(aws_launch_template.this.network_interfaces) == 0 && aws_batch_compute_environment.this.compute_resources[0].security_group_ids == toset(["sg-nodes"])
     error_message = "Without EFA, groups belong on the environment."
+  }
+
+  assert {
+    condition     = flatten(regexall(" pull '(.*)'", base64decode(aws_launch_template.this.user_data))) == ["registry.example.com:5000/team/torch@sha256:0a"]
+    error_message = "Only a well-formed name with a registry is pulled at boot."
   }
 }
 
@@ -194,6 +205,11 @@ run "capacity_block" {
   assert {
     condition     = aws_batch_compute_environment.this.compute_resources[0].placement_group == null
     error_message = "A block takes no placement group."
+  }
+
+  assert {
+    condition     = aws_batch_compute_environment.this.compute_resources[0].allocation_strategy == "BEST_FIT"
+    error_message = "A block takes the strategy of AWS's samples."
   }
 }
 

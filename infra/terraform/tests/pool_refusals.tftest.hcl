@@ -29,9 +29,11 @@ run "bad_values" {
     image_id      = "pytorch:latest"
     hardware      = { vcpus = 0, gpus = 8, memory_mib = 1 }
     instance_type = "p4d"
+
+    capacity_timeout_seconds = 60
   }
 
-  expect_failures = [var.spot, var.max_nodes, var.disk_gib, var.image_id, var.hardware, var.instance_type]
+  expect_failures = [var.spot, var.max_nodes, var.disk_gib, var.image_id, var.hardware, var.instance_type, var.capacity_timeout_seconds]
 }
 
 run "reservation_without_a_zone" {

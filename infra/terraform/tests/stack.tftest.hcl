@@ -29,6 +29,36 @@ run "two_pools_claim_one_type" {
   expect_failures = [var.pools]
 }
 
+run "a_reservation_in_two_zones" {
+  command = plan
+
+  variables {
+    pools = {
+      a = { instance_type = "p4d.24xlarge", availability_zones = ["us-east-1b", "us-east-1d"], capacity_reservation = { id = "cr-01" } }
+    }
+  }
+
+  expect_failures = [var.pools]
+}
+
+run "own_image_for_gangs_and_own_cpu_queue" {
+  command = plan
+
+  variables {
+    pools                  = {}
+    multinode_image        = "public.ecr.aws/team/torch:1"
+    existing_cpu_queue_arn = "arn:aws:batch:us-east-1:123456789012:job-queue/mine"
+  }
+
+  assert {
+    condition = jsonencode(output.images) == jsonencode({
+      steps = "public.ecr.aws/deep-learning-containers/pytorch:2.13-cpu-amzn2023"
+      gangs = "123456789012.dkr.ecr.us-east-1.amazonaws.com/metaflow-multinode-cache/team/torch:1"
+    })
+    error_message = "Only the stack's own instances may fill the cache."
+  }
+}
+
 run "only_pools" {
   command = plan
 
@@ -59,7 +89,7 @@ run "only_pools" {
   }
 
   assert {
-    condition     = length(concat(module.cpu_queue, module.datastore, module.instance_profile, aws_dynamodb_table.foreach, aws_cloudwatch_log_group.jobs)) == 0
+    condition     = length(concat(module.cpu_queue, module.datastore, module.instance_profile, aws_dynamodb_table.foreach, aws_cloudwatch_log_group.jobs, aws_ecr_pull_through_cache_rule.public)) == 0
     error_message = "Nothing that the user has should be made again."
   }
 }

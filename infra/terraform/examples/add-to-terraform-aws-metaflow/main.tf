@@ -17,6 +17,8 @@ module "multinode" {
 
   name  = "metaflow-gpu"
   pools = var.pools
+  # Gangs keep the deployment's image, if it has one.
+  container_image = lookup(local.profile, "METAFLOW_BATCH_CONTAINER_IMAGE", "default")
 
   vpc_id                       = var.vpc_id
   subnet_ids                   = var.subnet_ids

@@ -18,12 +18,13 @@ locals {
   }
   public_range = cidrsubnet(cidrsubnet(var.cidr_block, 3, 7), 5, 0)
 
-  # These old zones lack some services, so the NAT gateway avoids them.
+  # These old zones lack some services, so the NAT gateway and the metadata service avoid them.
   old_zone_ids = ["use1-az3", "apne1-az3"]
-  nat_zone = [
+  current_zones = [
     for i, zone in data.aws_availability_zones.all.names :
     zone if !contains(local.old_zone_ids, data.aws_availability_zones.all.zone_ids[i])
-  ][0]
+  ]
+  nat_zone = local.current_zones[0]
 }
 
 resource "aws_vpc" "this" {

@@ -5,10 +5,17 @@ output "vpc_id" {
 
 output "subnets" {
   description = "One private subnet for each availability zone, by the zone's name."
-  value = merge(
-    { for zone, subnet in aws_subnet.private : zone => { id = subnet.id, cidr_block = subnet.cidr_block } },
-    { for zone, found in local.existing_subnets_by_zone : zone => { id = found[0].id, cidr_block = found[0].cidr_block } },
-  )
+  value       = local.subnets
+}
+
+output "service_subnet_ids" {
+  description = "Those of the subnets whose zones have every service, Fargate included."
+  value       = [for zone, subnet in local.subnets : subnet.id if contains(local.current_zones, zone)]
+}
+
+output "cidr_blocks" {
+  description = "The VPC's address ranges."
+  value       = local.new_vpc ? [var.cidr_block] : data.aws_vpc.existing[0].cidr_block_associations[*].cidr_block
 }
 
 output "security_group_id" {

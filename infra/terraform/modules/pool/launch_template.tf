@@ -17,6 +17,7 @@ locals {
 resource "aws_launch_template" "this" {
   name_prefix            = "${var.name}-"
   update_default_version = true
+  user_data              = base64encode(local.user_data)
   tags                   = var.tags
 
   block_device_mappings {
@@ -62,10 +63,10 @@ resource "aws_launch_template" "this" {
   }
 
   dynamic "instance_market_options" {
-    for_each = [for reservation in var.capacity_reservation[*] : reservation if reservation.capacity_block]
+    for_each = local.is_capacity_block ? ["capacity-block"] : []
 
     content {
-      market_type = "capacity-block"
+      market_type = instance_market_options.value
     }
   }
 }

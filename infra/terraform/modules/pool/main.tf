@@ -1,3 +1,7 @@
+locals {
+  is_capacity_block = try(var.capacity_reservation.capacity_block, false)
+}
+
 # No service_role: only under Batch's service-linked role can an environment be updated in place.
 resource "aws_batch_compute_environment" "this" {
   name_prefix = "${var.name}-"
@@ -6,8 +10,9 @@ resource "aws_batch_compute_environment" "this" {
 
   compute_resources {
     type = "EC2"
-    # With one type there is nothing to choose, but BEST_FIT would rule out updates in place.
-    allocation_strategy = "BEST_FIT_PROGRESSIVE"
+    # With one type there is nothing to choose, but BEST_FIT rules out updates in place. AWS's samples
+    # use it for Capacity Blocks, and nothing says that another strategy launches into one.
+    allocation_strategy = local.is_capacity_block ? "BEST_FIT" : "BEST_FIT_PROGRESSIVE"
     instance_type       = [var.instance_type]
     instance_role       = var.instance_profile_arn
     min_vcpus           = 0
@@ -31,10 +36,16 @@ resource "aws_batch_compute_environment" "this" {
   }
 
   # By default, an update ends running jobs after 30 minutes. This is the provider's longest grace.
-  update_policy {
-    terminate_jobs_on_update      = false
-    job_execution_timeout_minutes = 360
+  dynamic "update_policy" {
+    for_each = local.is_capacity_block ? [] : [360]
+
+    content {
+      terminate_jobs_on_update      = false
+      job_execution_timeout_minutes = update_policy.value
+    }
   }
+
+  depends_on = [var.create_after]
 
   lifecycle {
     # Batch does not delete an environment while a queue points at it.
@@ -56,13 +67,4 @@ resource "aws_batch_compute_environment" "this" {
       error_message = "${var.max_nodes} nodes of ${var.name} take ${local.addresses_needed} addresses, but the subnet in ${local.zone} has ${local.subnet_addresses}. Lower max_nodes or use a larger subnet."
     }
   }
-}
-
-module "queue" {
-  source = "../queue"
-
-  name                     = var.name
-  compute_environment_arn  = aws_batch_compute_environment.this.arn
-  capacity_timeout_seconds = var.capacity_timeout_seconds
-  tags                     = var.tags
 }

@@ -1,11 +1,11 @@
 output "queue_name" {
   description = "Name of the pool's queue."
-  value       = module.queue.name
+  value       = aws_batch_job_queue.this.name
 }
 
 output "queue_arn" {
   description = "ARN of the pool's queue."
-  value       = module.queue.arn
+  value       = aws_batch_job_queue.this.arn
 }
 
 output "availability_zone" {
@@ -21,4 +21,9 @@ output "node" {
 output "image_id" {
   description = "The AMI of the nodes, or null where Batch chooses it."
   value       = local.image_id
+}
+
+output "compute_environment_arn" {
+  description = "ARN of the compute environment."
+  value       = aws_batch_compute_environment.this.arn
 }

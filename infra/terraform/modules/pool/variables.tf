@@ -43,7 +43,7 @@ variable "availability_zone" {
 }
 
 variable "disk_gib" {
-  description = "Size of each node's encrypted root disk, which holds images and scratch files."
+  description = "Size of each node's encrypted root disk, which holds images, and /scratch on a type without NVMe disks."
   type        = number
   default     = 200
   nullable    = false
@@ -72,10 +72,23 @@ variable "image_id" {
   }
 }
 
+variable "pull_at_boot" {
+  description = "Container images, named with their registry, that each instance starts to pull as it boots."
+  type        = list(string)
+  default     = []
+  nullable    = false
+}
+
 variable "capacity_timeout_seconds" {
-  description = "How long the first job in the queue may wait for capacity. Four hours by default."
+  description = "How long the first job in the queue may wait for capacity."
   type        = number
-  default     = null
+  default     = 14400
+  nullable    = false
+
+  validation {
+    condition     = var.capacity_timeout_seconds >= 600 && var.capacity_timeout_seconds <= 86400
+    error_message = "Set capacity_timeout_seconds of ${var.name} between 600 and 86400, the limits of AWS Batch."
+  }
 }
 
 variable "capacity_reservation" {
@@ -134,6 +147,12 @@ variable "security_group_ids" {
 variable "instance_profile_arn" {
   description = "Profile that lets an instance join ECS."
   type        = string
+}
+
+variable "create_after" {
+  description = "ARNs of what must exist before the compute environment is created."
+  type        = list(string)
+  default     = []
 }
 
 variable "tags" {

@@ -25,7 +25,12 @@ locals {
       actions = ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"]
       on      = ["${local.bucket}/*"]
     }
-    PruneDatastore  = { actions = ["s3:DeleteObject"], on = ["${local.bucket}/*"] }
+    CleanDatastore = { actions = ["s3:DeleteObject"], on = ["${local.bucket}/*"] }
+    # A gang's checkpoints and the snapshots of its folders, under any datastore root and flow.
+    PruneSnapshots = {
+      actions = ["s3:DeleteObject"]
+      on      = formatlist("${local.bucket}/*/multinode/%s/*", ["checkpoints", "folders"])
+    }
     FindUploads     = { actions = ["s3:ListBucketMultipartUploads"], on = [local.bucket] }
     UseDatastoreKey = { actions = ["kms:Decrypt", "kms:GenerateDataKey"], on = var.kms_key_arn[*] }
 
@@ -96,14 +101,14 @@ locals {
 
   grants_by_holder = {
     # A gang's main node watches its launcher's job, so as not to outlive it.
-    task           = concat(local.datastore, ["PruneDatastore", "FindUploads", "RecordForeach", "WatchJobs"])
+    task           = concat(local.datastore, ["PruneSnapshots", "FindUploads", "RecordForeach", "WatchJobs"])
     launcher       = concat(local.datastore, local.run_jobs, ["RecordNodes", "FindJobs", "ReadJobLogs"])
     step_functions = concat(local.run_jobs, local.run_maps, ["ReadForeach", "HearOfJobs"])
     events         = ["StartFlows"]
     user = concat(
       local.datastore,
       local.run_jobs,
-      ["PruneDatastore", "FindUploads", "FindJobs", "ReadJobLogs", "DefineJobs", "DescribeBatch", "PassRoles", "CheckRoles", "CheckAccount"],
+      ["CleanDatastore", "FindUploads", "FindJobs", "ReadJobLogs", "DefineJobs", "DescribeBatch", "PassRoles", "CheckRoles", "CheckAccount"],
       ["StartFlows", "FindFlows", "DeployFlows", "ControlRuns", "ScheduleFlows"],
     )
   }

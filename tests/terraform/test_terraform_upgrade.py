@@ -1,0 +1,67 @@
+"""Plans today's configuration over the state of a stack that the first release applied.
+
+first_release_state.json holds the managed resources of commit 3c54542, applied to moto with VARIABLES.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from terraform import harness
+
+pytestmark = [pytest.mark.terraform, pytest.mark.slow]
+
+IMAGE = "registry.example.com/team/torch:1"
+POOLS = {
+    "p3": {"instance_type": "p3dn.24xlarge", "skip_if_unavailable": True},
+    "p4d": {"instance_type": "p4d.24xlarge"},
+    "block": {
+        "instance_type": "p5.48xlarge",
+        "availability_zone": "us-east-1f",
+        "max_nodes": 2,
+        "capacity_reservation": {"id": "cr-0123456789abcdef0", "capacity_block": True},
+    },
+}
+VARIABLES = {"container_image": IMAGE, "pools": POOLS}
+# Batch cannot change an environment's strategy to BEST_FIT. Its queue stays.
+REPLACED = {'module.pool["block"].aws_batch_compute_environment.this': "replace"}
+
+
+@pytest.fixture(scope="module")
+def old_stack(moto_endpoint: str, tmp_path_factory: pytest.TempPathFactory) -> harness.Stack:
+    stack = harness.prepare(moto_endpoint, tmp_path_factory.mktemp("old"), VARIABLES)
+    shutil.copy(Path(__file__).with_name("first_release_state.json"), stack.directory / "terraform.tfstate")
+    return stack
+
+
+def losses(plan: harness.Plan) -> dict[str, str]:
+    assert plan.errors == []
+    return {
+        address: action
+        for address, action in plan.changes.items()
+        if action not in ("create", "update", "move", "read")
+    }
+
+
+def test_an_upgrade_destroys_no_bucket_table_or_queue_and_keeps_the_image(old_stack: harness.Stack) -> None:
+    # This moto never held the resources, so a refresh would forget them.
+    assert losses(old_stack.plan("-refresh=false", "-out=upgrade")) == REPLACED
+
+    planned = json.loads(old_stack.run("terraform", "show", "-json", "upgrade"))["planned_values"]["outputs"]
+    profile = json.loads(planned["metaflow_profile_json"]["value"])
+    assert profile["METAFLOW_BATCH_CONTAINER_IMAGE"] == IMAGE
+    assert "METAFLOW_MULTINODE_IMAGE" not in profile
+
+
+def test_adding_a_zone_adds_a_queue_and_keeps_the_first(old_stack: harness.Stack) -> None:
+    p4d = {"instance_type": "p4d.24xlarge", "availability_zones": ["us-east-1a", "us-east-1b"]}
+    plan = old_stack.plan("-refresh=false", pools={**POOLS, "p4d": p4d})
+
+    assert losses(plan) == REPLACED
+    assert {address: action for address, action in plan.changes.items() if "job_queue" in address} == {
+        'module.pool["block"].aws_batch_job_queue.this': "update",
+        'module.pool["p3"].aws_batch_job_queue.this': "move",
+        'module.pool["p4d"].aws_batch_job_queue.this': "move",
+        'module.pool["p4d-us-east-1b"].aws_batch_job_queue.this': "create",
+    }
