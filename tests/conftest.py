@@ -57,7 +57,7 @@ def service_environ(session_sandbox):
 
 
 def pytest_report_header():
-    stand_in = "the sandbox's stand-in (.ci/install-metadata-service installs Metaflow's own)"
+    stand_in = f"the sandbox's stand-in ({metadata_service.VARIABLE} names Metaflow's own)"
     return f"metadata service: {metadata_service.HOME if metadata_service.IS_INSTALLED else stand_in}"
 
 

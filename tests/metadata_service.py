@@ -1,4 +1,4 @@
-"""Runs Metaflow's own metadata service and its PostgreSQL, as .ci/install-metadata-service left them."""
+"""Runs Metaflow's own metadata service and a PostgreSQL, from the checkout that VARIABLE names."""
 
 import os
 import re
@@ -9,10 +9,10 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-HOME = Path(os.environ.get("MULTINODE_METADATA_SERVICE_DIR") or CACHE / "metaflow-multinode/metadata-service")
-IS_INSTALLED = (HOME / "installed").exists()
-MIGRATIONS = HOME / "source/services/migration_service/migration_files"
+VARIABLE = "MULTINODE_METADATA_SERVICE_DIR"
+IS_INSTALLED = bool(os.environ.get(VARIABLE))
+HOME = Path(os.environ.get(VARIABLE, "")).absolute()
+MIGRATIONS = HOME / "services/migration_service/migration_files"
 
 
 @contextmanager
@@ -25,15 +25,7 @@ def running():
         owner = {"cwd": folder, "user": "nobody" if os.geteuid() == 0 else None, "env": {"LC_ALL": "C"}}
         if owner["user"]:
             shutil.chown(folder, owner["user"])
-        initdb = [
-            programs / "initdb",
-            "--no-sync",
-            "--auth=trust",
-            "--encoding=UTF8",
-            "-U",
-            "postgres",
-            "data",
-        ]
+        initdb = [programs / "initdb", "-N", "--auth=trust", "--encoding=UTF8", "-U", "postgres", "data"]
         subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **owner)
         postgres = [programs / "postgres", "-D", "data", "-F", "-h", "", "-k", folder]
         _start(stack, postgres, Path(folder, "database.log"), "ready to accept connections", **owner)
@@ -42,10 +34,10 @@ def running():
         psql = [programs / "psql", "-X", "-h", folder, "-U", "postgres", "-v", "ON_ERROR_STOP=1"]
         subprocess.run(psql, input=schema, text=True, check=True, stdout=subprocess.DEVNULL, **owner)
 
-        server = [HOME / "venv/bin/python", "-u", "-m", "services.metadata_service.server"]
+        server = [HOME / ".venv/bin/python", "-u", "-m", "services.metadata_service.server"]
         env = {"MF_METADATA_DB_HOST": folder, "MF_METADATA_HOST": "127.0.0.1", "MF_METADATA_PORT": "0"}
         address = _start(
-            stack, server, Path(folder, "service.log"), r"serving on .* (\d+)\)", env=env, cwd=folder
+            stack, server, Path(folder, "service.log"), r"serving on .* (\d+)\)", env=env, cwd=HOME
         )
         yield f"http://127.0.0.1:{address[1]}"
 
