@@ -40,7 +40,10 @@ _extra_fields: WeakKeyDictionary[object, Json] = WeakKeyDictionary()
 @functools.cache
 def install() -> None:
     """Patch moto in this process. Further calls do nothing."""
-    for action in (create_placement_group, describe_placement_groups, delete_placement_group):
+    for action in (
+        *(create_placement_group, describe_placement_groups, delete_placement_group),
+        *(create_capacity_reservation, describe_capacity_reservations),
+    ):
         setattr(EC2Response, action.__name__, action)
     for action in (
         create_pull_through_cache_rule,
@@ -132,6 +135,28 @@ def delete_placement_group(request: Any) -> ActionResult:
     group = _placement_group(request, request._get_param("GroupName"))
     del _placement_groups(request)[group["GroupName"]]
     return EmptyResult()
+
+
+def _reservations(request: Any) -> dict[str, Json]:
+    """Stock moto has no capacity reservations."""
+    reservations: dict[str, Json] = vars(request.ec2_backend).setdefault("capacity_reservations_by_id", {})
+    return reservations
+
+
+def create_capacity_reservation(request: Any) -> ActionResult:
+    identifier = f"cr-{mock_random.get_random_hex(17)}"
+    given = {name: request._get_param(name) for name in ("InstanceType", "EndDate", "EndDateType")}
+    _reservations(request)[identifier] = given | {"CapacityReservationId": identifier, "State": "active"}
+    return ActionResult({"CapacityReservation": _reservations(request)[identifier]})
+
+
+def describe_capacity_reservations(request: Any) -> ActionResult:
+    known = _reservations(request)
+    wanted = request._get_param("CapacityReservationIds") or known
+    if unknown := [identifier for identifier in wanted if identifier not in known]:
+        message = f"The capacity reservation ID '{unknown[0]}' was not found"
+        raise EC2ClientError("InvalidCapacityReservationId.NotFound", message)
+    return ActionResult({"CapacityReservations": [known[identifier] for identifier in wanted]})
 
 
 def _rule_description(rule: SecurityGroupRule) -> str | None:

@@ -24,6 +24,7 @@ class Options:
     hang_timeout: float | None = None
     gpu_memory: float | str | None = None
     pin_cores: bool = False
+    spare_nodes: int = 0
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
@@ -46,6 +47,11 @@ def parse_options(given: Mapping[str, Any]) -> Options:
 
 
 def refuse_what_has_no_effect(options: Options, base_framework: str) -> None:
+    if options.spare_nodes and not options.max_restarts:
+        raise GangError(
+            "spare_nodes needs max_restarts, because all ranks restart when a spare takes a node's place. "
+            "Add max_restarts=3, for example."
+        )
     if base_framework in ("ray", "dask") and options.gpu_memory is not None:
         raise GangError(
             f"gpu_memory cannot cap the workers of framework={options.framework!r}, which are not ranks. "
@@ -98,6 +104,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "instance_type": _instance_types,
     "framework": _framework,
     "max_restarts": partial(values.whole_number, least=0),
+    "spare_nodes": partial(values.whole_number, least=0),
     "queue_timeout": values.seconds,
     "start_timeout": values.seconds,
     "hang_timeout": values.seconds,

@@ -23,6 +23,7 @@ class Tuning:
     trainer_callbacks: bool = True
     folder_settle: float = 5.0
     scratch_directory: str | None = None
+    save_grace: float = 300.0
 
     @property
     def folder_patience(self) -> float:
@@ -48,6 +49,7 @@ class StepSpec:
     retries: int = 0
     catch: dict[str, Any] | None = None  # the attributes of @catch
     has_card: bool = False  # of our own type
+    terminal: str | None = None  # the device on which a local run was started
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "StepSpec":
@@ -78,12 +80,21 @@ class GangSpec:
     task_metadata: dict[str, str] = field(default_factory=dict)
     hardware: Hardware | None = None  # None in a local run and in a rehearsal
     submitted_at: float | None = None  # when its job entered the queue
+    job_time_limit: Sequence[float] | None = None  # when the scheduler began to count, and its seconds
+    machines_leave_at: float | None = None
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "GangSpec":
         hardware = data["hardware"] and Hardware(**data["hardware"])
         fields: dict[str, Any] = {**data, "step": StepSpec.from_json(data["step"]), "hardware": hardware}
         return cls(**fields)
+
+    @property
+    def num_machines(self) -> int:
+        return self.num_nodes + self.step.options.spare_nodes
+
+    def may_be_replaced(self, node_rank: int) -> bool:
+        return node_rank > 0 and self.step.options.spare_nodes > 0
 
     def task_id(self, node_rank: int) -> str:
         if node_rank == 0:

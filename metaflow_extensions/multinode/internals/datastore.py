@@ -20,7 +20,7 @@ def open_datastore(flow_name: str, type_: str, root: str, metadata: Any = None) 
 
 
 def datastore_url(flow_datastore: Any, path: str) -> str:
-    """`path` starts below the flow's own folder, here and in the two functions that follow."""
+    """`path` starts below the flow's own folder, here and in the three functions that follow."""
     return str(flow_datastore._storage_impl.full_uri(f"{flow_datastore.flow_name}/{path}"))
 
 
@@ -33,6 +33,11 @@ def get_json(flow_datastore: Any, path: str) -> Any:
     with flow_datastore._storage_impl.load_bytes([f"{flow_datastore.flow_name}/{path}"]) as loaded:
         _, file_name, _ = next(iter(loaded))
         return json.loads(Path(file_name).read_bytes()) if file_name else None
+
+
+def list_files(flow_datastore: Any, path: str) -> list[str]:
+    found = flow_datastore._storage_impl.list_content([f"{flow_datastore.flow_name}/{path}"])
+    return [each.path.rstrip("/").rpartition("/")[2] for each in found if each.is_file]
 
 
 def has_begun(task_datastore: Any) -> bool:

@@ -28,6 +28,8 @@ class MultinodeDecorator(StepDecorator):
         What the ranks are set up for: a name, or the 'package.module:Class' of your own Framework.
     max_restarts : int, default 0
         How often all ranks start again, on the nodes already held, after one fails.
+    spare_nodes : int, default 0
+        Machines held ready to take the place of a lost node. Needs max_restarts.
     queue_timeout : float, optional, default None
         On AWS: seconds to wait for capacity before the next instance type, or failure.
     start_timeout : float, default 1800
@@ -46,6 +48,7 @@ class MultinodeDecorator(StepDecorator):
         "instance_type": None,
         "framework": "torch",
         "max_restarts": 0,
+        "spare_nodes": 0,
         "queue_timeout": None,
         "start_timeout": 1800,
         "hang_timeout": None,

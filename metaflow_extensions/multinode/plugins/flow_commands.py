@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..internals import click
@@ -58,3 +60,52 @@ def doctor(nodes: int | None) -> None:
     from ..schedulers.batch.doctor import examination, findings
 
     sys.exit(findings.report(examination.examine_flow(nodes), click.echo))
+
+
+@contextmanager
+def _gangs_of(run_id: str | None) -> Iterator[list[Any]]:
+    from .. import internals
+    from ..gang.errors import GangError
+    from ..schedulers import inside
+    from ..schedulers.steps import MultinodeError
+
+    try:
+        yield inside.find_gangs(internals.command_state().flow_datastore, run_id)
+    except GangError as error:
+        raise MultinodeError(str(error)) from None
+
+
+@multinode.command(help="Show how a run's gangs stand. By default those that run now, or the latest run's.")
+@click.argument("run_id", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print a list with an object for each gang.")
+def status(run_id: str | None, as_json: bool) -> None:
+    from ..schedulers import inside
+
+    with _gangs_of(run_id) as gangs:
+        found = [gang.status() for gang in gangs]
+    text = (
+        "\n\n".join(map(inside.render, found)) or "No run of this flow has started a gang in this datastore."
+    )
+    click.echo(json.dumps(found, indent=2) if as_json else text)
+
+
+@multinode.command(help="Print the Python stacks of all ranks of a run's gangs, which go on training.")
+@click.argument("run_id")
+def stacks(run_id: str) -> None:
+    from ..schedulers import inside
+
+    with _gangs_of(run_id) as gangs:
+        for text in inside.stacks(gangs):
+            click.echo(text)
+
+
+@multinode.command(help="Have a run's gangs save and stop. They are not retried, and can be resumed.")
+@click.argument("run_id")
+def stop(run_id: str) -> None:
+    from metaflow.util import get_username
+
+    from ..schedulers import inside
+
+    with _gangs_of(run_id) as gangs:
+        for text in inside.stop(gangs, get_username() or "someone"):
+            click.echo(text)

@@ -112,6 +112,7 @@ class GangStep:
             tags=task.tags,
             namespace=get_namespace() or "",
             on_terminal=sys.stderr.isatty(),
+            terminal=os.ttyname(0) if os.isatty(0) and not self._scheduler.is_remote else None,
         )
         return GangSpec(
             step=step,

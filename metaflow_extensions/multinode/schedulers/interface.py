@@ -48,7 +48,7 @@ class Status:
     state: Literal["queued", "starting", "running", "succeeded", "failed"]
     reason: str = ""  # in the scheduler's words
     queued_for: float = 0.0
-    failed_node: int | None = None  # the first that was seen to fail
+    failed_machines: tuple[int, ...] = ()  # in the order in which they were seen to fail
     # Of a failed job.
     interruption: Failure | None = None  # what ended it as a whole, unless one of its nodes did
     found_no_capacity: bool = False
@@ -96,8 +96,8 @@ class Scheduler(ABC):
         """Have every job of this gang end, whoever submitted it. Does not wait, and may be called again."""
 
     @abstractmethod
-    def end_of(self, node: int) -> Failure | None:
-        """How a node of the failed job ended, as seen from outside it."""
+    def end_of(self, machine: int) -> Failure | None:
+        """How a machine of the failed job ended, as seen from outside it."""
 
 
 def scheduler_name(step: Any) -> str:

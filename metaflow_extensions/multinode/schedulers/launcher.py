@@ -7,7 +7,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ from .interface import NO_CAPACITY, Scheduler, Status, Unavailable, scheduler_cl
 
 if TYPE_CHECKING:
     from ..tasks.records import Records
+    from .listing import Listing
 
 MAX_POLL_SECONDS = 10.0
 COMPLAIN_SECONDS = 30.0
@@ -47,12 +48,20 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
         # Late, so that Metaflow is imported here while a local gang imports its framework.
         from ..tasks.records import Records
         from . import conclusion
+        from .listing import Listing
         from .log_tail import LogTail
 
         records = Records(spec, job_id)
         records.begin_attempt()
         tail = LogTail(records, console) if scheduler.is_remote else None
-        status, first_end = _watch(scheduler, job_id, records, tail.start if tail else lambda: None)
+        listing = Listing(spec, records.datastore, console)
+        try:
+            status, first_end = _watch(
+                scheduler, job_id, records, listing, tail.start if tail else lambda: None
+            )
+        except (interrupts.Stopped, GangError) as error:
+            listing.post("failed", str(error))
+            raise
         if not status.found_no_capacity:
             break
         if request is not requests[-1]:
@@ -62,21 +71,39 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
         if fetch_metadata and spec.step.metadata_type == "local":
             records.download_local_metadata()
     if status.state == "succeeded":
+        listing.post("succeeded")
         return Result(None)
-    interruption = status.interruption
+    interruption, asked_to_stop = status.interruption, records.stop_request()
     if stop.reason and not scheduler.is_remote:
         interruption = Failure("stopped", stop.reason)
+    elif asked_to_stop and not records.failure():
+        interruption = asked_to_stop
 
     def end_of(node: int) -> Failure | None:
-        return None if status.interruption else records.end(node) or scheduler.end_of(node)
+        end = None if status.interruption else records.end(node) or scheduler.end_of(records.machines()[node])
+        return end if end is None or end.node in (None, 0) else replace(end, node=node)
 
     failure = conclusion.find_root_cause(records, end_of, first_end, interruption)
     conclusion.announce(records, failure, console)
-    return Result(failure, status.may_retry)
+    may_retry = status.may_retry and not asked_to_stop
+    if may_retry and spec.attempt < spec.step.retries and not stop.reason:
+        listing.post("waiting", f"for a retry, after this failure: {failure.summary}")
+    else:
+        listing.post("failed", failure.summary)
+    return Result(failure, may_retry)
+
+
+def _failed_node(status: Status, records: "Records") -> int | None:
+    """While there are spares for the machines that have failed, it is for the coordinator to act."""
+    failed, spares = status.failed_machines, records.spec.step.options.spare_nodes
+    if len(failed) <= spares and 0 not in failed:
+        return None
+    machines = records.machines()
+    return 0 if spares and 0 in failed else next(machines.index(each) for each in failed if each in machines)
 
 
 def _watch(
-    scheduler: Scheduler, job_id: str, records: "Records", on_running: Callable[[], None]
+    scheduler: Scheduler, job_id: str, records: "Records", listing: "Listing", on_running: Callable[[], None]
 ) -> tuple[Status, int | None]:
     """The job's last status, and a node that failed before the coordinator had a verdict."""
     stop, queue_timeout = scheduler.stop_request, scheduler.spec.step.options.queue_timeout
@@ -86,15 +113,21 @@ def _watch(
         now = time.monotonic()
         try:
             status = scheduler.observe()
-            if status.failed_node is not None and not reason:
+            if not reason and (failed_node := _failed_node(status, records)) is not None:
                 # A scheduler may let the other nodes wait for ever. A verdict means that they are ending.
-                first_end = None if records.failure() else status.failed_node
+                first_end = None if records.failure() else failed_node
                 stop_at = now + (WIND_UP_SECONDS if first_end is None else 0)
-                reason = f"node {status.failed_node} failed"
+                reason = f"node {failed_node} failed"
             if status.has_ended:
                 return status, first_end
             if status.state == "running":
+                listing.post("running")
                 on_running()
+            else:
+                listing.post("waiting", status.reason)
+                # Once it runs, the main node looks for this itself, and lets the ranks save.
+                if not reason and (asked := records.stop_request()):
+                    stop_at, reason = now, asked.summary
             if (
                 status.state == "queued"
                 and queue_timeout

@@ -30,7 +30,8 @@ class LocalScheduler(Scheduler):
         return _refuse_too_many_ranks
 
     def requests(self) -> list[Request]:
-        body = {"node_ranks": list(range(self.spec.num_nodes)), "main_ip": LOOPBACK, "bind_address": LOOPBACK}
+        machines = list(range(self.spec.num_machines))
+        body = {"machines": machines, "main_ip": LOOPBACK, "bind_address": LOOPBACK}
         return [Request(0, self.name, body)]
 
     def submit(self, request: Request) -> str:
@@ -42,29 +43,31 @@ class LocalScheduler(Scheduler):
 
     def observe(self) -> Status:
         assert self._runner
-        has_ended, failed_node = self._succeeded.done(), next(iter(self._runner.ends.copy()), None)
+        has_ended, failed = self._succeeded.done(), tuple(self._runner.ends.copy())
         if has_ended and self._succeeded.result():
             return Status("succeeded")
-        return Status("failed" if has_ended else "running", failed_node=failed_node)
+        return Status("failed" if has_ended else "running", failed_machines=failed)
 
     def stop(self, reason: str) -> None:
         if self._runner:
             self._runner.request_stop(reason)
 
-    def end_of(self, node: int) -> Failure | None:
-        return self._runner.ends.get(node) if self._runner else None
+    def end_of(self, machine: int) -> Failure | None:
+        return self._runner.ends.get(machine) if self._runner else None
 
 
 def _refuse_too_many_ranks(spec: GangSpec, environ: Mapping[str, str]) -> Json:
     from .. import settings
 
     limit = settings.max_local_ranks()
-    ranks = spec.num_nodes * (spec.step.options.procs_per_node or 1)
+    ranks = spec.num_machines * (spec.step.options.procs_per_node or 1)
     if ranks <= limit:
-        ranks = sum(len(node.ranks) for node in place_nodes(spec.step, spec.num_nodes, environ, False))
+        placed = place_nodes(spec.step, spec.num_nodes, environ, False)
+        ranks = spec.num_machines * max(len(node.ranks) for node in placed)
     if ranks > limit:
+        spares = f" and {count} spare" if (count := spec.step.options.spare_nodes) else ""
         raise GangError(
-            f"{spec.num_nodes} nodes make {ranks} ranks on this machine, and the limit is {limit}. Use fewer "
-            "items or a lower procs_per_node, run --with batch, or raise METAFLOW_MULTINODE_MAX_LOCAL_RANKS"
+            f"{spec.num_nodes} nodes{spares} make {ranks} ranks on this machine, and the limit is {limit}. Use "
+            "fewer items or a lower procs_per_node, run --with batch, or raise METAFLOW_MULTINODE_MAX_LOCAL_RANKS"
         )
     return {}

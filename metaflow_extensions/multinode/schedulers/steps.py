@@ -50,6 +50,7 @@ def describe_step(
     tags: Iterable[str],
     namespace: str | None,
     on_terminal: bool = False,
+    terminal: str | None = None,
 ) -> StepSpec:
     state = internals.command_state()
     timeout, catch = (find_decorator(step.decorators, name) for name in ("timeout", "catch"))
@@ -68,4 +69,5 @@ def describe_step(
         retries=max(decorator.step_task_retry_count()[0] or 0 for decorator in step.decorators),
         catch=dict(catch.attributes) if catch else None,
         has_card=any(map(is_gang_card, step.decorators)),
+        terminal=terminal,
     )

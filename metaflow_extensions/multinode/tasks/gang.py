@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from torch.nn.parallel import DistributedDataParallel
     from torch.utils.data import DataLoader
 
+    from ..gang.node.rank_link import RankLink
     from ..training.checkpoint import Checkpoints
     from ..training.compression import Compression
     from .folders import RankFolders
@@ -62,12 +63,13 @@ class Gang:
         figures: Figures,
         folders: RankFolders,
         preparations: Preparations,
+        link: RankLink,
     ) -> None:
         self._topology, self._framework, self._spec = topology, framework, spec
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
         self._preparations, self._flow_directory = preparations, os.path.dirname(sys.argv[0])
         self._checkpoints: Checkpoints | None = None
-        self._folders = folders
+        self._folders, self._link = folders, link
         self.main_ip: str = topology.main_ip
         self.main_port: int = topology.main_port
         self.node_ips: list[str] = list(topology.node_ips)
@@ -208,6 +210,14 @@ class Gang:
         """
         self._figures.log(step, values)
 
+    def should_stop(self) -> bool:
+        """Whether the gang is about to be stopped, so that it is time to save and return. Call it each step.
+
+        It turns true on all ranks at the same call. A step that returns because of it fails, and `resume` or
+        `@retry` carries on from what it saved.
+        """
+        return self._link.should_stop()
+
     def checkpoint(self, tag: str | None = None, /, background: bool = False, **values: Any) -> None:
         """Store models, optimizers, other objects with a state, and plain values, in the flow's datastore.
 
@@ -260,7 +270,9 @@ class Gang:
             own, *resumed = map(open_store, self._checkpoint_urls)
             runs = list(map(layout.run_of, self._checkpoint_urls))
             keep = self._spec.step.tuning.keep_checkpoints
-            self._checkpoints = Checkpoints(topology, own, resumed, keep, runs=runs)
+            self._checkpoints = Checkpoints(
+                topology, own, resumed, keep, runs=runs, on_stored=self._figures.note_checkpoint
+            )
         return self._checkpoints
 
     def _for_torch(self, member: str) -> Topology:

@@ -10,7 +10,6 @@ from ..frameworks import get_framework, require_library
 from ..gang.machine import node_checks
 from ..gang.machine.placement import NodePlacement
 from ..gang.spec import GangSpec
-from . import role
 
 NO_PLUGIN = (
     "the nodes have EFA, but the image has no aws-ofi-nccl plugin on its library path, so NCCL will use "
@@ -19,7 +18,9 @@ NO_PLUGIN = (
 )
 
 
-def inspect_node(spec: GangSpec, placement: NodePlacement, root: Path = Path("/")) -> dict[str, str]:
+def inspect_node(
+    spec: GangSpec, placement: NodePlacement, root: Path = Path("/"), *, warns: bool = True
+) -> dict[str, str]:
     """Raises GangError if the node cannot run the step. Returns the facts that all nodes must share."""
     require_library(spec.step.options.framework)
     facts = {"Python version": platform.python_version()}
@@ -35,10 +36,8 @@ def inspect_node(spec: GangSpec, placement: NodePlacement, root: Path = Path("/"
             has_plugin = node_checks.has_nccl_plugin(os.environ, root)
             facts["NCCL network plugin"] = "present" if has_plugin else "missing"
             warnings += [] if has_plugin else [NO_PLUGIN]
-    # Nodes are alike, so one speaks for all.
-    if getattr(role.active, "node_rank", 0) == 0:
-        for warning in warnings:
-            print(f"Warning: {warning}", file=sys.stderr, flush=True)
+    for warning in warnings if warns else ():
+        print(f"Warning: {warning}", file=sys.stderr, flush=True)
     return facts
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import traceback
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..frameworks import get_framework
 from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.failure import Failure
-from ..gang.machine.placement import NodePlacement, Placement
+from ..gang.machine.placement import NodePlacement
 from ..gang.node.node_round import Node
 from ..gang.node.output import NodeOutput
 from ..gang.node.supervisor import Supervisor
@@ -46,10 +47,8 @@ class NodeRole(Role):
         self._supervisor: Supervisor | None = None
         self.spec = GangSpec.from_json(arguments["spec"])
         self.node_rank: int = arguments["node_rank"]
-        placement = arguments["placement"]
-        self._placement = NodePlacement(
-            **placement | {"ranks": tuple(Placement(**placed) for placed in placement["ranks"])}
-        )
+        self._placement = NodePlacement.from_json(arguments["placement"])
+        self._may_store = not self.spec.may_be_replaced(self.node_rank)
 
     def take_over(self, step: Any) -> None:
         for decorator in step.decorators:
@@ -90,7 +89,13 @@ class NodeRole(Role):
             fields["internal_task_type"] = CONTROL_TASK_TAG
             vars(flow).update(internals.control_artifacts(self.spec.task_paths))
         self._register(fields)
-        internals.before_persist(task_datastore, self._describe_failure)
+        internals.before_persist(task_datastore, self._before_storing)
+
+    def task_exception(self, exception: Exception, *_: Any) -> None:
+        if not self._may_store:
+            if not self._failure:
+                traceback.print_exception(exception)
+            self._leave_task_to_spare()
 
     def task_finished(self, step_name: str, flow: Any, graph: Any, is_task_ok: bool, *_: Any) -> None:
         if self._supervisor is None or not (is_task_ok or self._failure):
@@ -105,6 +110,7 @@ class NodeRole(Role):
         node = Node(
             spec=spec,
             rank=self.node_rank,
+            machine=self._arguments["machine"],
             host=socket.gethostname(),
             placement=self._placement,
             framework=get_framework(spec.step.options.framework),
@@ -122,23 +128,26 @@ class NodeRole(Role):
         )
         if self.node_rank == 0:
             self._introduce(node)
-        records = Records(spec, self._arguments["launch_id"])
+        self._records = Records(spec, self._arguments["launch_id"])
         self._supervisor = supervisor = Supervisor(
             node,
             self._arguments["main_ip"],
-            records,
-            lambda: inspect_node(spec, self._placement),
+            self._records,
+            # Nodes are alike, so one warns for all.
+            lambda: inspect_node(spec, self._placement, warns=self.node_rank == 0),
             live_card.show,
         )
         signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop("the node was sent SIGTERM"))
         outcome = supervisor.run()
+        self._may_store = outcome.may_store
         if spec.step.has_card:
             final = live_card.final_data(outcome.journal, outcome.failure)
             internals.set_final_card_data(live_card.CARD_TYPE, final)
         if outcome.failure:
             self._failure = outcome.failure
             self._output.say(outcome.failure.report(), store_only=True)
-            self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
+            if self._may_store:
+                self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
             self._output.wait_until_said()
             raise GangError(outcome.failure.summary)
         for report in outcome.stored:
@@ -154,7 +163,14 @@ class NodeRole(Role):
             means += f", {self.spec.step.tuning.backend or first.backend}"
         self._output.say("\n".join([f"Starting a gang of {shape} ({means}).", *node.placement.notes]))
 
-    def _describe_failure(self) -> None:
+    def _leave_task_to_spare(self) -> None:
+        """Metaflow would go on to store the task."""
+        self._output.wait_until_said()
+        os._exit(1)
+
+    def _before_storing(self) -> None:
+        if self._supervisor and not self._records.holds(self._arguments["machine"], self.node_rank):
+            self._leave_task_to_spare()
         if failure := self._failure:
             exception = internals.wrapped_exception(failure.exception_type, failure.text, failure.report())
             internals.set_task_exception(self._flow, exception)

@@ -1,5 +1,6 @@
 """Runs the nodes that one machine holds: all of them in a local run, one in a container."""
 
+import json
 import os
 import queue
 import signal
@@ -13,9 +14,10 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..frameworks import get_framework
+from ..gang.control.wire import Message
 from ..gang.errors import GangError
 from ..gang.failure import Failure, describe_exit, from_setup_error
 from ..gang.machine.devices import discover_machine
@@ -23,16 +25,19 @@ from ..gang.machine.placement import NodePlacement, place_node
 from ..gang.node.lines import write_all
 from ..gang.node.output import STDERR, STDOUT
 from ..gang.processes import reaping
-from ..gang.processes.spawner import Child, ForkServer, Spawner
+from ..gang.processes.spawner import Child, ForkServer
 from ..gang.spec import GangSpec, StepSpec
 from ..storage.folders.disk import Claim
 from .logs.console import Console
-from .logs.node_log import NodeLog
+from .logs.log_format import stamp
+from .logs.node_log import STREAM_NAMES, NodeLog
 
 if TYPE_CHECKING:
     from .records import Records
 
 NODE_ENTRY = "metaflow_extensions.multinode.tasks.node:main"
+SPARE_ENTRY = "metaflow_extensions.multinode.tasks.spare:main"
+REPLACEMENT_FIELD = "multinode-replacement"  # in a task's metadata
 # How long nodes may take to end when told to, beyond their ranks' grace.
 STOP_SECONDS = 3.0
 
@@ -41,7 +46,7 @@ STOP_SECONDS = 3.0
 class Site:
     """What the scheduler knows of this machine's place in the gang."""
 
-    node_ranks: Sequence[int]
+    machines: Sequence[int]  # numbered from 0, the spares last
     launch_id: str
     main_ip: str
     bind_address: str
@@ -90,12 +95,15 @@ class NodeRunner:
     ) -> None:
         """`on_change` is called when a node fails, and when all have ended."""
         self._spec, self.site, self._console, self._on_change = spec, site, console, on_change
-        self._events: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
-        self._children: dict[int, Child] = {}
+        # A machine's exit status, or what it said while it waited for a node. None is a request to stop.
+        self._events: queue.SimpleQueue[tuple[int, int | Message] | None] = queue.SimpleQueue()
+        self._children: dict[int, Child] = {}  # by machine
+        self._spares: dict[int, Child] = {}
         self._logs: dict[int, NodeLog] = {}
+        self.nodes: dict[int, int] = {}
         self._is_over = threading.Event()
         self.stop_reason: str | None = None
-        self.ends: dict[int, Failure] = {}  # of the nodes that failed before we told any to stop, in order
+        self.ends: dict[int, Failure] = {}  # of the machines that failed before we told any to stop, in order
 
     @cached_property
     def records(self) -> "Records":
@@ -117,16 +125,17 @@ class NodeRunner:
         sys.path.insert(0, flow_directory := os.path.dirname(os.path.realpath(step.flow_command[0])))
         try:
             framework = get_framework(step.options.framework)
-            placed = place_nodes(step, len(site.node_ranks), os.environ, site.ignore_gpus, site.in_container)
+            slots = min(len(site.machines), self._spec.num_nodes)
+            self._placed = placed = place_nodes(step, slots, os.environ, site.ignore_gpus, site.in_container)
         except Exception as error:
-            self.ends[site.node_ranks[0]] = from_setup_error(error, site.node_ranks[0], os.uname().nodename)
+            self.ends[site.machines[0]] = from_setup_error(error, site.machines[0], os.uname().nodename)
             succeeded.set_result(False)
             return succeeded
         # One order for sets on all nodes, and in every retry and resumed run, which share checkpoints.
         os.environ["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
         reaping.adopt_orphans()
         with ExitStack() as stack:
-            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="multinode-")))
+            self._directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="multinode-")))
             self._scratch = _claim_scratch(step, stack)
             fork_server = ForkServer(
                 framework=framework,
@@ -138,8 +147,12 @@ class NodeRunner:
                 env=os.environ | {k: v for k, v in placed[0].ranks[0].env.items() if k == "OMP_NUM_THREADS"},
             )
             stack.callback(self._clean_up, fork_server)
-            for node, placement in zip(site.node_ranks, placed, strict=True):
-                self._start_node(fork_server.spawner, node, placement, directory)
+            self._spawner = fork_server.spawner
+            for machine in site.machines:
+                if self._spec.may_be_replaced(machine):
+                    self._start_spare(machine)
+                else:
+                    self._start_node(machine, machine)
             _ = self.records  # Here, since two threads must not import Metaflow at once.
             threading.Thread(target=self._store_logs_periodically, daemon=True).start()
             threading.Thread(target=self._finish, args=(stack.pop_all(), succeeded)).start()
@@ -157,88 +170,149 @@ class NodeRunner:
         self._is_over.set()
         fork_server.close()
         reaping.kill_descendants()
-        for node, log in self._logs.items():
+        for machine, log in self._logs.items():
             log.wait_for_end()
-            self._store_log(node)
+            self._store_log(machine)
 
-    def _start_node(self, spawner: Spawner, node: int, placement: NodePlacement, directory: Path) -> None:
-        (answers, answer), (stdout, node_stdout), (stderr, node_stderr) = os.pipe(), os.pipe(), os.pipe()
+    def _arguments(self, machine: int, node: int) -> dict[str, Any]:
         site = self.site
-        arguments = {
+        return {
             "spec": asdict(self._spec),
+            "machine": machine,
             "node_rank": node,
-            "placement": asdict(placement),
-            "scratch": self._scratch | {"slot": str(site.node_ranks.index(node))},
+            "placement": asdict(self._placed[node % len(self._placed)]),
+            "scratch": self._scratch | {"slot": str(site.machines.index(machine))},
             "launch_id": site.launch_id,
             "main_ip": site.main_ip,
             "bind_address": site.bind_address,
             "task_metadata": dict(site.task_metadata),
         }
+
+    def _start_spare(self, machine: int) -> None:
+        messages, tell = os.pipe()
+        with open(os.devnull) as nothing:
+            child = self._spawner.spawn(
+                SPARE_ENTRY,
+                self._arguments(machine, machine),
+                role=f"spare {machine}",
+                env=os.environ,
+                streams=(nothing.fileno(), STDERR, STDERR),
+                files=[tell],
+            )
+        os.close(tell)
+        self._children[machine] = self._spares[machine] = child
+
+        def listen() -> None:
+            with open(messages, "rb") as pipe:
+                line = pipe.readline()
+            self._events.put((machine, json.loads(line) if line else child.wait()))
+
+        threading.Thread(target=listen, daemon=True).start()
+
+    def _start_node(self, machine: int, node: int, replacement: str | None = None) -> None:
+        site, arguments = self.site, self._arguments(machine, node)
+        earlier = self._take_over_log(node) if replacement else dict.fromkeys(STREAM_NAMES, b"")
+        if replacement:
+            arguments["task_metadata"][REPLACEMENT_FIELD] = replacement
+            earlier[STDERR] += b"".join(stamp([replacement.encode(errors="replace")], store_only=True))
+        (answers, answer), (stdout, node_stdout), (stderr, node_stderr) = os.pipe(), os.pipe(), os.pipe()
         streams = (answers, node_stdout, node_stderr)
-        child = spawner.spawn(
+        child = self._spawner.spawn(
             NODE_ENTRY,
             arguments,
             role=f"node {node}",
             env=os.environ,
             streams=streams,
-            files=[spawner.requests.fileno()],
+            files=[self._spawner.requests.fileno()],
         )
         for fd in streams:
             os.close(fd)
 
         def flush() -> None:
             try:
-                self._store_log(node)
+                self._store_log(machine)
                 if site.in_container and self._spec.step.metadata_type == "local":
                     self.records.upload_local_metadata(node)
             finally:
                 write_all(answer, b".")
 
-        self._children[node] = child
-        self._logs[node] = log = NodeLog(node, directory, self._console, flush)
-        log.follow(STDOUT, stdout, site.log_beginning)
-        log.follow(STDERR, stderr)
-        threading.Thread(target=lambda: self._events.put((node, child.wait())), daemon=True).start()
+        self._children[machine], self.nodes[machine] = child, node
+        self._logs[machine] = log = NodeLog(node, self._directory / str(machine), self._console, flush)
+        log.follow(STDOUT, stdout, earlier[STDOUT] + site.log_beginning)
+        log.follow(STDERR, stderr, earlier[STDERR])
+        threading.Thread(target=lambda: self._events.put((machine, child.wait())), daemon=True).start()
+
+    def _take_over_log(self, node: int) -> dict[int, bytes]:
+        """The node's log so far. If its last machine is here too, that first has to let go of its devices."""
+        for machine in (machine for machine, own in self.nodes.items() if own == node):
+            self._children[machine].send_signal(signal.SIGKILL)
+            self._logs[machine].wait_for_end()
+            self._store_log(machine)
+        task = self.records.task(node, "r")
+        return {stream: task.load_logs(["task"], name)[0][1] for stream, name in STREAM_NAMES.items()}
 
     def _wait(self) -> bool:
         # Where the main node is here, it speaks for all: it ends last, and succeeds only if they did.
-        first, statuses, deadline = self.site.node_ranks[0], dict[int, int](), None
+        first, statuses, deadline = self.site.machines[0], dict[int, int](), None
         while len(statuses) < len(self._children):
             try:
                 event = self._events.get(timeout=deadline and max(deadline - time.monotonic(), 0))
             except queue.Empty:
                 break
-            if event:
-                node, status = event
-                statuses[node] = status
-                if status and not deadline:
-                    self.ends[node] = self._describe_end(node, status)
-                    self._on_change()
+            if event and (status := self._take(*event, is_stopping=bool(deadline))) is not None:
+                statuses[event[0]] = status
             if not deadline and (event is None or first in statuses):
-                deadline = time.monotonic() + self._spec.step.tuning.stop_grace + STOP_SECONDS
+                tuning = self._spec.step.tuning
+                # Ranks may be saving. A scheduler that sent the signal has a limit of its own.
+                saving = tuning.save_grace if self.site.in_container else 0
+                deadline = time.monotonic() + saving + tuning.stop_grace + STOP_SECONDS
                 for child in self._children.values() if statuses.get(first) != 0 else ():
                     child.send_signal(signal.SIGTERM)
         return statuses.get(first) == 0
 
-    def _describe_end(self, node: int, status: int) -> Failure:
-        self._logs[node].wait_for_end()
-        tail = b"\n".join(self._logs[node].tail).decode(errors="replace")
+    def _take(self, machine: int, event: int | Message, is_stopping: bool) -> int | None:
+        """The machine's exit status, unless it goes on as a node."""
+        if isinstance(event, int):
+            status, failure = event, None
+        elif event["type"] == "assignment" and not is_stopping:
+            self._start_node(machine, event["node"], event["replacement"])
+            return None
+        else:
+            status, failure = int(event["type"] != "dismissed"), event.get("failure")
+        if spare := self._spares.get(machine):
+            spare.send_signal(signal.SIGKILL)  # or the gang would go on waiting for its node to check in
+        if status and not is_stopping:
+            self.ends[machine] = (
+                Failure.from_json(failure) if failure else self._describe_end(machine, status)
+            )
+            self._on_change()
+        return status
+
+    def _describe_end(self, machine: int, status: int) -> Failure:
+        if log := self._logs.get(machine):
+            log.wait_for_end()
+        tail = b"\n".join(log.tail if log else ()).decode(errors="replace")
         details = f"The end of its log:\n{tail}" if tail else ""
         summary = f"the node's supervisor {describe_exit(status)}"
-        return Failure("lost", summary, details, node=node, host=os.uname().nodename)
+        return Failure(
+            "lost", summary, details, node=self.nodes.get(machine, machine), host=os.uname().nodename
+        )
 
     def _store_logs_periodically(self) -> None:
         started, pause = time.monotonic(), 0.5
         while not self._is_over.wait(pause):
             began = time.monotonic()
-            for node in self._logs:
-                self._store_log(node)
+            for machine in list(self._logs):
+                self._store_log(machine)
             # Each upload is the whole log, so they thin out with the job's age and their own cost.
             now = time.monotonic()
             pause = max(min(0.5 + (now - started) / 60, 15), (now - began) * 20)
 
-    def _store_log(self, node: int) -> None:
+    def _store_log(self, machine: int) -> None:
+        node, log = self.nodes[machine], self._logs[machine]
         try:
-            self._logs[node].store(self.records.task(node, "w"))
+            # Machines on one computer hand a log over themselves.
+            if log.has_news and (not self.site.in_container or self.records.holds(machine, node)):
+                log.store(self.records.task(node, "w"))
         except Exception as error:
             self._console.say(f"The log of node {node} could not be stored: {error}")

@@ -14,8 +14,9 @@ from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.machine.placement import Placement
 from ..gang.metrics.figures import Figures
-from ..gang.node import subprocesses
+from ..gang.node import debugger, subprocesses
 from ..gang.node.rank_link import RankLink
+from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from ..training import trainers
@@ -47,6 +48,7 @@ class RankRole(Role):
         self._around_body = ExitStack()
         self._pid = os.getpid()
         self._has_reported = False
+        debugger.take_breakpoints(self.spec.step.terminal, self.topology.rank, self._link.debugging)
 
     def take_over(self, step: Any) -> None:
         """The other decorators have acted in the supervisor, whose environment this process inherits."""
@@ -76,10 +78,15 @@ class RankRole(Role):
         folders = RankFolders(self._link)
         preparations = Preparations(self._scratch, topology, self._link, self._framework)
         self._gang = Gang(
-            topology, self._framework, self.spec, self._checkpoint_urls, self._figures, folders, preparations
+            *(topology, self._framework, self.spec, self._checkpoint_urls),
+            *(self._figures, folders, preparations, self._link),
         )
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
-            trainers.connect(trainers.GangLink(topology, self._figures.log, folders.paths, folders.save))
+            trainers.connect(
+                trainers.GangLink(
+                    topology, self._figures.log, folders.paths, folders.save, self._link.should_stop
+                )
+            )
         internals.set_current(multinode=self._gang)
         internals.set_current_as_compute_decorator_does(self._step.decorators)
         internals.set_current_parallel(
@@ -105,6 +112,8 @@ class RankRole(Role):
         def run_body() -> None:
             try:
                 step_func()
+            except StepStopped:
+                pass
             except KeyboardInterrupt as error:
                 self.fail(error)  # click would turn it into a bare exit.
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from .. import internals
+from ..gang.control.board import Invitation
 from ..gang.errors import GangError
 from ..gang.failure import Failure
-from ..gang.node.supervisor import Invitation
 from ..gang.spec import GangSpec
 
 VERSION = 1
@@ -17,13 +17,41 @@ ROOT_CAUSE_FIELD = "multinode-root-cause"  # in a task's metadata
 DATASTORE_THREADS = 16
 
 
-class Records:
+class TaskRecords:
+    """Those of a whole gang, which lie beside the task of its main node."""
+
+    def __init__(self, datastore: Any, run_id: str, step_name: str, task_id: str, attempt: int) -> None:
+        self.datastore, self._step_path = datastore, (run_id, step_name)
+        self._task_id, self._attempt = task_id, attempt
+
+    def put(self, name: str, value: Any, attempt: int | None = None) -> None:
+        _write(self._open(self._task_id, "w", attempt), name, value)
+
+    def get(self, name: str, attempt: int | None = None) -> Any:
+        return _read(self._open(self._task_id, "r", attempt), name)
+
+    def request_stop(self, reason: str) -> None:
+        """A person's request holds for every attempt, so it lies beside the first."""
+        self.put("stop", reason, attempt=0)
+
+    def stop_request(self) -> Failure | None:
+        reason = self.get("stop", attempt=0)
+        return Failure("stopped", reason) if reason else None
+
+    def _open(self, task_id: str, mode: str, attempt: int | None) -> Any:
+        attempt = self._attempt if attempt is None else attempt
+        return self.datastore.get_task_datastore(
+            *self._step_path, task_id, attempt=attempt, mode=mode, data_metadata={}
+        )
+
+
+class Records(TaskRecords):
     def __init__(self, spec: GangSpec, launch_id: str = "") -> None:
         """`launch_id` tells apart the jobs of one attempt, when the first found no capacity."""
-        self.spec = spec
+        self.spec, step = spec, spec.step
         self._launch_id = launch_id
-        step = spec.step
-        self.datastore = internals.open_datastore(step.flow_name, step.datastore_type, step.datastore_root)
+        datastore = internals.open_datastore(step.flow_name, step.datastore_type, step.datastore_root)
+        super().__init__(datastore, spec.run_id, step.name, spec.control_task_id, spec.attempt)
 
     @cached_property
     def metadata(self) -> Any:
@@ -31,11 +59,7 @@ class Records:
 
     def task(self, node: int, mode: str, attempt: int | None = None) -> Any:
         """A node's task, finished or not, by default at this attempt."""
-        spec = self.spec
-        attempt = spec.attempt if attempt is None else attempt
-        return self.datastore.get_task_datastore(
-            spec.run_id, spec.step.name, spec.task_id(node), attempt=attempt, mode=mode, data_metadata={}
-        )
+        return self._open(self.spec.task_id(node), mode, attempt)
 
     def begin_attempt(self) -> None:
         """Mark the attempt on every node, and any earlier one whose launcher died before it could.
@@ -60,20 +84,6 @@ class Records:
         for node in range(self.spec.num_nodes):
             internals.download_local_metadata(self.task(node, "r"))
 
-    def put(self, name: str, value: Any, node: int = 0) -> None:
-        self.task(node, "w").save_metadata({_file_name(name): {"version": VERSION, "value": value}})
-
-    def get(self, name: str, node: int = 0) -> Any:
-        try:
-            record = self.task(node, "r").load_metadata([_file_name(name)])[_file_name(name)]
-        except json.JSONDecodeError:
-            return None  # Still being written: the local datastore of Metaflow 2.19.0 writes in place.
-        if record and record["version"] > VERSION:
-            raise GangError(
-                f"A newer metaflow-multinode wrote this gang's {name} record. Upgrade to read it."
-            )
-        return record["value"] if record else None
-
     def publish(self, invitation: Invitation) -> None:
         self.put(f"invitation_{self._launch_id}", asdict(invitation))
 
@@ -81,21 +91,42 @@ class Records:
         found = self.get(f"invitation_{self._launch_id}")
         return Invitation(**found) if found else None
 
-    def record_failure(self, node: int, failure: Failure) -> None:
-        self.put(f"failure_{self._launch_id}", asdict(failure), node)
+    def record_machines(self, machines: list[int]) -> None:
+        self.put(f"machines_{self._launch_id}", machines)
+
+    def machines(self) -> list[int]:
+        """For each node, the machine that is or was last meant to be it."""
+        found = self.get(f"machines_{self._launch_id}") if self.spec.step.options.spare_nodes else None
+        return found or list(range(self.spec.num_nodes))
+
+    def holds(self, machine: int, node: int) -> bool:
+        """False once a spare has the node, after which the machine must write nothing."""
+        return not self.spec.may_be_replaced(node) or self.machines()[node] == machine
+
+    def record_failure(self, node: int, failure: Failure, machine: int) -> None:
+        self._record_of_node("failure", node, failure, machine)
 
     def failure(self, node: int = 0) -> Failure | None:
         """What a node knew when it failed."""
-        found = self.get(f"failure_{self._launch_id}", node)
-        return Failure.from_json(found) if found else None
+        return self._of_node("failure", node)
 
-    def record_end(self, node: int, failure: Failure) -> None:
-        self.put(f"end_{self._launch_id}", asdict(failure), node)
+    def record_end(self, node: int, failure: Failure, machine: int) -> None:
+        self._record_of_node("end", node, failure, machine)
 
     def end(self, node: int) -> Failure | None:
         """How a node ended, as its container's first process saw it."""
-        found = self.get(f"end_{self._launch_id}", node)
+        return self._of_node("end", node)
+
+    def _record_of_node(self, kind: str, node: int, failure: Failure, machine: int) -> None:
+        if self.holds(machine, node):
+            _write(self.task(node, "w"), self._name_of(kind, node, machine), asdict(failure))
+
+    def _of_node(self, kind: str, node: int) -> Failure | None:
+        found = _read(self.task(node, "r"), self._name_of(kind, node, node and self.machines()[node]))
         return Failure.from_json(found) if found else None
+
+    def _name_of(self, kind: str, node: int, machine: int) -> str:
+        return f"{kind}_{self._launch_id}" + (f"_{machine}" if machine != node else "")
 
     def record_root_cause(self, failure: Failure) -> None:
         """The launcher's last word on the attempt."""
@@ -104,6 +135,20 @@ class Records:
     def root_cause(self) -> Failure | None:
         found = self.get("root_cause")
         return Failure.from_json(found) if found else None
+
+
+def _write(task: Any, name: str, value: Any) -> None:
+    task.save_metadata({_file_name(name): {"version": VERSION, "value": value}})
+
+
+def _read(task: Any, name: str) -> Any:
+    try:
+        record = task.load_metadata([_file_name(name)])[_file_name(name)]
+    except json.JSONDecodeError:
+        return None  # Still being written: the local datastore of Metaflow 2.19.0 writes in place.
+    if record and record["version"] > VERSION:
+        raise GangError(f"A newer metaflow-multinode wrote this gang's {name} record. Upgrade to read it.")
+    return record["value"] if record else None
 
 
 def _file_name(name: str) -> str:

@@ -48,6 +48,7 @@ locals {
     StopJobs    = { actions = ["batch:TerminateJob"], on = [local.jobs] }
     ReadJobLogs = { actions = ["logs:GetLogEvents"], on = ["${local.arn.logs}:log-group:/aws/batch/job:*"] }
     DefineJobs  = { actions = ["batch:RegisterJobDefinition"], on = [local.job_definitions] }
+    ReadBlocks  = { actions = ["ec2:DescribeCapacityReservations"], on = ["*"] }
     DescribeBatch = {
       actions = ["batch:DescribeJobDefinitions", "batch:DescribeJobQueues", "batch:DescribeComputeEnvironments"]
       on      = ["*"]
@@ -102,7 +103,7 @@ locals {
   grants_by_holder = {
     # A gang's main node watches its launcher's job, so as not to outlive it.
     task           = concat(local.datastore, ["PruneSnapshots", "FindUploads", "RecordForeach", "WatchJobs"])
-    launcher       = concat(local.datastore, local.run_jobs, ["RecordNodes", "FindJobs", "ReadJobLogs"])
+    launcher       = concat(local.datastore, local.run_jobs, ["RecordNodes", "FindJobs", "ReadJobLogs", "ReadBlocks"])
     step_functions = concat(local.run_jobs, local.run_maps, ["ReadForeach", "HearOfJobs"])
     events         = ["StartFlows"]
     user = concat(

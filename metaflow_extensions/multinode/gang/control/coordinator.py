@@ -1,8 +1,8 @@
 """Runs on the main node and decides for the gang: when to start, stop and restart, and the verdict.
 
-To the nodes:   prepare, start, go, met, resume, survey, exit, stop, verdict
-From the nodes: ready, loaded, meet, occupations, failed, returned, waiting, progress, states, finished,
-                exited, stopped, stored
+To the nodes:   prepare, start, go, met, resume, survey, hold, stop_at, exit, stop, verdict
+From the nodes: ready, loaded, meet, occupations, failed, signalled, returned, waiting, progress, states,
+                stop_heeded, stop_held, debugging, finished, exited, stopped, stored
 """
 
 import asyncio
@@ -19,11 +19,15 @@ from ..failure import TIMEOUT_EXCEPTION, Failure, name_all
 from ..metrics.journal import Journal
 from ..spec import GangSpec
 from . import stalls
+from .board import Noticeboard
 from .culprit import Evidence, is_consequence, root_cause
 from .folders import FolderHistory, Snapshots
 from .pauses import Pauses
+from .reporter import Reporter
 from .roster import Roster
+from .spares import Spares
 from .stalls import RankState
+from .stopping import Stopping
 from .wire import Message
 
 # Before it stops the gang, the coordinator lets other failures come in: briefly, so that ranks which
@@ -33,8 +37,6 @@ CAUSE_SECONDS = 0.7
 SURVEY_SECONDS = 2.0
 MAX_SECONDS_BETWEEN_SURVEYS = 10.0
 CHECK_IN_NEWS_SECONDS = 15.0
-# Each update of a card runs the flow file once more, so they thin out as the gang ages.
-CARD_SECONDS = (5.0, 60.0)
 WHY_NO_RESTART = {
     "unstored": "the step would only fail to store in the same way again",
     "garbled": "its checkpoints may hold the wrong result",
@@ -46,93 +48,92 @@ class Coordinator:
         self,
         spec: GangSpec,
         secret: str,
+        board: Noticeboard,
         say: Callable[[str], None],
         record: Callable[[Failure], None],
         show: Callable[[Message], None],
         history_of: Callable[[str], FolderHistory],
     ) -> None:
         """`record` stores the root cause, before any node hears the verdict. `show` updates the card."""
-        self._journal, self._show = Journal(spec), show
+        self.journal = journal = Journal(spec)
         self._step = spec.step
         self._say, self._record = say, record
-        self._roster = Roster(spec.num_nodes, secret, spec.step.tuning.silence_limit, self._handle)
-        self._pauses = Pauses(spec.num_nodes, lambda: self._roster.broadcast("resume"))
-        self._changed = asyncio.Event()
+        self._changed, self._surveying = asyncio.Event(), asyncio.Lock()
+        self._roster = roster = Roster(spec.num_nodes, secret, spec.step.tuning.silence_limit, self._handle)
+        self._reporter = Reporter(spec.step, journal, board, say, show)
+        self._spares = Spares(spec, roster, journal, board, say, self._changed.set)
+        self._stopping = Stopping(spec, roster, say)
+        self._pauses = Pauses(spec.num_nodes, lambda: roster.broadcast("resume"))
         self._replies: dict[str, dict[int, Message]] = defaultdict(dict)
         self._failures: list[Failure] = []
-        self._deadline: float | None = None
         self._has_warned = self._has_compared = False  # in this stall
         self._next_survey = 0.0
         self._verdict: Message | None = None
         self._new_snapshots = partial(
-            Snapshots, spec, self._roster, history_of, say, self._until, self._changed.set
+            Snapshots, spec, roster, history_of, say, self._until, self._changed.set, journal.note_snapshot
         )
         self._snapshots = self._new_snapshots()
 
     async def run(self, listener: socket.socket) -> Failure | None:
         """Returns when every other node has stored its task or is gone, so that the main node is last."""
-        await self._roster.serve(listener)
-        news = [asyncio.create_task(self._tell_progress()), asyncio.create_task(self._update_card())]
+        await self._roster.serve(listener, self._spares.attend)
+        self._reporter.start(self._stacks, self._ask_to_stop)
         failure = await self._assemble() or await self._run_rounds()
-        for task in news:
-            task.cancel()
-        self._say_progress()
+        await self._reporter.finish()
         if failure:
+            self._spares.dismiss()
             await asyncio.to_thread(self._record, failure)
         self._verdict = {
             "failure": asdict(failure) if failure else None,
-            "journal": self._journal.snapshot() if self._step.has_card else None,
+            "journal": self.journal.snapshot() if self._step.has_card else None,
         }
-        self._failures.clear()
+        # A node that was lost a moment ago has still not stored its task.
+        self._failures = [late for late in self._failures if late.kind == "lost" and not failure]
         self._roster.broadcast("verdict", **self._verdict)
-        await self._wait_for_nodes_to_store()
+        await self._wait_for_nodes_to_store(may_replace=failure is None)
+        self._spares.dismiss()
         if failure is None and (failure := root_cause(Evidence(self._failures))):
             await asyncio.to_thread(self._record, failure)
         return failure
 
-    async def _wait_for_nodes_to_store(self) -> None:
+    async def _wait_for_nodes_to_store(self, may_replace: bool) -> None:
         def late() -> list[int]:
-            return sorted(self._roster.present - {0} - self._replies["stored"].keys())
+            awaited = self._roster.present | set(self._roster.missing if may_replace else ())
+            return sorted(awaited - {0} - self._replies["stored"].keys())
 
         # A node first gives its ranks time to exit.
         limit = self._step.tuning.exit_grace + self._step.tuning.store_timeout
-        if not await self._until(lambda: not late(), limit):
+        deadline = time.monotonic() + limit
+        while time.monotonic() < deadline:
+            if may_replace and not await self._replace_machines():
+                may_replace = False
+            if not late():
+                return
+            await self._next_change(deadline)
+        if nodes := late():
             summary = (
-                f"{name_all('node', late())} did not finish storing within {limit:g} s of the step's end. "
+                f"{name_all('node', nodes)} did not finish storing within {limit:g} s of the step's end. "
                 "Look for a decorator or a datastore that hangs, or raise METAFLOW_MULTINODE_STORE_TIMEOUT"
             )
-            node = late()[0]
-            self._failures.append(
-                Failure("unstored", summary, node=node, host=self._roster.members[node].host)
-            )
-
-    def _say_progress(self) -> None:
-        if line := self._journal.progress_line():
-            self._say(line)
-
-    async def _tell_progress(self) -> None:
-        while True:
-            await asyncio.sleep(self._step.tuning.progress_interval)
-            self._say_progress()
-
-    async def _update_card(self) -> None:
-        started = time.monotonic()
-        while self._step.has_card:
-            await asyncio.sleep(min(CARD_SECONDS[0] + (time.monotonic() - started) / 10, CARD_SECONDS[1]))
-            await asyncio.to_thread(self._show, self._journal.snapshot())
+            member = self._roster.members.get(nodes[0])
+            self._failures.append(Failure("unstored", summary, node=nodes[0], host=member and member.host))
 
     def _handle(self, node: int, message: Message) -> None:
         kind = message["type"]
         if kind == "failed":
             self._failures.append(Failure.from_json(message["failure"]))
+        elif kind == "signalled":
+            self._ask_to_stop(Failure.from_json(message["failure"]))
         elif kind == "progress":
-            self._journal.take(node, message)
+            self.journal.take(node, message)
         elif kind.startswith("folder_"):
             self._snapshots.handle(node, message)
+        elif kind.startswith("stop_"):
+            self._stopping.take(node, message)
         elif kind == "occupations":
             self._pauses.take(node, message["occupations"])
-        elif kind == "joined" and self._verdict is not None:
-            self._roster.members[node].channel.send("verdict", **self._verdict)
+        elif kind == "joined":
+            self._welcome(node)
         elif kind == "left" and node not in self._replies["stored"]:
             when = " before its artifacts were stored" if self._verdict else ""
             summary = f"the node was lost{when}: {message['reason']}"
@@ -143,6 +144,28 @@ class Coordinator:
             nodes = sorted(self._replies.pop("meet").items())
             self._roster.broadcast("met", values=[value for _, reply in nodes for value in reply["values"]])
         self._changed.set()
+
+    def _welcome(self, node: int) -> None:
+        self._spares.has_joined(node)
+        if self._verdict is not None:
+            # The ranks of a node that was lost this late have left their artifacts in the datastore.
+            artifacts = self._replies["finished"].get(node, {}).get("artifacts")
+            self._roster.members[node].channel.send("verdict", **self._verdict, artifacts=artifacts)
+
+    def _ask_to_stop(self, reason: Failure) -> None:
+        if failure := self._stopping.ask(reason):
+            self._failures.append(failure)
+            self._changed.set()
+
+    async def _stacks(self) -> str:
+        states = await self._survey() if self.journal.phase != "restarting" else []
+        return stalls.group_stacks(states) or f"No rank is running, because the gang is {self.journal.phase}."
+
+    async def _next_change(self, deadline: float) -> None:
+        """Also returns each second, for what depends on the time alone."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), min(1.0, deadline - time.monotonic()))
+        self._changed.clear()
 
     async def _until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         async def wait() -> None:
@@ -157,46 +180,73 @@ class Coordinator:
     def _all_sent(self, kind: str) -> bool:
         return self._roster.present <= self._replies[kind].keys()
 
+    async def _replace_machines(self) -> bool:
+        """False if the gang has a failure that no spare can mend."""
+        self._failures = self._spares.give_up(self._failures)
+        if self._failures:
+            return False
+        if shortage := await self._spares.fill():
+            self._failures.append(shortage)
+        return shortage is None
+
     async def _assemble(self) -> Failure | None:
         roster, limit = self._roster, self._step.options.start_timeout
-        started = time.monotonic()
-        while not await self._until(
-            lambda: len(roster.members) == roster.num_nodes or self._failures,
-            min(CHECK_IN_NEWS_SECONDS, started + limit - time.monotonic()),
-        ):
-            if (waited := time.monotonic() - started) < limit:
-                self._say(
-                    f"{len(roster.members)} of {roster.num_nodes} nodes have checked in ({waited:.0f} s)."
+        started = told_at = time.monotonic()
+        while await self._replace_machines():
+            if not (roster.missing or self._failures):
+                if not (odd := roster.odd_node()):
+                    return None
+                self._failures.append(odd)
+            elif (now := time.monotonic()) >= started + limit:
+                return Failure(
+                    "setup",
+                    f"{name_all('node', roster.missing)} did not check in within start_timeout, {limit:g} s. "
+                    "If nodes are slow to come, raise it. If they are running, see that their security group "
+                    "lets them reach each other",
                 )
-                continue
-            return Failure(
-                "setup",
-                f"{name_all('node', roster.missing)} did not check in within start_timeout, {limit:g} s. "
-                "If nodes are slow to come, raise it. If they are running, see that their security group "
-                "lets them reach each other",
-            )
-        return root_cause(Evidence(self._failures)) or roster.odd_node()
+            elif now - told_at >= CHECK_IN_NEWS_SECONDS:
+                count, told_at = len(roster.members), now
+                self._say(f"{count} of {roster.num_nodes} nodes have checked in ({now - started:.0f} s).")
+            elif not self._failures:
+                await self._next_change(started + limit)
+        return root_cause(Evidence(self._failures))
 
     async def _run_rounds(self) -> Failure | None:
-        if self._step.timeout:
-            self._deadline = time.monotonic() + self._step.timeout
+        self._stopping.start_clock()
         restarts, budget = 0, self._step.options.max_restarts
         while True:
-            if await self._run_round(restarts):
-                return None
+            has_succeeded = await self._run_round(restarts)
+            self._stopping.end_round()
+            if has_succeeded:
+                has_stopped = any(reply["has_stopped"] for reply in self._replies["finished"].values())
+                return self._stopping.after_return() if has_stopped else None
             failure = await self._stop_round()
-            if restarts < budget and (reason := WHY_NO_RESTART.get(failure.kind)):
+            if restarts < budget and (reason := self._why_no_restart(failure)):
                 note = f"The gang was not restarted in spite of max_restarts, because {reason}."
-                return replace(failure, details=f"{failure.details.rstrip()}\n{note}")
-            if not failure.allows_restart or restarts == budget:
+                return replace(failure, details=f"{failure.details.rstrip()}\n{note}".lstrip("\n"))
+            is_mended = self._spares.is_machine_fault(failure) and not self._spares.obstacle(self._failures)
+            if not (failure.allows_restart or is_mended) or restarts == budget:
                 return failure
             restarts += 1
-            self._journal.begin_restart()
+            self.journal.begin_restart()
             self._say(failure.report("Failure"))
-            self._say(f"Restarting all ranks on the same nodes (restart {restarts} of {budget}).")
+            failures, self._failures = self._failures, self._spares.give_up(self._failures)
+            self._spares.swap_failing_hardware(failures)
+            place = "with a spare" if self._roster.missing else "on the same nodes"
+            self._say(f"Restarting all ranks {place} (restart {restarts} of {budget}).")
             self._replies.clear()
             self._snapshots = self._new_snapshots()
             self._failures = [late for late in self._failures if not late.allows_restart]
+            if unassembled := await self._assemble():
+                return unassembled
+
+    def _why_no_restart(self, failure: Failure) -> str | None:
+        is_machines = self._spares.is_machine_fault(failure)
+        if (failure.allows_restart or is_machines) and self._stopping.is_final:
+            return "it had been asked to stop"
+        if is_machines and failure.kind != "stopped":
+            return self._spares.obstacle(self._failures)
+        return WHY_NO_RESTART.get(failure.kind)
 
     async def _run_round(self, restart_count: int) -> bool:
         self._roster.broadcast("prepare")
@@ -213,7 +263,7 @@ class Coordinator:
         if not await self._supervise_until("loaded"):
             return False
         self._roster.broadcast("go")
-        self._journal.begin_training()
+        self.journal.begin_training()
         if not await self._supervise_until("finished"):
             return False
         # Collectives that do not fit together can end without an error.
@@ -238,12 +288,18 @@ class Coordinator:
         return await self._supervise(lambda: self._all_sent(kind))
 
     async def _supervise(self, is_done: Callable[[], bool]) -> bool:
+        looked_at = time.monotonic()
         while not await self._until(lambda: self._failures or is_done(), timeout=0.5):
-            if self._deadline and time.monotonic() > self._deadline:
+            passed, looked_at = time.monotonic() - looked_at, time.monotonic()
+            if any(reply["ranks"] for reply in self._replies["debugging"].values()):
+                self._stopping.postpone(passed)
+            elif self._stopping.has_timed_out:
                 summary = f"step {self._step.name} timed out after {self._step.timeout:g} s (@timeout)"
                 stacks = stalls.group_stacks(await self._survey())
                 self._failures.append(Failure("timeout", summary, stacks, exception_type=TIMEOUT_EXCEPTION))
-            elif failure := self._snapshots.failure() or await self._examine_waits():
+            elif (
+                failure := self._stopping.review() or self._snapshots.failure() or await self._examine_waits()
+            ):
                 self._failures.append(failure)
         return not self._failures
 
@@ -280,10 +336,11 @@ class Coordinator:
         return True
 
     async def _survey(self) -> list[RankState]:
-        self._replies["states"].clear()
-        self._roster.broadcast("survey")
-        await self._until(lambda: self._failures or self._all_sent("states"), SURVEY_SECONDS)
-        return self._snapshots.with_waits(_states_in(self._replies["states"]))
+        async with self._surveying:
+            self._replies["states"].clear()
+            self._roster.broadcast("survey")
+            await self._until(lambda: self._failures or self._all_sent("states"), SURVEY_SECONDS)
+            return self._snapshots.with_waits(_states_in(self._replies["states"]))
 
     async def _stop_round(self) -> Failure:
         self._snapshots.stop()
@@ -298,7 +355,8 @@ class Coordinator:
         last = [Failure.from_json(failure) for report in reports.values() for failure in report["failures"]]
         replaced = {failure.rank for failure in last}
         first = [f for f in self._failures if f.kind not in ("raised", "ended") or f.rank not in replaced]
-        cause = root_cause(Evidence(first + last, _states_in(reports)))
+        self._failures = first + last
+        cause = root_cause(Evidence(self._failures, _states_in(reports)))
         assert cause
         return cause
 

@@ -43,7 +43,9 @@ class Snapshots:
         say: Callable[[str], None],
         until: Callable[[Callable[[], object], float | None], Awaitable[bool]],
         wake: Callable[[], None],
+        on_stored: Callable[[], None],
     ) -> None:
+        self._on_stored = on_stored
         self._tuning, self._num_nodes, self._roster = spec.step.tuning, spec.num_nodes, roster
         self._history_of, self._say, self._until, self._wake = history_of, say, until, wake
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -179,6 +181,7 @@ class Snapshots:
                 return
             if made := await asyncio.to_thread(history.commit, keys, is_shared=False, may_wait=True):
                 self._newest[name] = made
+                self._on_stored()
                 await self._ask(name, "committed")
                 return
         except Exception as error:
@@ -210,6 +213,7 @@ class Snapshots:
         self._newest[name] = await asyncio.to_thread(
             history.commit, keys, is_shared=is_shared, may_wait=False
         )
+        self._on_stored()
 
     async def _ask(self, name: str, verb: str, **fields: Any) -> list[Any]:
         """Every node's result, in order."""

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from .wire import MAX_MESSAGE_BYTES, Channel, ChannelClosed, Message, ProtocolEr
 @dataclass(frozen=True)
 class Member:
     channel: Channel
+    machine: int
     host: str
     ip: str
     facts: dict[str, str]  # what all nodes must have in common
@@ -31,11 +32,16 @@ class Roster:
         self.num_nodes = num_nodes
         self.members: dict[int, Member] = {}
         self.present: set[int] = set()
+        self.machines = {node: node for node in range(num_nodes)}  # the one that may check in as each node
         self._secret = secret
         self._silence_limit = silence_limit
         self._on_message = on_message
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(
+        self, listener: socket.socket, attend_spare: Callable[[Member, Message], Awaitable[None]]
+    ) -> None:
+        """`attend_spare` gets the machines that check in as no node."""
+        self._attend_spare = attend_spare
         self._server = await asyncio.start_server(
             self._attend, sock=listener, backlog=4096, limit=MAX_MESSAGE_BYTES
         )
@@ -44,6 +50,13 @@ class Roster:
         line = serialise(type_, **fields)
         for node in self.present:
             self.members[node].channel.send_serialised(line)
+
+    def remove(self, node: int) -> None:
+        """Nothing more is heard from the node's machine, and it cannot check in again."""
+        del self.machines[node]
+        self.present.discard(node)
+        if member := self.members.pop(node, None):
+            member.channel.close()
 
     @property
     def missing(self) -> list[int]:
@@ -81,16 +94,19 @@ class Roster:
         node = None
         try:
             check_in = await channel.receive()
-            if check_in.get("node") not in range(self.num_nodes) or check_in["node"] in self.members:
+            member = Member(channel, *(check_in[name] for name in ("machine", "host", "ip", "facts")))
+            if check_in["node"] is None:
+                return await self._attend_spare(member, check_in)
+            if self.machines.get(check_in["node"]) != member.machine or check_in["node"] in self.members:
                 return
-            node = check_in["node"]
-            self.members[node] = Member(channel, check_in["host"], check_in["ip"], check_in["facts"])
+            node, message = check_in["node"], {"type": "joined"}
+            self.members[node] = member
             self.present.add(node)
-            self._on_message(node, {"type": "joined"})
-            while True:
-                self._on_message(node, await channel.receive())
+            while self.members.get(node) is member:
+                self._on_message(node, message)
+                message = await channel.receive()
         except ChannelClosed as closed:
-            if node is not None:
+            if node is not None and self.members.get(node) is member:
                 self.present.discard(node)
                 self._on_message(node, {"type": "left", "reason": str(closed)})
         finally:

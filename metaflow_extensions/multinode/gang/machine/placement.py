@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..errors import GangError
 from .devices import Gpu, Machine
@@ -33,6 +34,10 @@ class NodePlacement:
     ranks: tuple[Placement, ...]
     gpu_count: int
     notes: tuple[str, ...]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "NodePlacement":
+        return cls(**data | {"ranks": tuple(Placement(**placed) for placed in data["ranks"])})
 
 
 @dataclass(frozen=True)

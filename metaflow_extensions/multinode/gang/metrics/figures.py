@@ -56,6 +56,7 @@ class Figures:
         self._cpu = deque([(time.process_time(), time.monotonic())], maxlen=WINDOW)
         self._has_warned = False
         self.logged_at: float | None = None  # the step's last sign of life
+        self._checkpoint_at = 0.0
 
     def log(self, step: int | None, values: Mapping[str, Any]) -> None:
         # A monitor's thread would go on logging beside a step that is stuck.
@@ -82,6 +83,9 @@ class Figures:
         if self._last:
             self._waits.append(is_in_collective)
 
+    def note_checkpoint(self) -> None:
+        self._checkpoint_at = time.time()
+
     def summary(self) -> dict[str, Any]:
         last = self._last
         if last and self._steps and last != self._steps[-1]:
@@ -93,6 +97,7 @@ class Figures:
             "step": last and last[0],
             "step_seconds": self._step_seconds(),
             "waiting": sum(self._waits) / len(self._waits) if self._waits else None,
+            "checkpoint_at": self._checkpoint_at,
             "samples": len(self._waits),
             "cpu": (cpu_now - cpu_before) / (now - before) if now > before else None,
             "values": {name[:MAX_TEXT]: _shown(value) for name, value in self._latest.copy().items()},

@@ -30,6 +30,13 @@ class Journal:
         self._curves: dict[int, Any] = {}
         self._restarts = 0
         self._last_told: tuple[int, int] | None = None
+        self._machines_left_at: list[float] = []
+        self._checkpoint_at = self._snapshot_at = 0.0
+        self.replacements: list[str] = []
+
+    @property
+    def phase(self) -> str:
+        return self._phases[-1][0]
 
     def begin_training(self) -> None:
         self._enter("training")
@@ -40,37 +47,59 @@ class Journal:
         self._curves.pop(self._restarts - ROUNDS_OF_CURVES, None)
         self._enter("restarting")
 
+    def lose_machine(self) -> None:
+        self._machines_left_at.append(time.time())
+
+    def note_snapshot(self) -> None:
+        self._snapshot_at = time.time()
+
     def take(self, node: int, progress: Message) -> None:
         self._gpus[node] = progress["gpus"]
         self._rows.update((row["rank"], row) for row in progress["ranks"])
+        self._checkpoint_at = max(self._checkpoint_at, progress["ranks"][0].get("checkpoint_at", 0))
         if progress["curves"]:
             self._curves[self._restarts] = progress["curves"]
 
     def progress_line(self) -> str | None:
         """From the lowest rank that logs, if it has moved on since the last line."""
-        logging = [rank for rank, row in self._rows.items() if row.get("step") is not None]
-        row = self._rows[min(logging)] if logging else None
+        row = self._leading_row()
         if row is None or (self._restarts, row["step"]) == self._last_told:
             return None
         self._last_told = (self._restarts, row["step"])
         parts = [f"Step {row['step']}"]
         if seconds := row["step_seconds"]:
-            parts.append(f"{1 / seconds:,.1f} steps/s" if seconds < 1 else f"{seconds:.1f} s a step")
+            parts.append(describe_pace(seconds))
         parts += [f"{name} {value}" for name, value in row["values"].items()]
         return " ".join(", ".join(parts).split())
 
-    def snapshot(self) -> dict[str, Any]:
-        now, rows = time.time(), [row for _, row in sorted(self._rows.items())]
-        slow = stragglers(rows)
-        shown = sorted(rows, key=lambda row: row["rank"] not in slow)[:MAX_ROWS]
-        hours = (now - self._began) / 3600
+    def summary(self) -> dict[str, Any]:
+        """For `multinode status`."""
+        now, row = time.time(), self._leading_row() or {}
+        seconds = (now - self._began) * self._spec.num_machines - sum(
+            now - at for at in self._machines_left_at
+        )
         return {
             "now": now,
-            "nodes": self._spec.num_nodes,
-            "ranks": len(rows),
+            "phase": self.phase,
+            "step": row.get("step"),
+            "step_seconds": row.get("step_seconds"),
             "restarts": self._restarts,
-            "node_hours": hours * self._spec.num_nodes,
-            "gpu_hours": hours * sum(self._gpus.values()),
+            "replacements": self.replacements[-MAX_PHASES:],
+            "checkpoint_at": self._checkpoint_at,
+            "snapshot_at": self._snapshot_at,
+            "node_hours": seconds / 3600,
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        """For the card."""
+        summary, rows = self.summary(), [row for _, row in sorted(self._rows.items())]
+        slow = stragglers(rows)
+        shown = sorted(rows, key=lambda row: row["rank"] not in slow)[:MAX_ROWS]
+        return summary | {
+            "nodes": self._spec.num_nodes,
+            "spare_nodes": self._spec.num_machines - self._spec.num_nodes,
+            "ranks": len(rows),
+            "gpu_hours": summary["node_hours"] * sum(self._gpus.values()) / self._spec.num_nodes,
             "phases": list(self._phases),
             "rows": [
                 row | {"straggler": row["rank"] in slow} for row in sorted(shown, key=lambda r: r["rank"])
@@ -78,10 +107,18 @@ class Journal:
             "curves": list(self._curves.items()),
         }
 
+    def _leading_row(self) -> Row | None:
+        logging = [rank for rank, row in self._rows.items() if row.get("step") is not None]
+        return self._rows[min(logging)] if logging else None
+
     def _enter(self, phase: str) -> None:
         self._phases.append((phase, time.time()))
         if len(self._phases) > MAX_PHASES:
             del self._phases[3:5]  # the earliest restart
+
+
+def describe_pace(seconds: float) -> str:
+    return f"{1 / seconds:,.1f} steps/s" if seconds < 1 else f"{seconds:.1f} s a step"
 
 
 def stragglers(rows: Sequence[Row]) -> set[int]:

@@ -35,6 +35,7 @@ class Node:
 
     spec: GangSpec
     rank: int
+    machine: int
     host: str
     placement: NodePlacement
     framework: Framework
@@ -56,7 +57,8 @@ class NodeRound:
         self._failed: list[RankProcess] = []
         self._waiting: Message = {}
         self._occupations: list[str] = []
-        self._is_over = False
+        self._debugged: list[int] = []
+        self._is_over = self._is_holding = False
         self._service: Child | None = None
         self._main_socket: socket.socket | None = None
         self._reserved: list[socket.socket] = []
@@ -125,6 +127,12 @@ class NodeRound:
             if rank.said.pop("pause", None):
                 rank.send("resume")
         self._occupations = []
+        self._review()
+
+    def turn_stop_switch(self, message: Message) -> None:
+        self._is_holding = message["type"] == "hold"
+        for rank in self.ranks:
+            rank.tell_status_thread(message)
         self._review()
 
     async def survey(self) -> list[dict[str, Any]]:
@@ -218,12 +226,31 @@ class NodeRound:
             self._assign_artifacts()
         if self._first_time("finished", self._all_said("stored")):
             self._report_progress()
-            self._channel.send("finished", states=self._states())
+            self._announce_finish()
+        self._review_stop_switches()
+        debugged = [rank.topology.rank for rank in self.ranks if rank.said.get("debugging", {}).get("is_on")]
+        if debugged != self._debugged:
+            self._debugged = debugged
+            self._channel.send("debugging", ranks=debugged)
         self.folders.review()
         self._report_waiting()
         if (occupations := sorted({str(rank.occupation) for rank in self.ranks})) != self._occupations:
             self._occupations = occupations
             self._channel.send("occupations", occupations=occupations)
+
+    def _announce_finish(self) -> None:
+        has_stopped = any(rank.said["returned"]["has_stopped"] for rank in self.ranks)
+        # With these a spare can store the task, should this machine be lost before it has.
+        is_replaceable = self._node.spec.may_be_replaced(self._node.rank)
+        artifacts = [rank.said["stored"]["artifacts"] for rank in self.ranks if is_replaceable]
+        self._channel.send("finished", states=self._states(), has_stopped=has_stopped, artifacts=artifacts)
+
+    def _review_stop_switches(self) -> None:
+        if self._first_time("stop_heeded", any("stop_heeded" in rank.said for rank in self.ranks)):
+            self._channel.send("stop_heeded")
+        answers = [rank.said.get("stop_held") or rank.said.get("returned") for rank in self.ranks]
+        if self._first_time("stop_held", self._is_holding and all(answers)):
+            self._channel.send("stop_held", calls=max(answer["calls"] for answer in filter(None, answers)))
 
     def _all_said(self, kind: str) -> bool:
         return all(kind in rank.said for rank in self.ranks)

@@ -17,13 +17,14 @@ from dataclasses import asdict
 from typing import Any
 
 from ..control.wire import Message, serialise
-from ..errors import PeerError
+from ..errors import GangError, PeerError
 from ..failure import Failure, format_stack, from_exception
 from ..framework import Framework
 from ..machine import memory
 from ..metrics.figures import Figures
 from ..processes import last_words
 from . import subprocesses
+from .stop_switch import StopSwitch
 
 STATUS_INTERVAL = 0.5
 REPORTS_BETWEEN_CURVES = 10
@@ -46,7 +47,9 @@ class RankLink:
         self._framework, self._figures = framework, figures
         self._hidden = tuple(hidden_directories)
         self._abort_watch = ExitStack()
+        self._was_debugged = False
         self._progress, self._progress_at = "", time.monotonic()
+        self._stop_switch = StopSwitch(lambda: self.send("stop_heeded"))
         self.send("hidden", directories=self._hidden)
         faulthandler.enable(crash_fd, all_threads=False)
         faulthandler.register(signal.SIGTERM, crash_fd, all_threads=False, chain=True)
@@ -93,6 +96,21 @@ class RankLink:
         finally:
             self.send("preparing", change=-1)
 
+    @contextmanager
+    def debugging(self) -> Iterator[None]:
+        self._was_debugged = True
+        self.send("debugging", is_on=True)
+        try:
+            with self.preparing(then_pause=False):
+                yield
+        finally:
+            self.send("debugging", is_on=False)
+
+    def should_stop(self) -> bool:
+        if os.getpid() != self._pid:
+            raise GangError("Only a rank can call gang.should_stop(), and this is another process.")
+        return self._stop_switch.is_on()
+
     def watch_for_aborts(self) -> None:
         """Call once the framework is loaded."""
         self._abort_watch.enter_context(last_words.before_abort(self._send_account))
@@ -100,12 +118,18 @@ class RankLink:
     def report_return(self, artifacts: Sequence[str]) -> None:
         self._stop_reporting()
         self.send("status", activity=asdict(self._framework.activity(None)), trails=self._trails())
-        self.send("returned", artifacts=artifacts)
+        # A gang that was stopped keeps no artifacts, and may have little time left.
+        has_stopped, calls = self._stop_switch.was_seen_on, self._stop_switch.calls
+        self.send(
+            "returned", artifacts=[] if has_stopped else artifacts, has_stopped=has_stopped, calls=calls
+        )
 
     def report_failure(self, error: BaseException, is_setup: bool) -> None:
         failure = Failure("setup", str(error)) if is_setup else from_exception(error, self._hidden)
         if isinstance(error, subprocess.CalledProcessError):
             failure = subprocesses.describe(error, failure, self._hidden)
+        elif failure.exception_type == "bdb.BdbQuit" and self._was_debugged:
+            failure = Failure("stopped", "the debugger was quit")
         self.send("failed", failure=asdict(failure))
         self._stop_reporting()
         *later, first = chain = _chain(error)
@@ -121,14 +145,16 @@ class RankLink:
         if os.getpid() == self._pid and self._reporter.is_alive():
             self._questions.shutdown(socket.SHUT_RD)
             self._reporter.join()
+            self._stop_switch.release()  # Nothing else could, and an exit handler may still ask.
         self._abort_watch.close()
         self._send_figures(with_curves=True)
 
     def _report_status(self) -> None:
+        unread = b""
         with suppress(ConnectionError):
             for count in itertools.count():
                 try:
-                    if not self._questions.recv(64):
+                    if not (heard := self._questions.recv(4096)):
                         return
                 except TimeoutError:
                     status = self._status()
@@ -136,7 +162,17 @@ class RankLink:
                     self.send("status", **status)
                     self._send_figures(with_curves=count % REPORTS_BETWEEN_CURVES == 0)
                 else:
-                    self._send_account()
+                    *lines, unread = (unread + heard).split(b"\n")
+                    for line in lines:
+                        self._answer(json.loads(line))
+
+    def _answer(self, message: Message) -> None:
+        if message["type"] == "hold":
+            self.send("stop_held", calls=self._stop_switch.hold())
+        elif message["type"] == "stop_at":
+            self._stop_switch.turn_on_at(message["call"])
+        else:
+            self._send_account()
 
     def _send_account(self) -> None:
         self.send("status", **self._status(), trails=self._trails())

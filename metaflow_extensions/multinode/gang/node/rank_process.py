@@ -105,6 +105,11 @@ class RankProcess:
         if not self._writer.is_closing():
             self._writer.write(serialise(type_, **fields))
 
+    def tell_status_thread(self, message: Message) -> None:
+        """It listens while the step runs, whatever the step does."""
+        with contextlib.suppress(OSError):
+            self._questions.send(json.dumps(message).encode() + b"\n")
+
     @property
     def has_failed(self) -> bool:
         return "failed" in self.said or (self.status is not None and "stored" not in self.said)
@@ -136,8 +141,7 @@ class RankProcess:
         has_said_all = "accuses" in self.said.get("status", {})
         if is_running and not has_said_all and time.monotonic() - self._heard_at < UNRESPONSIVE_AFTER:
             self._answered.clear()
-            with contextlib.suppress(OSError):
-                self._questions.send(b"?")
+            self.tell_status_thread({"type": "account"})
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._answered.wait(), ANSWER_SECONDS)
 

@@ -2,44 +2,23 @@
 
 import asyncio
 import contextlib
-import hmac
 import os
 import threading
-import time
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent import futures
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
+from ..control.board import Invitation, Noticeboard
 from ..control.coordinator import Coordinator
-from ..control.wire import MAX_MESSAGE_BYTES, Channel, ChannelClosed, Message, ProtocolError
+from ..control.wire import Channel, ChannelClosed, Message
 from ..errors import GangError
 from ..failure import Failure, from_setup_error
 from ..machine import network
+from .dialling import reach_main_node
 from .node_round import Node, NodeRound
 
-CONNECT_SECONDS = 10.0
-
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Invitation:
-    port: int
-    secret: str
-
-    @property
-    def framework_token(self) -> str:
-        """A secret for the ranks' own servers, from which the control channel's cannot be worked out."""
-        return hmac.new(self.secret.encode(), b"framework", "sha256").hexdigest()
-
-
-class Noticeboard(Protocol):
-    """Storage that the gang's nodes share, and strangers cannot read."""
-
-    def publish(self, invitation: Invitation) -> None: ...
-    def invitation(self) -> Invitation | None: ...
-    def record_failure(self, node: int, failure: Failure) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -47,6 +26,7 @@ class Outcome:
     failure: Failure | None
     stored: list[Message]  # each local rank's report, if the gang succeeded
     journal: Message | None  # if the step has our card
+    may_store: bool  # A node that has lost the main node cannot know that no spare has its task by now.
 
 
 class Supervisor:
@@ -65,9 +45,10 @@ class Supervisor:
         On the main node, `show` gets the gang's journal now and then.
         """
         self._show = show
-        self._journal: Message | None = None
+        self._verdict: Message = {}
         self._node, self._main_ip, self._board, self._inspect = node, main_ip, board, inspect
         self._channel: Channel | None = None
+        self._has_checked_in = False
         self._round: NodeRound | None = None
         self._past_rounds: list[NodeRound] = []
         self._stop_request: Failure | None = None
@@ -85,7 +66,8 @@ class Supervisor:
 
         def request() -> None:
             self._stop_request = Failure("stopped", reason, node=self._node.rank, host=self._node.host)
-            self._report(self._stop_request)
+            if self._has_checked_in and self._channel:
+                self._channel.send("signalled", failure=asdict(self._stop_request))
 
         self._loop.call_soon_threadsafe(request)
 
@@ -113,20 +95,23 @@ class Supervisor:
 
     def _record(self, failure: Failure) -> None:
         try:
-            self._board.record_failure(self._node.rank, failure)
+            self._board.record_failure(self._node.rank, failure, self._node.machine)
         except Exception as error:
             # The launcher will not find the record, so the log has to carry it.
             self._node.output.say(f"{failure.report()}\nThe root cause could not be stored: {error}")
 
     async def _run(self) -> Outcome:
         network.allow_many_connections()
-        coordinating = await self._start_coordinator() if self._node.rank == 0 else None
+        node = self._node
+        coordinating = await self._start_coordinator() if node.rank == 0 else None
         try:
-            self._invitation = await self._find_invitation()
-            self._channel = await self._connect(self._invitation)
+            self._invitation, self._channel = await reach_main_node(
+                node.spec.step, self._main_ip, self._board, lambda: self._stop_request
+            )
             failure = await self._follow(self._channel)
             if coordinating:
                 failure = await coordinating
+                self._verdict["journal"] = self._coordinator.journal.snapshot()
         except ChannelClosed as closed:
             failure = Failure("lost", f"the main node was lost: {closed}", node=0)
             await self._stop_round()
@@ -136,61 +121,43 @@ class Supervisor:
             await asyncio.to_thread(self._record, failure)
         if self._round:
             await self._round.folders.stop()
-        await asyncio.to_thread(self._node.folders.close, failure is not None)
+        may_store = bool(self._verdict) or not node.spec.may_be_replaced(node.rank)
+        await asyncio.to_thread(node.folders.close, failure is not None and may_store)
         for finished in filter(None, (*self._past_rounds, self._round)):
             await finished.drain_output(timeout=60)
-        stored = [] if failure or not self._round else [rank.said["stored"] for rank in self._round.ranks]
-        return Outcome(failure, stored, self._journal)
+        return Outcome(failure, [] if failure else self._stored(), self._verdict.get("journal"), may_store)
+
+    def _stored(self) -> list[Message]:
+        if self._round:
+            return [rank.said["stored"] for rank in self._round.ranks]
+        return [{"artifacts": artifacts, "cards": {}} for artifacts in self._verdict["artifacts"]]
 
     async def _start_coordinator(self) -> "asyncio.Task[Failure | None]":
         listener = network.listen(self._node.bind_address)
         invitation = Invitation(listener.getsockname()[1], os.urandom(32).hex())
         await asyncio.to_thread(self._board.publish, invitation)
-        node = self._node
-        coordinator = Coordinator(
-            node.spec, invitation.secret, node.output.say, self._record, self._show, node.folders.history
+        node, board = self._node, self._board
+        self._coordinator = Coordinator(
+            node.spec,
+            invitation.secret,
+            board,
+            node.output.say,
+            self._record,
+            self._show,
+            node.folders.history,
         )
-        return self._start_vital(coordinator.run(listener))
-
-    async def _find_invitation(self) -> Invitation:
-        started = time.monotonic()
-        self._deadline = started + self._node.spec.step.options.start_timeout
-        while (invitation := await asyncio.to_thread(self._board.invitation)) is None:
-            self._give_up_if_late("it never opened the gang")
-            await asyncio.sleep(min(0.02 + (time.monotonic() - started) / 20, 2.0))
-        return invitation
-
-    async def _connect(self, invitation: Invitation) -> Channel:
-        silence_limit = self._node.spec.step.tuning.silence_limit
-        while True:
-            try:
-                dialling = asyncio.open_connection(self._main_ip, invitation.port, limit=MAX_MESSAGE_BYTES)
-                reader, writer = await asyncio.wait_for(dialling, CONNECT_SECONDS)
-                opening = Channel.open(
-                    reader, writer, invitation.secret, accepting=False, silence_limit=silence_limit
-                )
-                return await asyncio.wait_for(opening, silence_limit)
-            except (ConnectionRefusedError, ProtocolError) as error:
-                raise ChannelClosed("it no longer listens") from error
-            except (OSError, EOFError, asyncio.TimeoutError):
-                self._give_up_if_late(
-                    f"{self._main_ip}:{invitation.port} does not answer. See that the nodes' security group "
-                    "allows all traffic from itself"
-                )
-                await asyncio.sleep(1)
-
-    def _give_up_if_late(self, reason: str) -> None:
-        if self._stop_request or time.monotonic() > self._deadline:
-            raise GangError(f"could not reach the main node within start_timeout: {reason}")
+        return self._start_vital(self._coordinator.run(listener))
 
     async def _follow(self, channel: Channel) -> Failure | None:
-        node, facts, trouble = self._node, {}, self._stop_request
+        node, facts, trouble = self._node, {}, None
         try:
             facts = dict(await asyncio.to_thread(self._inspect))
         except Exception as error:
             trouble = from_setup_error(error, node.rank, node.host)
-        channel.send("check_in", node=node.rank, host=node.host, ip=channel.local_ip, facts=facts)
-        if trouble:
+        place = {"node": node.rank, "machine": node.machine, "host": node.host, "ip": channel.local_ip}
+        channel.send("check_in", **place, facts=facts)
+        self._has_checked_in = True
+        if trouble := trouble or self._stop_request:
             self._report(trouble)
         while (message := await channel.receive())["type"] != "verdict":
             try:
@@ -199,11 +166,11 @@ class Supervisor:
                 self._report(from_setup_error(error, node.rank, node.host))
         # Reading on is what tells the channel that the main node is alive.
         self._listening = asyncio.create_task(_listen_until_closed(channel))
-        self._journal = message["journal"]
+        self._verdict = message
         if message["failure"]:
             return Failure.from_json(message["failure"])
-        assert self._round
-        await self._round.let_ranks_exit()
+        if self._round:
+            await self._round.let_ranks_exit()
         return None
 
     async def _obey(self, channel: Channel, message: Message) -> None:
@@ -233,6 +200,8 @@ class Supervisor:
             self._round.go()
         elif message["type"] == "resume" and self._round:
             self._round.resume()
+        elif message["type"] in ("hold", "stop_at") and self._round:
+            self._round.turn_stop_switch(message)
         elif message["type"] == "met" and self._round:
             self._round.tell_ranks("met", values=message["values"])
 

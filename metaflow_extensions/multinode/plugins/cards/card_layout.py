@@ -21,6 +21,8 @@ def components(journal: Json) -> dict[str, Json]:
     parts: dict[str, Any] = {"summary": _summary(journal)}
     if cause := journal.get("cause"):
         parts |= {"cause_title": Markdown("### Root cause"), "cause": PythonCode(code_string=cause)}
+    if replacements := journal.get("replacements"):
+        parts["replacements"] = Table([[text] for text in replacements], headers=["Spares"])
     if "phases" in journal:
         rows, left_out = journal["rows"], journal["ranks"] - len(journal["rows"])
         parts |= {
@@ -42,6 +44,7 @@ def _summary(journal: Json) -> Any:
         facts = {
             "State": journal.get("state") or journal["phases"][-1][0],
             "Nodes": journal["nodes"],
+            **({"Spare nodes": journal["spare_nodes"]} if journal.get("spare_nodes") else {}),
             "Ranks": journal["ranks"],
             "Restarts": journal["restarts"],
             "Node-hours": f"{journal['node_hours']:.3f}",

@@ -146,16 +146,14 @@ class BatchApi:
             jobs = self.client.describe_jobs(jobs=[job_id])["jobs"]
         return jobs[0] if jobs else None
 
-    def first_failed_node(self, job_id: str) -> int | None:
+    def failed_nodes(self, job_id: str) -> tuple[int, ...]:
         """One call while all is well, however many nodes the job has."""
         nodes = self._pages("list_jobs", "jobSummaryList", multiNodeJobId=job_id, jobStatus="FAILED")
         # AWS promises the filter for the jobs of a queue, and not for the nodes of a job.
-        failed = next(
-            (int(n["jobId"].rpartition("#")[2]) for n in nodes if n.get("status") == "FAILED"), None
-        )
+        failed = tuple(int(n["jobId"].rpartition("#")[2]) for n in nodes if n.get("status") == "FAILED")
         # The main node's success stops the others, and the job's own status may follow later.
         if failed and (self.describe(f"{job_id}#0") or {}).get("status") == "SUCCEEDED":
-            return None
+            return ()
         return failed
 
     def terminate(self, job_id: str, reason: str) -> None:

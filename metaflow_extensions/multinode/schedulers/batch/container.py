@@ -38,7 +38,7 @@ def describe_site() -> Site:
     bind_address = settings.setting("BIND_ADDRESS", "0.0.0.0")
     own_address = LOOPBACK if bind_address == "0.0.0.0" else bind_address
     return Site(
-        node_ranks=[int(env["AWS_BATCH_JOB_NODE_INDEX"])],
+        machines=[int(env["AWS_BATCH_JOB_NODE_INDEX"])],
         launch_id=env["AWS_BATCH_JOB_ID"].partition("#")[0],
         main_ip=env.get("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS", own_address),
         bind_address=bind_address,
@@ -78,13 +78,22 @@ def scratch_directory(chosen: str | None, host_disk: str | None, console: Consol
     return host_disk if shutil.disk_usage(host_disk).total >= shutil.disk_usage("/").total else None
 
 
+def own_age() -> float:
+    """Seconds since the container started, which is when the main node's job begins to time out."""
+    if sys.platform != "linux":  # the sandbox on a laptop
+        return 0.0
+    started = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - started / os.sysconf("SC_CLK_TCK")
+
+
 def main() -> int:
     show_role("container")
     # Process 1 ignores a signal that it has no handler for.
     interrupts.on_signals(lambda reason: sys.exit(reason))
     instructions, site, console = own_instructions(), describe_site(), Console()
-    (node,) = site.node_ranks
+    (machine,) = site.machines
     spec = GangSpec.from_json(instructions["spec"])
+    spec = replace(spec, job_time_limit=(time.time() - own_age(), instructions["time_limit"]))
     if settings.is_rehearsal():
         spec = replace(spec, hardware=None)
     tuning, host_disk = spec.step.tuning, spec.hardware.scratch if spec.hardware else None
@@ -95,17 +104,18 @@ def main() -> int:
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     runner = NodeRunner(spec, site, console)
     interrupts.on_signals(runner.request_stop)
-    if node == 0 and instructions["launcher_job_id"]:
+    if machine == 0 and instructions["launcher_job_id"]:
         arguments = (instructions["launcher_job_id"], runner.request_stop, console)
         threading.Thread(target=watch_launcher, args=arguments, daemon=True).start()
     if runner.start().result():
         return 0
     if runner.stop_reason:
         console.say(f"The node stopped: {runner.stop_reason}.")
-    elif end := runner.ends.get(node):
+    elif end := runner.ends.get(machine):
         if end.kind == "setup":
             console.say(end.report("The node could not start"))
-        runner.records.record_end(node, end)
+        if (node := runner.nodes.get(machine, machine)) < spec.num_nodes:
+            runner.records.record_end(node, end, machine)
     return 1
 
 

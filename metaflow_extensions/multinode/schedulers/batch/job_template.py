@@ -58,9 +58,8 @@ def checked_choices(
         if limits is not None:
             scratch = SCRATCH if asked.gets_scratch else None
             hardware = Hardware(asked.gpus, asked.efa_devices, asked.shared_memory_mib, scratch)
-            choices.append(
-                (Choice(queue, name, asked.instance_type, hardware, limits, catalogue.share(queue)), asked)
-            )
+            share, block = catalogue.share(queue), catalogue.capacity_block(queue, asked.instance_type)
+            choices.append((Choice(queue, name, asked.instance_type, hardware, limits, share, block), asked))
     return choices
 
 

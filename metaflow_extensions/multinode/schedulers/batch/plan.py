@@ -34,7 +34,8 @@ def plan_flow(nodes: int, warn: Callable[[str], None]) -> list[Json]:
             if state.flow_datastore.TYPE == "s3":
                 choices = batch_choices(step, options, batch_candidates(state, step, options), nodes, warn)
         entry = {"step": step.__name__, "nodes": nodes, "procs_per_node": options.procs_per_node}
-        entries.append(entry | {"framework": options.framework, "choices": choices})
+        entry |= {"spare_nodes": options.spare_nodes, "framework": options.framework, "choices": choices}
+        entries.append(entry)
     return entries
 
 
@@ -70,36 +71,42 @@ def batch_choices(
             "job_definition": job_definition(container),
             "request": submit_request(template, spec, index),
         }
-        for index in usable_choices(template, nodes, warn)
+        for index in usable_choices(template, spec, warn)
     ]
 
 
 def render(entries: list[Json], *, is_assumed: bool) -> str:
     blocks = []
     for entry in entries:
-        nodes = entry["nodes"]
+        nodes, spares = entry["nodes"], entry["spare_nodes"]
         if not entry["choices"]:
             each = entry["procs_per_node"] or "one for each GPU, or one"
             blocks.append(
-                f"Step {entry['step']}: {nodes} nodes on this machine. Ranks a node: {each}.\n"
+                f"Step {entry['step']}: {nodes} nodes{_and_spares(spares)} on this machine. "
+                f"Ranks a node: {each}.\n"
                 "For its plan on Batch, use a Metaflow profile with an S3 datastore."
             )
         for position, choice in enumerate(entry["choices"]):
             title = f"Step {entry['step']}" + (", if there is no capacity for that" if position else "")
-            rows = (f"  {label:<10} {text}" for label, text in _rows(nodes, choice).items())
+            rows = (f"  {label:<10} {text}" for label, text in _rows(nodes, spares, choice).items())
             blocks.append("\n".join([f"{title}:", *rows]))
     if is_assumed:
         blocks.append(f"{ASSUMED_NODES} nodes are assumed, since only a run knows the foreach. See --nodes.")
     return "\n\n".join(blocks)
 
 
-def _rows(nodes: int, choice: Json) -> dict[str, str]:
+def _and_spares(spares: int) -> str:
+    return f" and {spares} spare" if spares else ""
+
+
+def _rows(nodes: int, spares: int, choice: Json) -> dict[str, str]:
     gpus, efa, limit = choice["gpus_per_node"], choice["efa_devices"], choice["max_nodes"]
     share, priority = map(choice["request"].get, ("shareIdentifier", "schedulingPriorityOverride"))
     return {
-        "Nodes": f"{nodes} x {choice['instance_type'] or 'any instance type that fits'}",
+        "Nodes": f"{nodes + spares} x {choice['instance_type'] or 'any instance type that fits'}",
+        **({"Spares": f"{spares} of these nodes"} if spares else {}),
         "Ranks": f"{choice['ranks']} ({choice['ranks'] // nodes} a node)",
-        "GPUs": f"{gpus * nodes} ({gpus} a node)" if gpus else "none",
+        "GPUs": f"{gpus * (nodes + spares)} ({gpus} a node)" if gpus else "none",
         "Each node": (
             f"{choice['vcpus_per_node']} vCPUs, {choice['memory_mib']} MiB, "
             f"{choice['shared_memory_mib']} MiB of /dev/shm"

@@ -1,6 +1,7 @@
 """A Batch queue, its compute environments, and the instance types that those can start."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -143,6 +144,26 @@ class Catalogue:
     def vcpu_quota(self, code: str) -> int:
         with aws_errors("servicequotas:GetServiceQuota"):
             return int(self.quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"])
+
+    def capacity_block(self, queue: str, instance_type: str | None) -> str | None:
+        """The id of the one that the queue launches into. The preflight has warned of what cannot be read."""
+        with suppress(GangError):
+            for environment in self.queue(queue).gang_environments():
+                is_offered = not instance_type or environment.may_offer(instance_type)
+                if is_offered and is_capacity_block(
+                    template := self.launch_template(environment, instance_type)
+                ):
+                    reservation = template.get("CapacityReservationSpecification", {})
+                    found: str | None = reservation.get("CapacityReservationTarget", {}).get(
+                        "CapacityReservationId"
+                    )
+                    return found
+        return None
+
+    def end_of_reservation(self, identifier: str) -> float:
+        with aws_errors("ec2:DescribeCapacityReservations"):
+            reply = self.ec2.describe_capacity_reservations(CapacityReservationIds=[identifier])
+        return float(reply["CapacityReservations"][0]["EndDate"].timestamp())
 
     def instance_types(self, patterns: list[str]) -> list[InstanceType]:
         if not patterns:

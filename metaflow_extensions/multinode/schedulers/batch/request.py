@@ -57,6 +57,7 @@ class Choice:
     hardware: Hardware
     limits: list[Limit] = field(default_factory=list)  # those that could be read
     share: dict[str, Any] = field(default_factory=dict)  # SubmitJob's fields for a fair-share queue
+    capacity_block: str | None = None
 
     @property
     def machines(self) -> str:
@@ -104,23 +105,24 @@ def job_name(template: JobTemplate, spec: GangSpec, choice_index: int) -> str:
 
 
 def usable_choices(
-    template: JobTemplate, num_nodes: int, warn: Callable[[str], None] = lambda _: None
+    template: JobTemplate, spec: GangSpec, warn: Callable[[str], None] = lambda _: None
 ) -> list[int]:
     """The indexes of the choices that can hold the gang."""
-    if num_nodes > MAX_NODES:
+    machines, spares = spec.num_machines, spec.step.options.spare_nodes
+    size = f"the foreach has {spec.num_nodes} items" + (f" and spare_nodes is {spares}" if spares else "")
+    if machines > MAX_NODES:
         raise GangError(
-            f"the foreach has {num_nodes} items, and a Batch job has at most {MAX_NODES} nodes. "
-            "Give each item more of the work"
+            f"{size}, and a Batch job has at most {MAX_NODES} nodes. Give each item more of the work"
         )
-    reasons = [excess(choice.limits, num_nodes) for choice in template.choices]
+    reasons = [excess(choice.limits, machines) for choice in template.choices]
     if all(reasons):
         raise GangError(
-            f"the foreach has {num_nodes} items, which would wait for ever: "
-            f"{'; '.join(dict.fromkeys(reasons))}. Raise that, or use fewer items"
+            f"{size}, which would wait for ever: {'; '.join(dict.fromkeys(reasons))}. "
+            "Raise that, or use fewer items"
         )
     for choice, reason in zip(template.choices, reasons, strict=True):
         if reason:
-            warn(f"{choice.machines} is passed over for {num_nodes} nodes, because {reason}.")
+            warn(f"{choice.machines} is passed over for {machines} nodes, because {reason}.")
     return [index for index, reason in enumerate(reasons) if not reason]
 
 
@@ -155,7 +157,7 @@ def submit_request(
         "parameters": names
         | {"metaflow.task_id": spec.control_task_id, "metaflow.retry_count": str(spec.attempt)},
         "nodeOverrides": {
-            "numNodes": spec.num_nodes,
+            "numNodes": spec.num_machines,
             "nodePropertyOverrides": [{"targetNodes": "0:", "containerOverrides": overrides}],
         },
         "timeout": {"attemptDurationSeconds": template.timeout},

@@ -8,6 +8,7 @@ from typing import Any
 from metaflow.util import get_username
 
 from ... import internals, settings
+from ...gang.errors import GangError
 from ...gang.failure import Failure
 from ...gang.options import Options
 from ...gang.spec import GangSpec
@@ -17,12 +18,15 @@ from ..interface import Configure, Json, Request, Scheduler, Status, Unavailable
 from ..interrupts import StopRequest
 from . import endings, job_template
 from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job, store_instructions
+from .queues import Catalogue
 from .request import JobTemplate, job_name_prefix, submit_request, usable_choices, with_instructions
 from .status_line import StatusLine
 from .step_preflight import require_aws
 
 # How long Batch has to fail a job that was ended in the queue, before we go on as if it had.
 WITHDRAWAL_SECONDS = 60.0
+# EC2 begins to terminate a Capacity Block's instances this long before its end.
+BLOCK_ENDS_EARLY_SECONDS = 1800
 
 
 class BatchScheduler(Scheduler):
@@ -49,7 +53,7 @@ class BatchScheduler(Scheduler):
             package = internals.uploaded_package(internals.find_decorator(step.decorators, "batch"))
             template = job_template.build_template(step, choices, package, user=get_username())
             # Built here for its checks, so that a refusal ends the run at once and is not retried.
-            submit_request(template, spec, usable_choices(template, spec.num_nodes)[0], package.url)
+            submit_request(template, spec, usable_choices(template, spec)[0], package.url)
             if settings.is_rehearsal() and (gpus := candidates[0].container.gpus):
                 say(f"Rehearsal: step {spec.step.name} asks for {gpus} GPUs a node, and runs on the CPU.")
             retry = internals.find_decorator(step.decorators, "retry")
@@ -69,7 +73,7 @@ class BatchScheduler(Scheduler):
                 self._template.choices[index].machines,
                 submit_request(self._template, self.spec, index),
             )
-            for index in usable_choices(self._template, self.spec.num_nodes, self.console.say)
+            for index in usable_choices(self._template, self.spec, self.console.say)
         ]
 
     def submit(self, request: Request) -> str:
@@ -103,8 +107,9 @@ class BatchScheduler(Scheduler):
             return Status("queued", job.get("statusReason", ""), by_aws if self._is_inherited else by_us)
         if job["status"] != "RUNNING":
             return Status("starting")
-        # Batch itself would ignore a failed child.
-        return Status("running", failed_node=self.api.first_failed_node(self._job_id) or None)
+        # Batch itself would ignore a failed child. It ends the job if the main node fails.
+        failed = self.api.failed_nodes(self._job_id)
+        return Status("running", failed_machines=() if 0 in failed else failed)
 
     def stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
@@ -113,8 +118,8 @@ class BatchScheduler(Scheduler):
         # A submission may have gone through without our hearing of it.
         self._end_other_jobs(reason)
 
-    def end_of(self, node: int) -> Failure | None:
-        return endings.node_failure(self.api, self._job, node)
+    def end_of(self, machine: int) -> Failure | None:
+        return endings.node_failure(self.api, self._job, machine)
 
     def before_sending(self, body: Json) -> None:
         """A subclass's chance to act before the job exists."""
@@ -133,17 +138,32 @@ class BatchScheduler(Scheduler):
             for leftover in self._end_other_jobs("a new attempt is starting"):
                 self._wait_for_end(leftover)
         choice = self._template.choices[self._request.choice]
-        spec = replace(self.spec, hardware=choice.hardware, submitted_at=time.time())
-        instructions = {"spec": asdict(spec), "launcher_job_id": self.config.get("launcher_job_id")}
+        leave_at = self._when_machines_leave(choice.capacity_block) if choice.capacity_block else None
+        spec = replace(
+            self.spec, hardware=choice.hardware, submitted_at=time.time(), machines_leave_at=leave_at
+        )
+        instructions = {
+            "spec": asdict(spec),
+            "launcher_job_id": self.config.get("launcher_job_id"),
+            "time_limit": self._template.timeout,
+        }
         body = with_instructions(self._request.body, store_instructions(records.datastore, instructions))
         self.before_sending(body)
         self.stop_request.pause(0)
         self._job_id = self.api.submit(body)
         records.put(f"job_{self._request.choice}", self._job_id)
         self.console.say(
-            f"Submitted Batch job {self._job_id}: {self.spec.num_nodes} x "
+            f"Submitted Batch job {self._job_id}: {self.spec.num_machines} x "
             f"{choice.instance_type or 'node'} on queue {choice.queue}."
         )
+
+    def _when_machines_leave(self, capacity_block: str) -> float | None:
+        """Read for each job, since a block can be extended after a flow is deployed."""
+        try:
+            return Catalogue().end_of_reservation(capacity_block) - BLOCK_ENDS_EARLY_SECONDS
+        except GangError as error:
+            self.console.say(f"Warning: should_stop() cannot foresee the end of {capacity_block}: {error}.")
+            return None
 
     def _end_other_jobs(self, reason: str) -> list[str]:
         """The live jobs of all of this gang's attempts are found by name, so none is missed."""

@@ -42,10 +42,12 @@ class _Spool:
 
 
 class NodeLog:
-    def __init__(self, node: int, directory: Path, console: Console, on_flush: Callable[[], None]) -> None:
+    def __init__(self, node: int, files: Path, console: Console, on_flush: Callable[[], None]) -> None:
         """`on_flush` is called when the node asks, on both streams, for its log to be stored."""
         self._node, self._console, self._on_flush = node, console, on_flush
-        self._spools = {stream: _Spool(directory / f"{node}.{name}") for stream, name in STREAM_NAMES.items()}
+        self._spools = {
+            stream: _Spool(files.with_suffix(f".{name}")) for stream, name in STREAM_NAMES.items()
+        }
         self._stored_sizes = dict.fromkeys(STREAM_NAMES, 0)
         self._storing = threading.Lock()
         self._flush_requests = itertools.count(1)
@@ -60,6 +62,10 @@ class NodeLog:
     def wait_for_end(self) -> None:
         for pump in self._pumps:
             pump.join(timeout=60)
+
+    @property
+    def has_news(self) -> bool:
+        return any(spool.size != self._stored_sizes[stream] for stream, spool in self._spools.items())
 
     def store(self, task_datastore: Any) -> None:
         with self._storing:

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -43,13 +42,14 @@ class Checkpoints:
         keep: int = 2,
         *,
         runs: Sequence[str] = (),
+        on_stored: Callable[[], None] | None = None,
     ) -> None:
         if type(keep) is not int or keep < 1:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
         self._topology = topology
         self._sources = (store, *fallbacks)
         self._keep = keep
-        self._runs = runs
+        self._runs, self._on_stored = runs, on_stored
         self._history = History(self._sources)
         self._namer = Namer()
         self._awaited: set[str] = set()
@@ -79,7 +79,11 @@ class Checkpoints:
             self._settle_gpu()
             for piece in saving.pieces if background else ():
                 piece.snapshot()
-        finish = partial(saving.finish, call, self._exchange, history, history.stores[0], keep)
+
+        def finish() -> None:
+            if saving.finish(call, self._exchange, history, history.stores[0], keep) and self._on_stored:
+                self._on_stored()
+
         if not background:
             return finish()
         done: Future[None] = Future()

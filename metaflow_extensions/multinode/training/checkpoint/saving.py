@@ -55,13 +55,14 @@ class Saving:
             tables={},
         )
 
-    def finish(self, call: str, exchange: Exchange, history: History, store: BlobStore, keep: int) -> None:
+    def finish(self, call: str, exchange: Exchange, history: History, store: BlobStore, keep: int) -> bool:
+        """Whether anything was stored."""
         rank = self._topology.rank
         plan = exchange.run(
             call, self._report, lambda reports: self._plan(call, reports, history), opens=True
         )
         if plan is None:
-            return
+            return False
         folder, duties = plan
         self.pieces[:] = (piece for piece, duty in zip(self.pieces, duties[rank], strict=True) if duty == "1")
 
@@ -72,6 +73,7 @@ class Saving:
             history.commit(folder, self._manifest, keep)
 
         exchange.run(call, lambda: writing.write(store, folder, rank, self.pieces), commit, opens=False)
+        return True
 
     def _report(self) -> _Report:
         nan = [piece.key for piece in self.pieces if piece.key in self._weights and piece.has_nan()]

@@ -34,6 +34,7 @@ class GangLink:
     log: Callable[[int, Mapping[str, Any]], None]
     folders: Mapping[str, Path]  # those that this rank has opened, by name
     save_folder: Callable[[str], None]
+    should_stop: Callable[[], bool]
     pid: int = field(default_factory=os.getpid)
 
     def gather(self, value: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from transformers.trainer_callback import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
+from ...gang.node.stop_switch import StepStopped
 from . import GangLink, gang_of
 
 HOW_TO_RESUME = "call trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))"
@@ -16,9 +17,10 @@ NOT_SHOWN = ("_runtime", "_per_second", "_preparation_time")
 
 
 class GangCallback(TrainerCallback):
-    """Shows the Trainer's metrics, checks that ranks resume alike, and gives all of them the best model."""
+    """Shows the metrics, checks that ranks resume alike, saves before a stop, shares the best model."""
 
     _folders: list[str] | None = None  # while it trains: the gang's folders that hold its checkpoints
+    _is_stopping = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if gang := gang_of(args.world_size):
@@ -29,6 +31,12 @@ class GangCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if gang := gang_of(args.world_size):
             gang.log(state.global_step, {})
+            if self._folders and gang.should_stop():
+                self._is_stopping = control.should_save = True
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._is_stopping:
+            raise StepStopped
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if not (gang := gang_of(args.world_size)):

@@ -1,12 +1,14 @@
 """Lightning writes a checkpoint on rank 0 alone, and reads it on every rank."""
 
 import glob
+import os
 import re
 from numbers import Real
 from typing import Any
 
 import torch
 
+from ...gang.node.stop_switch import StepStopped
 from ..randomness import GlobalRandomness
 from . import gang_of
 
@@ -18,7 +20,7 @@ RANDOM_STATES = "multinode_random_states_v1"
 
 
 class GangHooks:
-    """Shows the Trainer's metrics, makes ranks resume alike and exactly, and shares the last checkpoints."""
+    """Shows the metrics, makes ranks resume alike and exactly, saves before a stop, shares checkpoints."""
 
     def __init__(self) -> None:
         self._shown: dict[str, float] = {}
@@ -40,6 +42,8 @@ class GangHooks:
         found = [path for pattern in patterns if folders for path in glob.glob(f"{pattern}/*.ckpt")]
         gang.check_start(steps, max(found, default=None), HOW_TO_RESUME)
         self._saves_randomness = bool(folders)
+        if self._loaded:
+            _skip_finished_batches(trainer.fit_loop)
         if trainer.fit_loop.restarting:
             # The loader has drawn a seed for this epoch, which in the first run it did before the checkpoint.
             self._restore_randomness(trainer)
@@ -50,7 +54,7 @@ class GangHooks:
         """
         loop = trainer.fit_loop
         is_first = self._loaded and getattr(loop, "is_resuming", False)
-        if is_first and not any(hasattr(each, "state_dict") for each in loop._combined_loader.flattened):
+        if is_first and not _knows_its_place(loop):
             self._restore_randomness(trainer)
             iter(loop._data_fetcher)
 
@@ -71,6 +75,12 @@ class GangHooks:
             self._show(trainer, {"loss": loss} | trainer.callback_metrics)
         else:
             self._show(trainer, trainer.callback_metrics)
+        # Not between the batches of one step, nor just before the epoch's validation and checkpoints.
+        is_good_moment = not (trainer.is_last_batch or trainer.fit_loop._should_accumulate())
+        gang = gang_of(trainer.world_size)
+        if gang and self._saves_randomness and is_good_moment and gang.should_stop():
+            _save_as_last(trainer)
+            raise StepStopped
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
@@ -119,6 +129,41 @@ def _callback(base: Any) -> Any:
             return _callback, (base,)
 
     return GangCallback()
+
+
+def _save_as_last(trainer: Any) -> None:
+    """Where ckpt_path="last" finds it."""
+    keepers = (each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None))
+    keeper = max(keepers, key=lambda each: bool(getattr(each, "save_last", False)))
+    keeper.last_model_path = getattr(keeper, "last_model_path", "") or os.path.join(
+        keeper.dirpath, "last.ckpt"
+    )
+    if trainer.is_global_zero and os.path.islink(keeper.last_model_path):
+        os.unlink(keeper.last_model_path)  # save_last="link": its target is another checkpoint.
+    trainer.save_checkpoint(keeper.last_model_path)
+
+
+def _knows_its_place(loop: Any) -> bool:
+    return any(hasattr(each, "state_dict") for each in loop._combined_loader.flattened)
+
+
+def _skip_finished_batches(loop: Any) -> None:
+    """Resumed inside an epoch, Lightning would take its first batches again in place of its last."""
+    progress = loop.epoch_loop.batch_progress
+    if not getattr(loop, "restarted_mid_epoch", False) or progress.is_last_batch or _knows_its_place(loop):
+        return
+    for each in loop._combined_loader.flattened:
+        for sampler in (
+            getattr(each, "sampler", None),
+            getattr(getattr(each, "batch_sampler", None), "sampler", None),
+        ):
+            if sampler is not None and hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(loop.epoch_progress.current.processed)
+    fetcher = iter(loop._data_fetcher)
+    fetched = fetcher.fetched
+    for _ in range(progress.current.processed):
+        next(fetcher, None)
+    fetcher.fetched = fetched  # Lightning adds the finished batches itself.
 
 
 def _directories(trainer: Any) -> list[str]:

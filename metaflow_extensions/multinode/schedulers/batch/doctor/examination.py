@@ -103,7 +103,7 @@ def examine_flow(nodes: int | None) -> Iterator[Finding]:
     for step, options in steps if store.TYPE == "s3" else ():
         yield from _check_step(state, step, options, nodes, targets)
     setup = replace(
-        profile_setup(targets, nodes),
+        profile_setup(targets, nodes and nodes + max(options.spare_nodes for _, options in steps)),
         datastore_root=store.datastore_root if store.TYPE == "s3" else None,
         job_roles=tuple(dict.fromkeys(t.container.job_role for t in targets if t.container)),
         uses_service=state.metadata.TYPE == "service",

@@ -1,0 +1,89 @@
+"""The main node's contact with people: the progress line, the card, and the commands that look inside.
+
+A laptop cannot reach the nodes, so its commands go through the datastore. Only the main node looks there.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from ..failure import Failure, describe_error
+from ..metrics.journal import Journal
+from ..spec import StepSpec
+from .board import Noticeboard
+from .wire import Message
+
+# Each update of a card runs the flow file once more, so they thin out as the gang ages.
+CARD_SECONDS = (5.0, 60.0)
+POLL_SECONDS = 2.0
+# The names of records.
+PROGRESS, QUESTION, STACKS = "progress", "question", "stacks"
+
+
+class Reporter:
+    def __init__(
+        self,
+        step: StepSpec,
+        journal: Journal,
+        board: Noticeboard,
+        say: Callable[[str], None],
+        show: Callable[[Message], None],
+    ) -> None:
+        self._step, self._journal, self._board, self._say, self._show = step, journal, board, say, show
+        self._answered: str | None = None
+        self._has_warned = False
+
+    def start(self, stacks: Callable[[], Awaitable[str]], stop: Callable[[Failure], None]) -> None:
+        duties = self._tell_progress(), self._update_card(), self._serve_commands(stacks, stop)
+        self._tasks = list(map(asyncio.create_task, duties))
+
+    async def finish(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._say_progress()
+        await self._unless_it_fails(self._post_progress())
+
+    def _say_progress(self) -> None:
+        if line := self._journal.progress_line():
+            self._say(line)
+
+    async def _tell_progress(self) -> None:
+        while True:
+            await asyncio.sleep(self._step.tuning.progress_interval)
+            self._say_progress()
+
+    async def _update_card(self) -> None:
+        started = time.monotonic()
+        while self._step.has_card:
+            await asyncio.sleep(min(CARD_SECONDS[0] + (time.monotonic() - started) / 10, CARD_SECONDS[1]))
+            await asyncio.to_thread(self._show, self._journal.snapshot())
+
+    async def _serve_commands(
+        self, stacks: Callable[[], Awaitable[str]], stop: Callable[[Failure], None]
+    ) -> None:
+        async def serve() -> None:
+            if request := await asyncio.to_thread(self._board.stop_request):
+                stop(request)
+            if (question := await asyncio.to_thread(self._board.get, QUESTION)) not in (None, self._answered):
+                answer = {"question": question, "text": await stacks()}
+                await asyncio.to_thread(self._board.put, STACKS, answer)
+                self._answered = question
+            await self._post_progress()
+
+        while True:
+            await self._unless_it_fails(serve())
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _post_progress(self) -> None:
+        await asyncio.to_thread(self._board.put, PROGRESS, self._journal.summary())
+
+    async def _unless_it_fails(self, work: Awaitable[None]) -> None:
+        """Training does not depend on being watched."""
+        try:
+            await work
+        except Exception as error:
+            if not self._has_warned:
+                self._say(
+                    f"Warning: `multinode status`, `stacks` and `stop` may not work: {describe_error(error)}"
+                )
+            self._has_warned = True

@@ -1,0 +1,106 @@
+"""The gang's time limits, and the coordinator's side of `gang.should_stop()`.
+
+Ranks count their calls and send nothing. To stop them, the coordinator has all of them hold their next call
+and say their count. The call after the highest count is the first that none has made, so that one is true.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..failure import TIMEOUT_EXCEPTION, Failure
+from ..spec import GangSpec
+from .roster import Roster
+from .wire import Message
+
+# The most of a short time limit that is set aside for saving.
+SHARE_FOR_SAVING = 0.25
+SAVED = "The ranks returned because gang.should_stop() was true. `resume` carries on from what they saved."
+
+
+class Stopping:
+    def __init__(self, spec: GangSpec, roster: Roster, say: Callable[[str], None]) -> None:
+        self._spec, self._roster, self._say = spec, roster, say
+        self._grace = spec.step.tuning.save_grace
+        self._reason: Failure | None = None
+        self._notices: list[tuple[float, Failure]] = []  # when to ask the ranks to stop, and why
+        self._times_out_at = self._cut_off_at = math.inf
+        self._counts: dict[int, int] | None = None  # by node, once the ranks have been told to hold
+        self._is_heeded = False  # whether a rank of this round has called should_stop
+
+    def start_clock(self) -> None:
+        spec, step, now = self._spec, self._spec.step, time.monotonic()
+        if step.timeout:
+            self._times_out_at = now + step.timeout
+            self._give_notice_of_timeout(step.timeout, self._times_out_at)
+        if spec.job_time_limit:
+            began, limit = spec.job_time_limit
+            self._give_notice_of_timeout(limit, now + began + limit - time.time())
+        if spec.machines_leave_at:
+            when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(spec.machines_leave_at))
+            failure = Failure("stopped", f"the Capacity Block's instances are taken away at {when}")
+            self._notices.append((now + spec.machines_leave_at - time.time() - self._grace, failure))
+
+    def _give_notice_of_timeout(self, limit: float, at: float) -> None:
+        summary = f"step {self._spec.step.name} would have timed out after {limit:g} s (@timeout)"
+        failure = Failure("timeout", summary, exception_type=TIMEOUT_EXCEPTION)
+        self._notices.append((at - min(self._grace, limit * SHARE_FOR_SAVING), failure))
+
+    def postpone(self, seconds: float) -> None:
+        self._times_out_at += seconds
+        self._notices = [(at + seconds, failure) for at, failure in self._notices]
+
+    def end_round(self) -> None:
+        self._is_heeded, self._counts = False, None
+
+    def ask(self, failure: Failure) -> Failure | None:
+        """Stop within the grace. Returns the failure if no rank would hear of it, so that it counts at once."""
+        if not self._is_heeded:
+            return failure
+        if not self.is_final:
+            summary = failure.summary.replace("the node", f"node {failure.node}")
+            self._reason = Failure("stopped", summary)
+            self._cut_off_at = time.monotonic() + self._grace
+        self._hold()
+        return None
+
+    @property
+    def is_final(self) -> bool:
+        """Whether a person or a signal wants the gang to end, so that no restart may follow."""
+        return self._cut_off_at < math.inf
+
+    @property
+    def has_timed_out(self) -> bool:
+        return time.monotonic() > self._times_out_at
+
+    def review(self) -> Failure | None:
+        """Call often. A failure, once ranks that were asked to stop have had their time."""
+        now = time.monotonic()
+        self._reason = self._reason or next((why for at, why in self._notices if at <= now), None)
+        self._hold()
+        if self._reason and now > self._cut_off_at:
+            note = (
+                f"The ranks did not return within {self._grace:g} s. Call gang.should_stop() more often, or "
+                "raise METAFLOW_MULTINODE_SAVE_GRACE."
+            )
+            return replace(self._reason, details=note)
+        return None
+
+    def take(self, node: int, message: Message) -> None:
+        if message["type"] == "stop_heeded":
+            self._is_heeded = True
+        elif self._counts is not None:
+            self._counts[node] = message["calls"]
+            if len(self._counts) == self._roster.num_nodes:
+                self._roster.broadcast("stop_at", call=max(self._counts.values()) + 1)
+
+    def after_return(self) -> Failure:
+        assert self._reason
+        return replace(self._reason, details=SAVED)
+
+    def _hold(self) -> None:
+        if self._reason and self._is_heeded and self._counts is None:
+            self._counts = {}
+            self._say(f"Asking the ranks to save and stop: {self._reason.summary}.")
+            self._roster.broadcast("hold")

@@ -1,0 +1,141 @@
+"""`multinode status`, `stacks` and `stop`. They reach a gang through the datastore, whoever started it."""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ..gang.control.reporter import PROGRESS, QUESTION, STACKS
+from ..gang.errors import GangError
+from ..gang.metrics.journal import describe_pace
+from ..tasks.records import TaskRecords
+from .interface import Json
+from .listing import REFRESH_SECONDS, Entry, read_entries
+
+MOST_GANGS = 200  # that are read when no run is named
+STALE_SECONDS = 4 * REFRESH_SECONDS
+ANSWER_SECONDS = 12.0
+ENDED = ("succeeded", "failed")
+
+
+class ListedGang:
+    def __init__(self, datastore: Any, entry: Entry) -> None:
+        self.entry, self.name = entry, f"{entry.run_id}/{entry.step}/{entry.task_id}"
+        self.records = TaskRecords(datastore, entry.run_id, entry.step, entry.task_id, entry.attempt)
+
+    def status(self) -> Json:
+        entry, now = self.entry, time.time()
+        # A retry trains on from what an earlier attempt saved.
+        *earlier, progress = (
+            self.records.get(PROGRESS, attempt) or {} for attempt in range(entry.attempt + 1)
+        )
+        state, reason = entry.state, entry.reason
+        if (
+            state not in ENDED
+            and (quiet := now - max(entry.updated_at, progress.get("now", 0))) > STALE_SECONDS
+        ):
+            state, reason = "unknown", f"no news for {_duration(quiet)}, so it has probably been killed"
+
+        def age(field: str) -> float | None:
+            latest = max(each.get(field) or 0 for each in (*earlier, progress))
+            return max(now - latest, 0) if latest else None
+
+        return {
+            "run_id": entry.run_id,
+            "step_name": entry.step,
+            "task_id": entry.task_id,
+            "attempt": entry.attempt,
+            "state": state,
+            "reason": reason,
+            "since": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.since)),
+            "seconds_in_state": max(now - entry.since, 0),
+            "phase": progress.get("phase") if state == "running" else None,
+            "nodes": entry.nodes,
+            "spare_nodes": entry.spare_nodes,
+            "step": progress.get("step"),
+            "steps_per_second": 1 / seconds if (seconds := progress.get("step_seconds")) else None,
+            "restarts": progress.get("restarts", 0),
+            "replacements": progress.get("replacements", []),
+            "checkpoint_age_seconds": age("checkpoint_at"),
+            "folder_snapshot_age_seconds": age("snapshot_at"),
+            "node_hours": sum(each.get("node_hours", 0) for each in (*earlier, progress)),
+        }
+
+
+def find_gangs(datastore: Any, given: str | None) -> list[ListedGang]:
+    """Those of a run. With none named, those that have not ended, or else those of the latest run."""
+    place = f"{datastore.flow_name} in the {datastore.TYPE} datastore at {datastore.datastore_root}"
+    if given is None:
+        entries = read_entries(datastore, None, MOST_GANGS)
+        live = [entry for entry in entries if entry.state not in ENDED]
+        is_old = [time.time() - entry.updated_at > STALE_SECONDS for entry in live]
+        latest = [entry for entry in entries if entry.run_id == entries[0].run_id]
+        entries = latest if all(is_old) else live
+    else:
+        run_id = given.strip().strip("/").removeprefix(f"{datastore.flow_name}/")
+        if not (entries := read_entries(datastore, {run_id, f"sfn-{run_id}"})):
+            raise GangError(
+                f"No gang has been started by run {run_id!r} of {place}. Check the id, use the run's profile "
+                "and --datastore, or wait until it reaches its gang."
+            )
+    return [ListedGang(datastore, entry) for entry in reversed(entries)]
+
+
+def render(status: Json) -> str:
+    state = ", ".join(filter(None, (status["state"], status["phase"])))
+    rate, spares = status["steps_per_second"], status["spare_nodes"]
+    pace = f", {describe_pace(1 / rate)}" if rate else ""
+    checkpoint, snapshot = status["checkpoint_age_seconds"], status["folder_snapshot_age_seconds"]
+    rows = [
+        ("State", f"{state}, since {status['since']} ({_duration(status['seconds_in_state'])})"),
+        ("Reason", status["reason"]),
+        ("Nodes", f"{status['nodes']}" + (f", and {spares} spare" if spares else "")),
+        ("Step", "" if status["step"] is None else f"{status['step']}{pace}"),
+        ("Restarts", str(status["restarts"])),
+        *(("Replaced", text.removeprefix("Replaced ")) for text in status["replacements"]),
+        ("Checkpoint", "none yet" if checkpoint is None else f"{_duration(checkpoint)} ago"),
+        ("Folder", "" if snapshot is None else f"stored {_duration(snapshot)} ago"),
+        ("Node-hours", f"{status['node_hours']:.3f}"),
+    ]
+    title = "Gang {run_id}/{step_name}/{task_id}, attempt {attempt}:".format(**status)
+    return "\n".join([title, *(f"  {label:<11} {text}" for label, text in rows if text)])
+
+
+def stacks(gangs: list[ListedGang]) -> Iterator[str]:
+    live = _not_ended(gangs)
+    if not (running := [gang for gang in live if gang.entry.state == "running"]):
+        raise GangError(f"Gang {live[0].name} is still waiting for its nodes, so it has no stacks yet.")
+    # Any new answer is fresh, also that to someone else's question.
+    before = {gang: gang.records.get(STACKS) for gang in running}
+    for gang in running:
+        gang.records.put(QUESTION, os.urandom(8).hex())
+    deadline = time.monotonic() + ANSWER_SECONDS
+    while before and time.monotonic() < deadline:
+        time.sleep(0.3)
+        for gang in list(before):
+            if (answer := gang.records.get(STACKS)) not in (None, before[gang]):
+                del before[gang]
+                yield f"Gang {gang.name}:\n{answer['text']}"
+    if before:
+        raise GangError(
+            f"The main node of gang {next(iter(before)).name} did not answer within {ANSWER_SECONDS:g} s. It "
+            "may still be starting, or have ended: see `multinode status`."
+        )
+
+
+def stop(gangs: list[ListedGang], user: str) -> Iterator[str]:
+    for gang in _not_ended(gangs):
+        gang.records.request_stop(f"{user} asked the gang to stop, with `multinode stop`")
+        yield f"Asked gang {gang.name} to stop. If its code calls gang.should_stop(), it saves first."
+
+
+def _not_ended(gangs: list[ListedGang]) -> list[ListedGang]:
+    if not (live := [gang for gang in gangs if gang.entry.state not in ENDED]):
+        endings = ", ".join(f"{gang.name} has {gang.entry.state}" for gang in gangs[-3:])
+        raise GangError(f"No gang of this run is running: it has finished ({endings}).")
+    return live
+
+
+def _duration(seconds: float) -> str:
+    minutes, hours = int(seconds // 60 % 60), int(seconds // 3600)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{seconds:.0f} s"
