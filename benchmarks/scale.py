@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from types import SimpleNamespace
 
 from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
 from metaflow_extensions.multinode.gang.control.wire import MAX_MESSAGE_BYTES, Channel, Message
@@ -52,12 +53,17 @@ def calls(repeats: int) -> Iterator[Sample]:
             aws.reset()
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 def _coordinate(size: int, listener: socket.socket) -> None:
     step = StepSpec("Flow", "train", "join", [], [], "local", "", "local", Options(max_restarts=1), Tuning())
     spec = GangSpec(step, "1", "2", "1/start/1", size)
 
     async def run() -> None:
-        await Coordinator(spec, SECRET, lambda _: None, lambda _: None, lambda _: None, None).run(listener)
+        board = SimpleNamespace(put=_ignore, get=_ignore, stop_request=_ignore)
+        await Coordinator(spec, SECRET, board, _ignore, _ignore, _ignore, None).run(listener)
         os._exit(0)  # with its connections open, as the main node does
 
     asyncio.run(run())
@@ -69,7 +75,8 @@ async def _play_nodes(size: int, port: int, main: multiprocessing.process.BasePr
     async def join(node: int) -> Channel:
         streams = await asyncio.open_connection(network.LOOPBACK, port, limit=MAX_MESSAGE_BYTES)
         channel = await Channel.open(*streams, SECRET, accepting=False, silence_limit=60)
-        channel.send("check_in", node=node, host="host", ip=f"10.0.{node // 250}.{node % 250}", facts={})
+        ip = f"10.0.{node // 250}.{node % 250}"
+        channel.send("check_in", node=node, machine=node, host="host", ip=ip, facts={})
         return channel
 
     async def answer(order: str, reply: str | None = None, **fields: object) -> None:
@@ -99,7 +106,7 @@ async def _play_nodes(size: int, port: int, main: multiprocessing.process.BasePr
     await start_round()
     began = time.perf_counter()
     for channel in channels:
-        channel.send("finished", states=[])
+        channel.send("finished", states=[], has_stopped=False)
     await answer("verdict", "stored")
     await asyncio.to_thread(main.join)
     seconds["commit"] = time.perf_counter() - began

@@ -10,6 +10,7 @@ import sys
 import textwrap
 import threading
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -36,6 +37,11 @@ def local_environment(home):
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "CUDA_VISIBLE_DEVICES": "",
     }
+
+
+def _title(process):
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline()).strip()
 
 
 class Command:
@@ -160,6 +166,11 @@ class Workspace:
             if (process.info["environ"] or {}).get(MARKER) == self.env[MARKER]
             and process.info["status"] != psutil.STATUS_ZOMBIE
         ]
+
+    def titled(self, role):
+        """The one process that `ps` shows as `multinode ROLE`."""
+        (found,) = (each for each in self.processes() if _title(each) == f"multinode {role}")
+        return found
 
     def supervisor(self, node):
         """The process that is the node's task in the newest run."""

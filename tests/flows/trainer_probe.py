@@ -4,6 +4,7 @@ FAULTS has one `step:how` for each start of the ranks, counted over rounds and a
 """
 
 import json
+import math
 import os
 import signal
 import threading
@@ -27,6 +28,11 @@ def at_step(step):
     while how == "settle" and not has_snapshot_of("last.ckpt"):
         time.sleep(0.1)
     report("FAULT", fault)
+    if how == "stop":
+        # Until the request has arrived, since the training would be over long before.
+        while not gang._link._stop_switch._is_held and gang._link._stop_switch._first_true == math.inf:
+            time.sleep(0.05)
+        return
     if how == "wait":
         threading.Event().wait()
     os.kill(os.getpid(), signal.SIGKILL)

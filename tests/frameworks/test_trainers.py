@@ -124,3 +124,16 @@ def test_lightning_resumes_in_a_local_run_with_only_its_paths_changed(local, lig
     assert run.reports("WEIGHTS") == lightning_ddp.reports("WEIGHTS")
     assert losses(run) == losses(lightning_ddp)
     assert "dirpath has changed" not in run.output
+
+
+@pytest.mark.parametrize(("example", "step"), [("hugging_face", 7), ("lightning_ddp", 13)])
+def test_stopped_between_checkpoints_it_saves_and_ends_as_if_never_stopped(request, local, example, step):
+    reference = request.getfixturevalue(example)
+    run = local.start(probed(local, example, has_glue=False, faults=f"{step}:stop"), "run")
+    run.wait_for("FAULT .*stop")
+    local.titled("node 1").terminate()
+    run.finish()
+
+    assert "node 1 was sent SIGTERM" in run.root_cause
+    assert sorted(set(run.reports("START"))) == [0, step + 1]
+    assert sorted(run.reports("WEIGHTS")) == sorted(reference.reports("WEIGHTS"))

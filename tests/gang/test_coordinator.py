@@ -1,76 +1,12 @@
-"""The coordinator's states. The test plays the nodes' side of the control channel, and starts no process."""
+"""The coordinator's states. These tests start no process."""
 
-import asyncio
 import re
-from dataclasses import asdict
 
 import pytest
+from gang.played import BAD_ROW, play
 
-from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
-from metaflow_extensions.multinode.gang.control.wire import Channel
 from metaflow_extensions.multinode.gang.failure import Failure
-from metaflow_extensions.multinode.gang.machine import network
-from metaflow_extensions.multinode.gang.options import Options
-from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
-
-BAD_ROW = Failure("raised", "raised ValueError: a bad row", node=1, rank=1)
-
-
-class Gang:
-    def __init__(self, listener, options, timeout, tuning):
-        step = StepSpec("Flow", "train", "join", [], [], "local", "", "local", options, tuning, timeout)
-        self.said, self.recorded, self.nodes = [], [], []
-        spec = GangSpec(step, "1", "2", "1/start/1", num_nodes=2)
-        coordinator = Coordinator(spec, "secret", self.said.append, self.recorded.append, print, None)
-        self.result, self._address = asyncio.create_task(coordinator.run(listener)), listener.getsockname()
-
-    async def check_in(self, *facts):
-        for own in facts:
-            streams = await asyncio.open_connection(*self._address)
-            channel = await Channel.open(*streams, "secret", accepting=False, silence_limit=60)
-            node = len(self.nodes)
-            channel.send("check_in", node=node, host=f"host-{node}", ip=f"10.0.0.{node}", facts=own)
-            self.nodes.append(channel)
-
-    async def hear(self, expected, reply=None, **fields):
-        messages = [await channel.receive() for channel in self.nodes]
-        assert [message["type"] for message in messages] == [expected] * len(self.nodes)
-        for channel in self.nodes if reply else ():
-            channel.send(reply, **fields)
-        return messages[0]
-
-    async def start_round(self):
-        await self.hear("prepare", "ready", main_port=5, ports=[])
-        start = await self.hear("start", "loaded")
-        await self.hear("go")
-        return start
-
-    async def finish_round(self):
-        for channel in self.nodes:
-            channel.send("finished", states=[])
-        assert (await self.hear("verdict"))["failure"] is None
-
-    async def fail_round(self, failure):
-        self.nodes[failure.node].send("failed", failure=asdict(failure))
-        await self.hear("stop", "stopped", failures=[], states=[])
-
-    async def failed(self):
-        verdict = Failure.from_json((await self.hear("verdict", "stored"))["failure"])
-        assert self.recorded == [verdict] == [await self.result]
-        return verdict
-
-
-def play(script, timeout=None, tuning=None, **options):
-    async def run():
-        with network.listen(network.LOOPBACK) as listener:
-            gang = Gang(listener, Options(**options), timeout, tuning or Tuning())
-            try:
-                return await asyncio.wait_for(script(gang), 120)
-            finally:
-                for channel in gang.nodes:
-                    channel.close()
-
-    return asyncio.run(run())
+from metaflow_extensions.multinode.gang.spec import Tuning
 
 
 def test_success_waits_until_the_other_nodes_have_stored():

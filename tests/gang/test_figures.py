@@ -81,7 +81,7 @@ def test_stragglers(rows, expected):
 
 
 def test_card_of_8000_ranks_after_many_restarts_is_small_and_shows_the_straggler():
-    journal = Journal(SimpleNamespace(num_nodes=1000, submitted_at=1.0))
+    journal = Journal(SimpleNamespace(num_nodes=1000, num_machines=1000, submitted_at=1.0))
     for _ in range(500):
         journal.begin_restart()
         journal.begin_training()

@@ -28,7 +28,7 @@ def drive(instructions, scenario):
     if scenario == "stopped":
         wait_until(lambda status: status.state == "running")
     elif scenario == "lost":
-        seen["failed_node"] = wait_until(lambda status: status.failed_node is not None).failed_node
+        seen["failed"] = wait_until(lambda status: status.failed_machines).failed_machines
     if scenario != "succeeds":
         scheduler.stop("the test says so")
     seen["status"] = asdict(wait_until(lambda status: status.has_ended))

@@ -48,11 +48,8 @@ def test_request_is_a_printable_value_and_gives_one_job_that_succeeds(drive):
     first, second = seen["requests"]
     assert first == second and first[0]["body"] and first[0]["machines"]
     assert seen["ids"][0] == seen["ids"][1] != ""
-    assert (seen["status"]["state"], seen["status"]["failed_node"], seen["later"]) == (
-        "succeeded",
-        None,
-        "succeeded",
-    )
+    assert seen["status"]["state"] == seen["later"] == "succeeded"
+    assert seen["status"]["failed_machines"] == []
 
 
 def test_stop_ends_a_running_job_and_leaves_a_retry_possible(drive):
@@ -63,9 +60,5 @@ def test_stop_ends_a_running_job_and_leaves_a_retry_possible(drive):
 
 def test_node_that_ends_early_is_seen_and_described(drive):
     seen = drive("lost", "wait_for_ever()", KILL_NODE_1)
-    assert (seen["failed_node"], seen["status"]["state"], seen["status"]["interruption"]) == (
-        1,
-        "failed",
-        None,
-    )
+    assert (seen["failed"], seen["status"]["state"], seen["status"]["interruption"]) == ([1], "failed", None)
     assert (seen["end"]["kind"], seen["end"]["node"]) == ("lost", 1)

@@ -241,6 +241,7 @@ def test_each_role_may_do_its_work_and_no_other(applied: Applied, which: str) ->
         ("batch:TerminateJob", arn("batch", "job/1234")): submitters,
         ("batch:DescribeJobs", "*"): submitters | {"task"},
         ("batch:ListJobs", "*"): {"launcher", "user"},
+        ("ec2:DescribeCapacityReservations", "*"): {"launcher", "user"},
         ("batch:RegisterJobDefinition", definition): {"user"},
         ("logs:GetLogEvents", arn("logs", "log-group:/aws/batch/job:log-stream:a/b")): {"launcher", "user"},
         ("events:PutRule", arn("events", "rule/StepFunctionsGetEventsForBatchJobsRule")): {"states"},

@@ -67,7 +67,8 @@ def _refuse_too_many_ranks(spec: GangSpec, environ: Mapping[str, str]) -> Json:
     if ranks > limit:
         spares = f" and {count} spare" if (count := spec.step.options.spare_nodes) else ""
         raise GangError(
-            f"{spec.num_nodes} nodes{spares} make {ranks} ranks on this machine, and the limit is {limit}. Use "
-            "fewer items or a lower procs_per_node, run --with batch, or raise METAFLOW_MULTINODE_MAX_LOCAL_RANKS"
+            f"{spec.num_nodes} nodes{spares} make {ranks} ranks on this machine, and the limit is {limit}. "
+            "Use fewer items or a lower procs_per_node, run --with batch, or raise "
+            "METAFLOW_MULTINODE_MAX_LOCAL_RANKS"
         )
     return {}

@@ -205,13 +205,8 @@ def loader(
             "node": Share(topology.node_rank, topology.num_nodes, part, parts),
             "rank": Share(part, parts, 0, 1),
         }[split]
-        options = dataloader_kwargs | {
-            "train": train,
-            "seed": seed,
-            "epoch": epoch,
-            "check_order": check_order,
-        }
-        return StreamLoader(topology, dataset, batch_size, share, **options)
+        options: dict[str, Any] = {"train": train, "seed": seed, "epoch": epoch, "check_order": check_order}
+        return StreamLoader(topology, dataset, batch_size, share, **options, **dataloader_kwargs)
     role = "sampler" if dataloader_kwargs.get("batch_sampler") is None else "batch_sampler"
     own = dataloader_kwargs.pop(role, None)
     padded_rows = (

@@ -108,9 +108,8 @@ def _resume(dataset: Any, place: Place, checks: bool) -> Iterator[Any]:
         return iter(())
     if place.state:
         GlobalRandomness().load_state_dict(load_state(dataset, place))
-        return iter(dataset)
     rows: Iterator[Any] = iter(dataset)
-    if place.rows:
+    if place.rows and not place.state:
         last = list(islice(rows, place.rows - 1, place.rows))
         if not last or (checks and place.last_row not in ("", digest(last[0]))):
             raise GangError(

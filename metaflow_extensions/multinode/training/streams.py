@@ -70,7 +70,7 @@ class StreamLoader(DataLoader[Any]):
         self._stream, self._share = dataset, share
         self._gang = topology if train and topology.world_size > 1 else None
         self._passes = Passes(epoch, Peers(topology) if self._gang else None)
-        self._witness = Witness(topology, f"stream/{train}/{share.stream}/{type(dataset).__name__}")
+        self._witness = Witness(topology, f"stream/{train}/{share[:2]}/{type(dataset).__name__}")
         self._evaluations = 0
         if self._gang:
             ensure_process_group(topology)
@@ -284,7 +284,7 @@ def _cpu_group(world: object) -> Any:
     return dist.new_group(backend="gloo")
 
 
-def _unchanged(step: Step) -> Step:
+def _unchanged(step: Any) -> Any:
     return step
 
 

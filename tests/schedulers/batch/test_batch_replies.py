@@ -46,14 +46,14 @@ def test_a_denial_names_the_action_that_aws_names(message, expected):
     assert str(denied.value).startswith(f"AWS denied {expected}. Allow")
 
 
-@pytest.mark.parametrize(("main_status", "failed"), [("RUNNING", 1), ("SUCCEEDED", None)])
+@pytest.mark.parametrize(("main_status", "failed"), [("RUNNING", (1,)), ("SUCCEEDED", ())])
 def test_a_child_that_the_main_nodes_success_stopped_has_not_failed(stub, main_status, failed):
     batch = stub(api, "batch")
     batch.add_response(
         "list_jobs", {"jobSummaryList": [{"jobId": "j#1", "jobName": "n", "status": "FAILED"}]}
     )
     batch.add_response("describe_jobs", {"jobs": [JOB | {"status": main_status}]}, {"jobs": ["j#0"]})
-    assert api.BatchApi().first_failed_node("j") == failed
+    assert api.BatchApi().failed_nodes("j") == failed
 
 
 @pytest.mark.parametrize("status", ["STARTING", "RUNNING", "SUCCEEDED"])
@@ -61,7 +61,7 @@ def test_a_node_has_failed_only_if_its_own_status_says_so(stub, status):
     batch = stub(api, "batch")
     batch.add_response("list_jobs", {"jobSummaryList": [{"jobId": "j#1", "jobName": "n", "status": status}]})
     batch.add_response("describe_jobs", {"jobs": [JOB | {"status": status}]}, {"jobs": ["j#1"]})
-    assert api.BatchApi().first_failed_node("j") is None
+    assert api.BatchApi().failed_nodes("j") == ()
     assert endings.node_failure(api.BatchApi(), JOB, 1) is None
 
 

@@ -109,7 +109,7 @@ locals {
     user = concat(
       local.datastore,
       local.run_jobs,
-      ["CleanDatastore", "FindUploads", "FindJobs", "ReadJobLogs", "DefineJobs", "DescribeBatch", "PassRoles", "CheckRoles", "CheckAccount"],
+      ["CleanDatastore", "FindUploads", "FindJobs", "ReadJobLogs", "DefineJobs", "DescribeBatch", "PassRoles", "CheckRoles", "CheckAccount", "ReadBlocks"],
       ["StartFlows", "FindFlows", "DeployFlows", "ControlRuns", "ScheduleFlows"],
     )
   }

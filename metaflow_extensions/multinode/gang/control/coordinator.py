@@ -115,8 +115,8 @@ class Coordinator:
                 f"{name_all('node', nodes)} did not finish storing within {limit:g} s of the step's end. "
                 "Look for a decorator or a datastore that hangs, or raise METAFLOW_MULTINODE_STORE_TIMEOUT"
             )
-            member = self._roster.members.get(nodes[0])
-            self._failures.append(Failure("unstored", summary, node=nodes[0], host=member and member.host))
+            host = member.host if (member := self._roster.members.get(nodes[0])) else None
+            self._failures.append(Failure("unstored", summary, node=nodes[0], host=host))
 
     def _handle(self, node: int, message: Message) -> None:
         kind = message["type"]

@@ -55,7 +55,7 @@ class Stopping:
         self._is_heeded, self._counts = False, None
 
     def ask(self, failure: Failure) -> Failure | None:
-        """Stop within the grace. Returns the failure if no rank would hear of it, so that it counts at once."""
+        """Stop within the grace. Returns the failure if no rank would hear of it: it then counts at once."""
         if not self._is_heeded:
             return failure
         if not self.is_final:

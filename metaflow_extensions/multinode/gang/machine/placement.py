@@ -37,7 +37,9 @@ class NodePlacement:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "NodePlacement":
-        return cls(**data | {"ranks": tuple(Placement(**placed) for placed in data["ranks"])})
+        return cls(
+            tuple(Placement(**each) for each in data["ranks"]), data["gpu_count"], tuple(data["notes"])
+        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,98 @@
+"""Plays the nodes' side of the control channel against a real coordinator, in this process."""
+
+import asyncio
+from dataclasses import asdict
+
+from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
+from metaflow_extensions.multinode.gang.control.wire import Channel
+from metaflow_extensions.multinode.gang.failure import Failure
+from metaflow_extensions.multinode.gang.machine import network
+from metaflow_extensions.multinode.gang.options import Options
+from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
+
+BAD_ROW = Failure("raised", "raised ValueError: a bad row", node=1, rank=1)
+
+
+class Board:
+    """Nobody looks into this gang."""
+
+    machines = None
+
+    def record_machines(self, machines):
+        self.machines = machines
+
+    def put(self, *_):
+        pass
+
+    get = stop_request = put
+
+
+class Gang:
+    def __init__(self, listener, options, timeout, tuning, num_nodes):
+        step = StepSpec("Flow", "train", "join", [], [], "local", "", "local", options, tuning, timeout)
+        self.said, self.recorded, self.nodes, self.board = [], [], [], Board()
+        self._news, self.connections = asyncio.Event(), []
+        spec = GangSpec(step, "1", "2", "1/start/1", num_nodes)
+        coordinator = Coordinator(spec, "secret", self.board, self._say, self.recorded.append, print, None)
+        self.result, self._address = asyncio.create_task(coordinator.run(listener)), listener.getsockname()
+
+    def _say(self, text):
+        self.said.append(text)
+        self._news.set()
+
+    async def says(self, words):
+        while not any(words in text for text in self.said):
+            self._news.clear()
+            await self._news.wait()
+
+    async def connect(self, machine, node, facts=None, trouble=None):
+        streams = await asyncio.open_connection(*self._address)
+        channel = await Channel.open(*streams, "secret", accepting=False, silence_limit=60)
+        place = {"machine": machine, "host": f"host-{machine}", "ip": f"10.0.0.{machine}"}
+        channel.send("check_in", node=node, facts=facts or {}, trouble=trouble and asdict(trouble), **place)
+        self.connections.append(channel)
+        return channel
+
+    async def check_in(self, *facts):
+        for own in facts:
+            self.nodes.append(await self.connect(len(self.nodes), len(self.nodes), own))
+
+    async def hear(self, expected, reply=None, **fields):
+        messages = [await channel.receive() for channel in self.nodes]
+        assert [message["type"] for message in messages] == [expected] * len(self.nodes)
+        for channel in self.nodes if reply else ():
+            channel.send(reply, **fields)
+        return messages[0]
+
+    async def start_round(self):
+        await self.hear("prepare", "ready", main_port=5, ports=[])
+        start = await self.hear("start", "loaded")
+        await self.hear("go")
+        return start
+
+    async def finish_round(self):
+        for channel in self.nodes:
+            channel.send("finished", states=[], has_stopped=False, artifacts=["what the ranks stored"])
+        assert (await self.hear("verdict"))["failure"] is None
+
+    async def fail_round(self, failure):
+        self.nodes[failure.node].send("failed", failure=asdict(failure))
+        await self.hear("stop", "stopped", failures=[], states=[])
+
+    async def failed(self):
+        verdict = Failure.from_json((await self.hear("verdict", "stored"))["failure"])
+        assert self.recorded == [verdict] == [await self.result]
+        return verdict
+
+
+def play(script, timeout=None, tuning=None, num_nodes=2, **options):
+    async def run():
+        with network.listen(network.LOOPBACK) as listener:
+            gang = Gang(listener, Options(**options), timeout, tuning or Tuning(), num_nodes)
+            try:
+                return await asyncio.wait_for(script(gang), 120)
+            finally:
+                for channel in gang.connections:
+                    channel.close()
+
+    return asyncio.run(run())

@@ -1,0 +1,128 @@
+"""A gang on this machine outlives a node. test_assignments.py has the rarer orders of events."""
+
+import pytest
+from gang_flow import card_data, card_pages, gang_flow
+
+UNTIL_RESTARTED = """
+    print("UP in round", gang.restart_count)
+    if not gang.restart_count:
+        wait_for_ever()
+    self.made = [self.input, gang.node_rank, gang.restart_count]
+"""
+JOIN = "report([each.made for each in inputs])"
+TASKS = """
+    tasks = sorted(Flow("GangFlow").latest_run["train"], key=lambda task: task.index)
+    answer = [[t.successful, t.metadata_dict.get("multinode-replacement"), t.stdout, t.stderr] for t in tasks]
+"""
+TRAINING = "steady_training.py"
+
+
+def start(local, body=UNTIL_RESTARTED, *, nodes=3, spare_nodes=1, env=None, join=JOIN, **options):
+    items = f"list('abc'[:{nodes}])"
+    flow = gang_flow(local, body, items=items, join=join, spare_nodes=spare_nodes, max_restarts=3, **options)
+    run = local.start(flow, "run", env=env)
+    run.wait_for("UP in round 0", nodes)
+    run.wait_for("A spare is ready", spare_nodes)
+    return run
+
+
+def test_spare_takes_the_index_item_and_task_of_a_lost_node(local):
+    run = start(local, above=["@card(type='multinode')"])
+    local.titled("spare 3")
+    local.titled("node 1").kill()
+    assert run.finish().result == [["a", 0, 1], ["b", 1, 1], ["c", 2, 1]]
+    assert run.output.count("Replaced node 1") == 1 and "Root cause" not in run.output
+    main, replaced, other = local.ask(TASKS)
+    assert [task[0] for task in (main, replaced, other)] == [True] * 3
+    assert main[1] is other[1] is None and "the node was lost" in replaced[1]
+    assert "UP in round 0" in replaced[2] and "UP in round 1" in replaced[2] and replaced[1] in replaced[3]
+    assert replaced[1] in card_data(card_pages(local, nodes=1)[0])
+
+
+@pytest.mark.slow
+def test_weights_are_those_of_a_run_with_no_fault(local):
+    local.add(TRAINING)
+    body = "self.made = steady_training.train(gang, pause_at=int(os.environ['PAUSE_AT']))"
+    options = {"top": "import steady_training", "framework": "torch", "nodes": 2}
+    run = start(local, body, env={"PAUSE_AT": "7"}, **options)
+    run.wait_for("PAUSED", 2)
+    local.titled("node 1").kill()
+    run.finish()
+    assert run.reports("START") == [0, 0, 5, 5]
+    assert run.result == local.run("flow.py", "run", env={"PAUSE_AT": "-1"}).result
+
+
+@pytest.mark.slow
+def test_silent_node_is_replaced_and_ended(local):
+    run = start(local, env={"METAFLOW_MULTINODE_SILENCE_LIMIT": "8"})
+    local.titled("node 2").suspend()
+    assert run.finish().result == [["a", 0, 1], ["b", 1, 1], ["c", 2, 1]]
+    assert "Replaced node 2" in run.output and "silent for 8 s" in run.output
+
+
+def test_spare_has_the_gangs_folder(local):
+    body = """
+        path = gang.folder() / f"of-{gang.node_rank}"
+        if not gang.restart_count:
+            path.write_text(self.input)
+            gang.save_folder()
+            print("UP in round 0")
+            wait_for_ever()
+        self.made = path.read_text()
+    """
+    run = start(local, body, nodes=2)
+    local.titled("node 1").kill()
+    assert run.finish().result == ["a", "b"]
+
+
+def test_node_that_is_lost_while_it_stores_its_task_loses_no_artifact(local):
+    top = """
+        from metaflow.datastore.task_datastore import TaskDataStore
+        persist = TaskDataStore.persist
+
+        def die_once(datastore, flow):
+            if datastore.task_id.endswith("node-1") and not os.path.exists("struck"):
+                open("struck", "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+            persist(datastore, flow)
+
+        TaskDataStore.persist = die_once
+    """
+    body = "print('UP in round 0')\nself.made = [self.input, gang.restart_count]"
+    run = local.run(gang_flow(local, body, top=top, join=JOIN, spare_nodes=1, max_restarts=1), "run")
+    assert run.result == [[0, 0], [1, 0]] and run.output.count("UP in round") == 2
+    assert "Replaced node 1" in run.output and "before its artifacts were stored" in run.output
+
+
+def test_users_exception_leaves_the_spare_alone_and_is_stored_on_every_node(local):
+    body = "assert gang.rank != 1, 'a bad row'\nwait_for_ever()"
+    run = local.run(gang_flow(local, body, spare_nodes=1, max_restarts=1), "run", ok=False)
+    assert "node 1, rank 1" in run.root_cause and "Replaced" not in run.output
+    errors = local.ask('answer = [str(task.exception) for task in Flow("GangFlow").latest_run["train"]]')
+    assert ["a bad row" in error for error in errors] == [True, True]
+
+
+@pytest.mark.parametrize("victims", [["node 0"], ["spare 2", "node 1"]], ids=["main node", "no spare left"])
+def test_retry_takes_over(local, victims):
+    body = """
+        print("UP in round", gang.restart_count)
+        if not current.retry_count:
+            wait_for_ever()
+        self.made = self.input
+    """
+    run = start(local, body, nodes=2, above=["@retry(times=1)"])
+    for victim in victims:
+        local.titled(victim).kill()
+        if victim.startswith("spare"):
+            run.wait_for("Warning: a spare .* is gone")
+    assert run.finish().result == ["a", "b"]
+    assert run.root_cause.startswith(f"Root cause: {victims[-1]}")
+
+
+def test_spares_need_restarts_and_count_towards_the_limit(local):
+    assert (
+        "spare_nodes needs max_restarts" in local.run(gang_flow(local, spare_nodes=1), "run", ok=False).output
+    )
+    flow = gang_flow(local, spare_nodes=2, max_restarts=1)
+    run = local.run(flow, "run", env={"METAFLOW_MULTINODE_MAX_LOCAL_RANKS": "3"}, ok=False)
+    assert "2 nodes and 2 spare make 4 ranks" in run.output

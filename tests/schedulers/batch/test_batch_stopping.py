@@ -1,0 +1,66 @@
+"""What turns `should_stop()` true on Batch, and the commands that look inside from afar."""
+
+import time
+
+import pytest
+from gang.test_should_stop import COUNT_CALLS, JOIN, SAVED, stopped_together
+from schedulers.preflight.pools import Pools
+from schedulers.test_inside import status_of
+
+pytestmark = pytest.mark.slow
+
+RETRY = "@retry(times=1, minutes_between_retries=0)"
+
+
+def test_queued_gang_shows_as_waiting_and_can_be_stopped(aws, cloud, on_batch):
+    aws.faults.dry_queue()
+    run = on_batch(above=[RETRY])
+    job = aws.wait_for_job(status="RUNNABLE")
+    while not (gangs := status_of(cloud)):
+        assert run.process.poll() is None
+    assert [(gang["state"], gang["nodes"]) for gang in gangs] == [("waiting", 2)]
+    assert "still waiting" in cloud.run("flow.py", "multinode", "stacks", run.run_id, ok=False).output
+    cloud.run("flow.py", "multinode", "stop", run.run_id)
+    assert "asked the gang to stop" in run.finish(ok=False).root_cause
+    assert aws.wait_for_job(job.id).status == "FAILED" and len(aws.jobs()) == 1
+
+
+def test_host_that_is_being_terminated_lets_all_save(aws, on_batch):
+    aws.faults.stop_wait(120)
+    run = on_batch(COUNT_CALLS, above=[RETRY], join=JOIN)
+    run.wait_for("UP", 2)
+    aws.faults.lose_host(aws.jobs()[0].id, 1, sigterm=True)
+    assert run.finish().result == SAVED and stopped_together(run)
+    assert "node 1 was sent SIGTERM" in run.root_cause
+
+
+def test_gang_saves_before_its_capacity_block_ends(aws, on_batch):
+    pools = Pools(aws)
+    block = pools.ec2.create_capacity_reservation(
+        InstanceType="p4d.24xlarge",
+        InstancePlatform="Linux/UNIX",
+        InstanceCount=4,
+        EndDate=time.time() + 2000,
+    )["CapacityReservation"]["CapacityReservationId"]
+    template = {
+        "InstanceMarketOptions": {"MarketType": "capacity-block"},
+        "CapacityReservationSpecification": {"CapacityReservationTarget": {"CapacityReservationId": block}},
+    }
+    queue = pools.pool(template=template)
+    run = on_batch(COUNT_CALLS, batch=f"queue={queue!r}", instance_type="p4d.24xlarge", procs_per_node=1)
+    assert "the Capacity Block's instances are taken away at 20" in run.finish(ok=False).root_cause
+    assert stopped_together(run)
+
+
+def test_only_the_main_node_polls_the_datastore(aws, cloud, on_batch):
+    run = on_batch("print('UP')\nwait_for_ever()", nodes=3)
+    run.wait_for("UP", 3)
+    assert "Ranks 0-2" in cloud.run("flow.py", "multinode", "stacks", run.run_id).output
+    cloud.run("flow.py", "multinode", "stop", run.run_id)
+    run.finish(ok=False)
+    polls = [
+        call
+        for call in aws.calls("s3:*")
+        if str(call.resource).endswith(("_question.json", "_progress.json"))
+    ]
+    assert {call.job_id for call in polls} - {None} == {f"{aws.jobs()[0].id}#0"}

@@ -1,0 +1,33 @@
+"""One scheduled gang loses a node, is looked into from outside, and is asked to stop."""
+
+import pytest
+from gang_flow import gang_flow
+from harness import PATIENCE
+from schedulers.step_functions.deployed import LAUNCHER, trigger, wait
+from schedulers.test_inside import status_of
+
+BODY = """
+    gang.should_stop()
+    print("UP in round", gang.restart_count)
+    while not gang.should_stop():
+        time.sleep(0.05)
+    print("SAVING")
+"""
+
+
+@pytest.mark.slow
+def test_spare_steps_in_and_a_person_stops_the_gang_for_good(aws, cloud):
+    retry = "@retry(times=1, minutes_between_retries=0)"
+    flow = gang_flow(cloud, BODY, above=[retry], spare_nodes=1, max_restarts=1)
+    cloud.run(flow, "step-functions", "create", env={"METAFLOW_MULTINODE_SILENCE_LIMIT": "300"})
+    run_id = trigger(cloud, flow)
+    job = aws.wait_for_job(multinode=True, node=1, output="UP in round 0", timeout=PATIENCE)
+    aws.faults.lose_host(job.id, 1)
+    aws.wait_for_job(job.id, node=2, output="UP in round 1", timeout=PATIENCE)
+    assert "Ranks 0-1" in cloud.run(flow, "multinode", "stacks", run_id).output
+    cloud.run(flow, "multinode", "stop", run_id.removeprefix("sfn-"))
+    wait(aws, run_id, "FAILED")
+    (job,), (gang,) = aws.jobs(multinode=True), status_of(cloud, run_id)
+    assert ["SAVING" in node.output for node in job.nodes] == [True, False, True]
+    assert "asked the gang to stop" in aws.jobs(LAUNCHER)[0].nodes[0].output
+    assert (gang["state"], gang["restarts"], len(gang["replacements"])) == ("failed", 1, 1)
