@@ -17,6 +17,7 @@ import psutil
 from harness import PATIENCE, Workspace, local_environment
 
 FLOW = Path(__file__).with_name("chaos_flow.py")
+SPARES_FLOW = FLOW.with_name("spares_flow.py")
 SHAPES = [(2, 1), (3, 1), (1, 2), (2, 2)]
 IN_THE_BODY = ["before the group", "before backward"]
 ANYWHERE = ["loading", *IN_THE_BODY, "after training", "storing"]
@@ -31,18 +32,26 @@ MOMENTS = {
     "supervisor killed": ["any instant"],
     "run killed": ["any instant"],
 }
-VERDICTS = ("hang", "orphan", "wrong culprit", "false success")
+# Gangs with spares, which must end as if nothing had happened.
+WITH_SPARES = ["any instant", "restart", "checkpoint", "storing"]
+MOMENTS |= dict.fromkeys(("node lost", "node cut off", "two nodes lost"), WITH_SPARES)
+VERDICTS = ("hang", "orphan", "wrong culprit", "false success", "lost work", "wrong result")
 
 
 def plan(seed):
     chance = random.Random(seed)
     (nodes, ranks), fault = chance.choice(SHAPES), chance.choice(list(MOMENTS))
+    victims = []
+    if MOMENTS[fault] is WITH_SPARES:
+        nodes, ranks = (3, 1) if fault == "two nodes lost" else chance.choice([(2, 1), (3, 1), (2, 2)])
+        victims = chance.sample(range(1, nodes), 2 if fault == "two nodes lost" else 1)
     return {
         "nodes": nodes,
         "ranks": ranks,
         "fault": fault,
         "moment": chance.choice(MOMENTS[fault]),
-        "rank": chance.randrange(nodes * ranks),
+        "rank": victims[0] * ranks + chance.randrange(ranks) if victims else chance.randrange(nodes * ranks),
+        "victims": victims,
         "step": chance.randrange(20),
         "delay": chance.random() / 4,
     }
@@ -52,6 +61,8 @@ def play(chosen, folder):
     """What went wrong, the seconds from the fault until no rank was left, and the console."""
     workspace = Workspace(folder, local_environment(folder))
     env = {"CHAOS": json.dumps(chosen)}
+    if chosen["victims"]:
+        return _play_with_spares(chosen, workspace, env)
     run = workspace.start(FLOW, "run", env=env)
     node = chosen["rank"] // chosen["ranks"]
     try:
@@ -74,6 +85,31 @@ def play(chosen, folder):
         "wrong culprit": chosen["fault"] != "run killed"
         and [c.startswith(culprit) for c in causes] != [True],
     }
+    return [verdict for verdict, happened in found.items() if happened], seconds, run.output
+
+
+def _play_with_spares(chosen, workspace, env):
+    """Its seconds run until the ranks train again."""
+    run = workspace.start(SPARES_FLOW, "run", env=env | {"METAFLOW_MULTINODE_SILENCE_LIMIT": "6"})
+    try:
+        run.wait_for("FAULT")
+        supervisors, struck = [workspace.titled(f"node {node}") for node in chosen["victims"]], time.time()
+        for supervisor in supervisors:
+            # To the others, a stopped node is one whose packets are dropped.
+            (supervisor.suspend if chosen["fault"] == "node cut off" else supervisor.kill)()
+        run.finish(ok=None)
+    except AssertionError:
+        run.process.kill()
+        workspace.survivors()
+        return ["hang"], None, run.output
+    replaced = sorted(map(int, re.findall(r"Replaced node (\d+)", run.output)))
+    found = {
+        "orphan": workspace.survivors(),
+        "lost work": run.process.returncode != 0,
+        "wrong result": run.process.returncode == 0 and run.reports() != [[True] * chosen["nodes"]],
+        "wrong culprit": replaced != sorted(chosen["victims"]),
+    }
+    seconds = max(run.reports("TRAINING")) - struck
     return [verdict for verdict, happened in found.items() if happened], seconds, run.output
 
 
@@ -110,7 +146,7 @@ def main():
             print(output if wrong else "", end="")
             verdicts.update(wrong)
             times[plan(seed)["fault"]] += [] if seconds is None else [seconds]
-    print("\nFault, rounds, and seconds until no rank was left (median, worst):")
+    print("\nFault, rounds, and seconds until no rank was left or a spare trained (median, worst):")
     for fault in filter(times.get, MOMENTS):
         median, worst = statistics.median(times[fault]), max(times[fault])
         print(f"{fault:18} {len(times[fault]):4} {median:6.2f} {worst:6.2f}")

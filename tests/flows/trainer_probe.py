@@ -21,7 +21,7 @@ def report(label, value):
 
 def at_step(step):
     gang = current.multinode
-    fault = [*os.environ.get("FAULTS", "").split(), ""][gang.restart_count + 2 * current.retry_count]
+    fault = [*os.environ.get("FAULTS", "").split(), "", "", ""][gang.restart_count + 2 * current.retry_count]
     when, _, how = fault.partition(":")
     if gang.rank != 1 or when != str(step):
         return

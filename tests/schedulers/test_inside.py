@@ -1,6 +1,8 @@
 """`multinode status` and `stacks`, and what they and `stop` say to bad input."""
 
+import fcntl
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +17,17 @@ BODY = """
         gang.log(step, loss=0.5)
         time.sleep(0.01)
     print("UP")
-    (odd_one_out if gang.rank == 2 else wait_for_file)("go-on")
+    (odd_one_out if gang.rank == 2 else wait)()
 """
-TOP = "def odd_one_out(path):\n    wait_for_file(path)"
+TOP = """
+    import fcntl
+
+    def wait():
+        fcntl.flock(os.open("gate", os.O_RDONLY), fcntl.LOCK_SH)
+
+    def odd_one_out():
+        wait()
+"""
 
 
 def status_of(workspace, *arguments, flow="flow.py"):
@@ -30,13 +40,15 @@ def seen(shared_local):
     local = shared_local
     flow = gang_flow(local, BODY, top=TOP, nodes=3, max_restarts=1, framework="torch")
     before = local.run(flow, "multinode", "status").output
+    gate = os.open(local.folder / "gate", os.O_CREAT)
+    fcntl.flock(gate, fcntl.LOCK_EX)
     run = local.start(flow, "run")
     run.wait_for("UP", 3)
     stacks = local.run(flow, "multinode", "stacks", f" GangFlow/{run.run_id} ").output
     while (running := status_of(local))[0]["step"] != 3 and run.process.poll() is None:
         pass  # The main node posts every two seconds.
     text = local.run(flow, "multinode", "status", run.run_id).output
-    local.write("go-on", "")
+    os.close(gate)
     return SimpleNamespace(before=before, run=run.finish(), stacks=stacks, running=running, text=text)
 
 

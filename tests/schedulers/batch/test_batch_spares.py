@@ -1,5 +1,7 @@
 """Spares on Batch, where a node that was given up may live on."""
 
+import re
+
 import pytest
 from gang_flow import gang_flow
 from harness import PATIENCE, Workspace
@@ -37,7 +39,7 @@ def test_lost_host_is_replaced_within_the_job(aws, cloud, on_batch, sigterm):
     assert "UP in round 0" in log and "UP in round 1" in log
 
 
-def test_host_that_dies_in_bootstrap_is_replaced_and_so_is_no_spare_that_never_starts(aws, on_batch):
+def test_host_that_dies_in_bootstrap_is_replaced_and_a_late_spare_is_not_waited_for(aws, on_batch):
     aws.faults.fail_bootstrap(1)
     aws.faults.never_start(3)
     body = "self.made = os.environ['AWS_BATCH_JOB_NODE_INDEX']"
@@ -74,12 +76,14 @@ def test_node_that_comes_back_from_a_partition_writes_nothing(tmp_path):
         aws.faults.partition(job.id, lost)
         run.wait_for("UP in round 1", 2)
 
-        def writes():
-            return [call for call in aws.calls("s3:Put*") if call.job_id == f"{job.id}#{lost}"]
+        def files_of_node_1():
+            (bucket,) = re.findall("s3://([^/]+)", workspace.env["METAFLOW_DATASTORE_SYSROOT_S3"])
+            listed = aws.client("s3").list_objects_v2(Bucket=bucket)["Contents"]
+            return {each["Key"]: each["ETag"] for each in listed if "-node-1/" in each["Key"]}
 
-        assert (before := writes())
+        assert (before := files_of_node_1())
         aws.faults.partition(job.id, lost, cut=False)
         aws.wait_for_job(job.id, status="FAILED", node=lost, timeout=PATIENCE)
-        assert writes() == before
+        assert files_of_node_1() == before
         (tmp_path / "open").touch()
         assert run.finish().result == [[0, "0"], [1, str(spare)]]

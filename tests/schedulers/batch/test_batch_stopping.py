@@ -7,6 +7,8 @@ from gang.test_should_stop import COUNT_CALLS, JOIN, SAVED, stopped_together
 from schedulers.preflight.pools import Pools
 from schedulers.test_inside import status_of
 
+from metaflow_extensions.multinode.gang.control.reporter import POLL_SECONDS
+
 pytestmark = pytest.mark.slow
 
 RETRY = "@retry(times=1, minutes_between_retries=0)"
@@ -52,15 +54,15 @@ def test_gang_saves_before_its_capacity_block_ends(aws, on_batch):
     assert stopped_together(run)
 
 
-def test_only_the_main_node_polls_the_datastore(aws, cloud, on_batch):
+def test_stacks_come_through_the_datastore_which_one_node_polls(aws, cloud, on_batch):
+    def polls():
+        return sum(str(call.resource).endswith("_stop.json") for call in aws.calls("s3:GetObject"))
+
     run = on_batch("print('UP')\nwait_for_ever()", nodes=3)
     run.wait_for("UP", 3)
-    assert "Ranks 0-2" in cloud.run("flow.py", "multinode", "stacks", run.run_id).output
-    cloud.run("flow.py", "multinode", "stop", run.run_id)
+    began, before = time.monotonic(), polls()
+    # Each container of the sandbox has paths of its own, so their stacks are not grouped.
+    assert cloud.run("flow.py", "multinode", "stacks", run.run_id).output.count("in train") == 3
+    assert 0 < polls() - before <= (time.monotonic() - began) / POLL_SECONDS + 1
+    run.interrupt()
     run.finish(ok=False)
-    polls = [
-        call
-        for call in aws.calls("s3:*")
-        if str(call.resource).endswith(("_question.json", "_progress.json"))
-    ]
-    assert {call.job_id for call in polls} - {None} == {f"{aws.jobs()[0].id}#0"}

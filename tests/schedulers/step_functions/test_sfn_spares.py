@@ -24,7 +24,7 @@ def test_spare_steps_in_and_a_person_stops_the_gang_for_good(aws, cloud):
     job = aws.wait_for_job(multinode=True, node=1, output="UP in round 0", timeout=PATIENCE)
     aws.faults.lose_host(job.id, 1)
     aws.wait_for_job(job.id, node=2, output="UP in round 1", timeout=PATIENCE)
-    assert "Ranks 0-1" in cloud.run(flow, "multinode", "stacks", run_id).output
+    assert cloud.run(flow, "multinode", "stacks", run_id).output.count("in train") == 2
     cloud.run(flow, "multinode", "stop", run_id.removeprefix("sfn-"))
     wait(aws, run_id, "FAILED")
     (job,), (gang,) = aws.jobs(multinode=True), status_of(cloud, run_id)

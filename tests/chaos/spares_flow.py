@@ -1,0 +1,92 @@
+"""DDP training with checkpoints and spares. One rank stands still at CHAOS's moment, until its node is lost."""
+
+import json
+import os
+import threading
+import time
+from pathlib import Path
+
+from metaflow import FlowSpec, current, multinode, step
+
+PLAN = json.loads(os.environ["CHAOS"])
+IS_VICTIM = os.environ.get("RANK") == str(PLAN["rank"])
+STRUCK = Path("struck")
+STEPS = 20
+
+
+def strike():
+    STRUCK.touch()
+    os.write(1, b"FAULT\n")
+
+
+def reach(moment):
+    if IS_VICTIM and moment == PLAN["moment"] and not STRUCK.exists():
+        strike()
+        threading.Event().wait()
+
+
+class Stored:
+    def __init__(self, moment):
+        self.moment = moment
+
+    def __reduce__(self):
+        reach(self.moment)
+        return str, ()
+
+
+def train(gang, has_faults):
+    import torch
+
+    torch.manual_seed(0)
+    model = gang.ddp(torch.nn.Linear(16, 16))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    first = gang.restore(model=model, optimizer=optimizer).get("step", 0) if has_faults else 0
+    if has_faults:
+        print("TRAINING", time.time())
+    for number in range(first, STEPS):
+        is_moment = has_faults and IS_VICTIM and number == PLAN["step"] and gang.restart_count == 0
+        if is_moment and PLAN["moment"] == "any instant":
+            threading.Timer(PLAN["delay"], strike).start()
+        if is_moment and PLAN["moment"] == "restart":
+            raise ValueError("chaos")
+        optimizer.zero_grad()
+        model(torch.full((4, 16), (number + gang.rank) / 16)).square().mean().backward()
+        optimizer.step()
+        if has_faults and number % 5 == 4:
+            extra = Stored("checkpoint" if number >= PLAN["step"] else None)
+            gang.checkpoint(model=model, optimizer=optimizer, step=number + 1, extra=extra)
+    return model.module.weight.tolist()
+
+
+if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "1":
+    reach("restart")
+
+
+class SparesFlow(FlowSpec):
+    @step
+    def start(self):
+        self.items = list(range(PLAN["nodes"]))
+        self.next(self.train, foreach="items")
+
+    @multinode(procs_per_node=PLAN["ranks"], spare_nodes=len(PLAN["victims"]), max_restarts=3)
+    @step
+    def train(self):
+        gang = current.multinode
+        self.is_right = train(gang, has_faults=True) == train(gang, has_faults=False)
+        if PLAN["moment"] == "any instant" and gang.restart_count == 0:
+            threading.Event().wait()
+        setattr(self, f"of_rank_{gang.rank}", Stored("storing"))
+        self.next(self.join)
+
+    @step
+    def join(self, inputs):
+        print("RESULT", json.dumps([each.is_right and each.input == i for i, each in enumerate(inputs)]))
+        self.next(self.end)
+
+    @step
+    def end(self):
+        pass
+
+
+if __name__ == "__main__":
+    SparesFlow()
