@@ -18,6 +18,8 @@ setup(
     extras_require={
         # An extra, so that installing this package never replaces a CUDA build.
         "torch": ["torch>=2.6"],
+        # Only where `run` is typed. Pods need no client.
+        "kubernetes": ["kubernetes"],
         "lightning": ["lightning"],
         "huggingface": ["transformers", "accelerate", "peft"],
         "deepspeed": ["deepspeed"],

@@ -3,6 +3,7 @@ import os
 import metadata_service
 import pytest
 from harness import Workspace, local_environment
+from schedulers.kubernetes.cluster import any_cluster, namespace
 
 
 def _checked(workspace):
@@ -54,6 +55,19 @@ def service_environ(session_sandbox):
         return
     with metadata_service.running() as url:
         yield environ | {"METAFLOW_SERVICE_URL": url, "METAFLOW_SERVICE_INTERNAL_URL": url}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with any_cluster(tmp_path_factory.mktemp("cluster")) as found:
+        yield found
+
+
+@pytest.fixture
+def kubernetes(cluster, tmp_path):
+    """Flows run against a real cluster, in a namespace of their own."""
+    with namespace(cluster, tmp_path) as workspace:
+        yield workspace
 
 
 def pytest_report_header():

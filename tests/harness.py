@@ -125,8 +125,9 @@ class Command:
 class Workspace:
     """A folder in which flows run as a user would run them."""
 
-    def __init__(self, folder, env):
-        self.folder = folder
+    def __init__(self, folder, env, enter=()):
+        """`enter` goes before each command."""
+        self.folder, self._enter = folder, enter
         folder.mkdir(parents=True, exist_ok=True)
         (folder / ".metaflow").mkdir(exist_ok=True)
         self.env = env | {MARKER: uuid.uuid4().hex}
@@ -144,7 +145,7 @@ class Workspace:
 
     def spawn(self, *arguments, env=None):
         merged = {k: v for k, v in (self.env | (env or {})).items() if v is not None}
-        return Command([sys.executable, *map(str, arguments)], self.folder, merged)
+        return Command([*self._enter, sys.executable, *map(str, arguments)], self.folder, merged)
 
     def start(self, flow, *arguments, env=None):
         return self.spawn(self.add(flow), *arguments, env=env)

@@ -17,13 +17,13 @@ TRAINERS = {"transformers", "lightning", "pytorch_lightning"}
 BELOW_TASKS = {"gang", "frameworks", "training", "storage", "internals", "settings", "metaflow"}
 MAY_USE = {
     "gang": set(),
-    "internals": {"metaflow", *AWS},
+    "internals": {"metaflow", "kubernetes", *AWS},
     "toplevel": {"metaflow"},
     "storage": {"gang", *AWS},
     "frameworks": {"gang", "torch", "ray", "dask", "distributed", "tensorflow", "jax"},
     "training": {"gang", "frameworks", "storage", "torch", "numpy", *TRAINERS},
     "tasks": {*BELOW_TASKS, "torch"},
-    "schedulers": {*BELOW_TASKS, "tasks", *AWS},
+    "schedulers": {*BELOW_TASKS, "tasks", "kubernetes", "urllib3", *AWS},
     "plugins": {*BELOW_TASKS, "tasks", "schedulers"},
 }
 PUBLIC_METAFLOW = {"", "cards", "decorators", "exception", "metaflow_config", "unbounded_foreach", "util"}
@@ -89,7 +89,14 @@ def test_only_its_own_folders_know_the_terms_of_batch():
     }
     # The list of schedulers, and the flow's commands `plan` and `doctor`, which take `--with batch`.
     listing = {"schedulers/interface.py", "plugins/flow_commands.py"}
-    assert knowing == {"schedulers/batch", "schedulers/step_functions", *listing}
+    # Kubernetes has an API group of that name.
+    assert knowing - {"schedulers/kubernetes"} == {"schedulers/batch", "schedulers/step_functions", *listing}
+
+
+def test_only_its_own_folder_knows_the_terms_of_kubernetes():
+    terms = re.compile(r"JOB_COMPLETION|kubernetes\.io|kubectl|KubernetesApi|\bPod\b")
+    knowing = {path.parent for path in SOURCE.rglob("*.py") if terms.search(path.read_text())}
+    assert knowing == {SOURCE / "schedulers" / "kubernetes"}
 
 
 @pytest.mark.core

@@ -1,4 +1,4 @@
-"""DDP training with checkpoints and spares. One rank stands still at CHAOS's moment, until its node is lost."""
+"""DDP training with checkpoints and spares. One rank waits at CHAOS's moment until its node is lost."""
 
 import json
 import os

@@ -11,6 +11,8 @@ from metaflow_extensions.multinode.gang.machine.placement import Placement
 from metaflow_extensions.multinode.gang.metrics import gpu_use
 from metaflow_extensions.multinode.gang.metrics.figures import MAX_NAMES, MAX_POINTS, Figures
 from metaflow_extensions.multinode.gang.metrics.journal import Journal, stragglers
+from metaflow_extensions.multinode.gang.options import Options
+from metaflow_extensions.multinode.gang.spec import GangSpec
 from metaflow_extensions.multinode.plugins.cards.card_layout import components
 
 
@@ -81,7 +83,9 @@ def test_stragglers(rows, expected):
 
 
 def test_card_of_8000_ranks_after_many_restarts_is_small_and_shows_the_straggler():
-    journal = Journal(SimpleNamespace(num_nodes=1000, num_machines=1000, submitted_at=1.0))
+    journal = Journal(
+        GangSpec(SimpleNamespace(options=Options()), "1", "2", "", num_nodes=1000, submitted_at=1.0)
+    )
     for _ in range(500):
         journal.begin_restart()
         journal.begin_training()

@@ -16,6 +16,7 @@ LIST_TASKS = "datastore:FlowDataStore.get_task_datastores"
 CARDS = "plugins.cards.component_serializer:CardComponent"
 CARD = "plugins.cards.card_decorator:CardDecorator"
 SFN = "plugins.aws.step_functions.step_functions"
+KUBERNETES = "plugins.kubernetes.kubernetes"
 BATCH = "plugins.aws.batch.batch_decorator:BatchDecorator"
 # By function of ours: each definition in Metaflow, and the names that its code must have. A patch that
 # Metaflow has stopped calling would do nothing in silence, so callers are listed too.
@@ -105,7 +106,22 @@ CONTRACTS = {
             "self._user_flow_dir",
         ]
     },
-    "uploaded_package": {BATCH: ["package_url", "package_sha", "package_metadata"]},
+    "uploaded_package": {
+        each: ["package_url", "package_sha", "package_metadata"]
+        for each in (BATCH, f"{KUBERNETES}_decorator:KubernetesDecorator")
+    },
+    "kubernetes_client": {f"{KUBERNETES}_client:KubernetesClient": ["def get(self)", "load_kube_config"]},
+    "stock_kubernetes_job": {
+        f"{KUBERNETES}:Kubernetes.create_job_object": [
+            "flow_name, run_id, step_name, task_id, attempt, user",
+            "KubernetesClient() .job(",
+        ],
+        f"{KUBERNETES}_job:KubernetesJob": [
+            "def __init__(self, client, **kwargs)",
+            "self._job = client.V1Job",
+        ],
+    },
+    "is_done": {STORE: ["METADATA_DONE_SUFFIX"]},
     "setup_commands": {"metaflow_environment:MetaflowEnvironment.get_package_commands": ["BASH_FLUSH_LOGS"]},
     "record_join_inputs": {
         "plugins.aws.step_functions.dynamo_db_client": ["parent_task_ids_for_foreach_join"]

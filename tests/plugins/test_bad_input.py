@@ -30,10 +30,9 @@ def rewrite(workspace, old, new):
         ),
         ("self.next(self.end)", 'self.next(self.end, foreach="items")', ["Step join is both a join step"]),
         ("@multinode(", "@metaflow.parallel\n    @multinode(", ["Step train", "together with @parallel"]),
-        ("@multinode(", "@metaflow.kubernetes\n    @multinode(", ["Step train", "together with @kubernetes"]),
         ("@multinode(", "@multinode(proc_per_node=2, ", ["Step train", "Did you mean 'procs_per_node'?"]),
     ],
-    ids=["no foreach", "num_parallel", "no join", "join splits", "parallel", "kubernetes", "unknown option"],
+    ids=["no foreach", "num_parallel", "no join", "join splits", "parallel", "unknown option"],
 )
 def test_misuse_is_refused_before_the_first_step(local, old, new, expected):
     gang_flow(local, start="print('BODY')")

@@ -13,6 +13,7 @@ from metaflow_extensions.multinode.schedulers.interface import BY_DECORATOR
 SCHEDULERS = {
     "local": ("local", [], []),
     "batch": ("cloud", ["@metaflow.batch"], ["--datastore", "s3"]),
+    "kubernetes": ("kubernetes", ["@metaflow.kubernetes"], []),
 }
 KILL_NODE_1 = """
     if "--split-index" in sys.argv and sys.argv[sys.argv.index("--split-index") + 1] == "1":
@@ -20,7 +21,7 @@ KILL_NODE_1 = """
 """
 
 
-@pytest.fixture(params=["local", pytest.param("batch", marks=pytest.mark.slow)])
+@pytest.fixture(params=["local", *(pytest.param(name, marks=pytest.mark.slow) for name in BY_DECORATOR)])
 def drive(request):
     fixture, above, options = SCHEDULERS[request.param]
     workspace = request.getfixturevalue(fixture)

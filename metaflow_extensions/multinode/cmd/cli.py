@@ -46,7 +46,8 @@ def sandbox(arguments: tuple[str, ...]) -> None:
 @click.option("--queue", "queues", multiple=True, help="A queue to check, in place of the profile's.")
 @click.option("--nodes", type=COUNT, help="The size of gang that limits and quotas must allow.")
 def doctor(queues: tuple[str, ...], nodes: int | None) -> None:
-    from ..schedulers.batch.doctor import examination, findings, pool
+    from ..schedulers import findings
+    from ..schedulers.batch.doctor import examination, pool
 
     with _one_line_errors():
         setup = pool.profile_setup(pool.profile_targets(queues), nodes)

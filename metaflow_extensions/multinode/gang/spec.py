@@ -82,6 +82,11 @@ class GangSpec:
     submitted_at: float | None = None  # when its job entered the queue
     job_time_limit: Sequence[float] | None = None  # when the scheduler began to count, and its seconds
     machines_leave_at: float | None = None
+    # Its scheduler replaces lost machines. All nodes then start anew, and are told what came before.
+    may_regroup: bool = False
+    first_restart: int = 0
+    began_at: float | None = None
+    replacements: Sequence[str] = ()
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "GangSpec":

@@ -20,3 +20,4 @@ from .commands import *
 from .datastore import *
 from .decorators import *
 from .foreach import *
+from .kubernetes import *

@@ -19,10 +19,9 @@ class CodePackage:
     metadata: str
 
 
-def uploaded_package(batch_decorator: Any) -> CodePackage:
-    return CodePackage(
-        batch_decorator.package_url, batch_decorator.package_sha, batch_decorator.package_metadata
-    )
+def uploaded_package(decorator: Any) -> CodePackage:
+    """`decorator` is @batch or @kubernetes."""
+    return CodePackage(decorator.package_url, decorator.package_sha, decorator.package_metadata)
 
 
 def aws_client(service: str, **config: Any) -> Any:

@@ -44,6 +44,10 @@ def has_begun(task_datastore: Any) -> bool:
     return bool(task_datastore.has_metadata(task_datastore.METADATA_ATTEMPT_SUFFIX))
 
 
+def is_done(task_datastore: Any) -> bool:
+    return bool(task_datastore.has_metadata(task_datastore.METADATA_DONE_SUFFIX))
+
+
 def open_metadata(flow_name: str, type_: str, flow_datastore: Any) -> Any:
     from metaflow.metaflow_environment import MetaflowEnvironment
     from metaflow.monitor import NullMonitor

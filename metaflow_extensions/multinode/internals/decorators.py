@@ -10,7 +10,7 @@ from metaflow.metaflow_current import Parallel
 from .commands import user_defined
 
 TASK_HOOKS = ("task_pre_step", "task_decorate", "task_post_step", "task_exception", "task_finished")
-COMPUTE_DECORATORS = ("batch",)
+COMPUTE_DECORATORS = ("batch", "kubernetes")
 CONTEXT_HOOKS = ("task_pre_step_ctx", "task_decorate_ctx", "task_step_completed_ctx", "task_finished_ctx")
 
 
@@ -59,10 +59,10 @@ def set_current(**members: Any) -> None:
 
 
 def set_current_as_compute_decorator_does(decorators: Sequence[Any]) -> None:
-    if not (batch := find_decorator(decorators, "batch")):
+    attributes = next((each.attributes for each in decorators if each.name in COMPUTE_DECORATORS), None)
+    if not attributes:
         return
-    attributes = batch.attributes
-    # A gang is never on Spot, so the notice never appears.
+    # The notice never appears. On Kubernetes, an eviction turns `should_stop()` true.
     set_current(spot_termination_notice="/tmp/spot_termination_notice")
     if not attributes["tmpfs_tempdir"]:
         set_current(tempdir=attributes["tmpfs_path"])

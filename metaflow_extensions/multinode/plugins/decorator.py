@@ -23,7 +23,7 @@ class MultinodeDecorator(StepDecorator):
     procs_per_node : int, optional, default None
         Ranks on each node. By default one for each GPU, or one.
     instance_type : Union[str, List[str]], optional, default None
-        On AWS: the EC2 instance type, or several in order of preference.
+        On Batch or Kubernetes: the EC2 instance type, or several in order of preference.
     framework : str, default 'torch'
         What the ranks are set up for: a name, or the 'package.module:Class' of your own Framework.
     max_restarts : int, default 0
@@ -31,7 +31,7 @@ class MultinodeDecorator(StepDecorator):
     spare_nodes : int, default 0
         Machines held ready to take the place of a lost node. Needs max_restarts.
     queue_timeout : float, optional, default None
-        On AWS: seconds to wait for capacity before the next instance type, or failure.
+        Seconds to wait for capacity before the next instance type, or failure.
     start_timeout : float, default 1800
         Seconds for all nodes to check in.
     hang_timeout : float, optional, default None

@@ -38,28 +38,28 @@ def multinode() -> None:
     pass
 
 
-@multinode.command(help="Show what each gang step would ask of AWS Batch. Submits nothing.")
+@multinode.command(help="Show what each gang step would ask of Batch or Kubernetes. Submits nothing.")
 @click.option(
     "--nodes", type=int, callback=_at_least_one, help="How many items the foreach will have. By default 2."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the job definitions and requests.")
+@click.option("--json", "as_json", is_flag=True, help="Print the requests as JSON.")
 @with_batch
 def plan(nodes: int | None, as_json: bool) -> None:
-    from ..schedulers.batch import plan
+    from ..schedulers import previews
 
-    steps = plan.plan_flow(nodes or plan.ASSUMED_NODES, lambda text: click.echo(f"Warning: {text}", err=True))
-    click.echo(json.dumps(steps, indent=2) if as_json else plan.render(steps, is_assumed=nodes is None))
+    entries, text = previews.plan(nodes, lambda text: click.echo(f"Warning: {text}", err=True))
+    click.echo(json.dumps(entries, indent=2) if as_json else text)
 
 
-@multinode.command(help="Check that this AWS account can run this flow's gangs. Starts nothing.")
+@multinode.command(help="Check that the AWS account or cluster can run this flow's gangs. Starts nothing.")
 @click.option(
     "--nodes", type=int, callback=_at_least_one, help="The size of gang that limits and quotas must allow."
 )
 @with_batch
 def doctor(nodes: int | None) -> None:
-    from ..schedulers.batch.doctor import examination, findings
+    from ..schedulers import findings, previews
 
-    sys.exit(findings.report(examination.examine_flow(nodes), click.echo))
+    sys.exit(findings.report(previews.doctor(nodes), click.echo))
 
 
 @contextmanager

@@ -8,10 +8,6 @@ from ..gang.errors import GangError
 from ..internals import find_decorator
 from ..schedulers.steps import blaming
 
-RIVALS = {
-    "kubernetes": "Gangs run on this machine or on AWS Batch: use @batch.",
-    "parallel": "@multinode does its job: remove it.",
-}
 UNSUPPORTED_SCHEDULERS = {"argo-workflows": "Argo Workflows", "airflow": "Airflow"}
 
 
@@ -25,18 +21,28 @@ def is_gang(graph: Any, step_name: str) -> bool:
         return False
     with blaming(step_name):
         for other in graph[step_name].decorators:
-            if fix := RIVALS.get("parallel" if getattr(other, "IS_PARALLEL", False) else other.name):
-                raise GangError(f"@multinode cannot be used together with @{other.name}. {fix}")
+            if getattr(other, "IS_PARALLEL", False):
+                raise GangError(
+                    f"@multinode cannot be used together with @{other.name}, whose job it does. Remove that"
+                )
         if misplacement:
             raise GangError(misplacement)
     return True
+
+
+def refuse_other_datastore(step: Any, datastore_type: str) -> None:
+    if find_decorator(step.decorators, "kubernetes") and datastore_type != "s3":
+        raise GangError(
+            f"a gang on Kubernetes keeps its records and checkpoints in S3, and the datastore is "
+            f"{datastore_type}. Use --datastore s3, with METAFLOW_S3_ENDPOINT_URL for another store like it"
+        )
 
 
 def refuse_unsupported_scheduler(command: list[str]) -> None:
     if command and command[0] in UNSUPPORTED_SCHEDULERS and "create" in command:
         raise GangError(
             f"a gang cannot be deployed to {UNSUPPORTED_SCHEDULERS[command[0]]}. "
-            "Deploy with `step-functions create`, or use `run --with batch`"
+            "Deploy with `step-functions create`, or use `run --with batch` or `run --with kubernetes`"
         )
 
 

@@ -43,6 +43,7 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
             refuse_what_has_no_effect(options, base_name(options.framework))
         graph_rules.refuse_unsupported_scheduler(command)
         step = getattr(flow, step_name)
+        graph_rules.refuse_other_datastore(step, internals.command_state().flow_datastore.TYPE)
         prepare_command(command, step)
         if command[:1] == ["package"] or (
             _launches_gangs(command) and scheduler_class(scheduler_name(step)).is_remote

@@ -18,7 +18,10 @@ Json = dict[str, Any]
 Configure = Callable[[GangSpec, Mapping[str, str]], Json]
 
 LOCAL = f"{__package__}.local:LocalScheduler"
-BY_DECORATOR = {"batch": f"{__package__}.batch.scheduler:BatchScheduler"}
+BY_DECORATOR = {
+    "batch": f"{__package__}.batch.scheduler:BatchScheduler",
+    "kubernetes": f"{__package__}.kubernetes.scheduler:KubernetesScheduler",
+}
 # Metaflow's own commands for a scheduler, and what is called ahead of them.
 BEFORE_COMMAND = {
     "batch": f"{__package__}.batch.step_preflight:before_batch_command",
@@ -49,6 +52,7 @@ class Status:
     reason: str = ""  # in the scheduler's words
     queued_for: float = 0.0
     failed_machines: tuple[int, ...] = ()  # in the order in which they were seen to fail
+    launch_id: str = ""  # if the job's machines have regrouped under a new one
     # Of a failed job.
     interruption: Failure | None = None  # what ended it as a whole, unless one of its nodes did
     found_no_capacity: bool = False
@@ -69,6 +73,14 @@ class Scheduler(ABC):
 
     def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
         self.spec, self.config, self.console, self.stop_request = spec, config, console, stop
+        self._delay: float = config.get("delay", 0)
+
+    def wait_before_retry(self) -> None:
+        """For `submit`. It waits once, for the `delay` in `config`."""
+        if self._delay:
+            self.console.say(f"Waiting {self._delay:g} s before the next attempt (minutes_between_retries).")
+            self.stop_request.pause(self._delay)
+        self._delay = 0
 
     @staticmethod
     @abstractmethod

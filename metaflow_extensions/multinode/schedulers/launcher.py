@@ -42,7 +42,7 @@ class Result:
 def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
     """When told to stop, this raises Stopped and leaves a remote job alive: another launcher may follow."""
     spec, console, stop = scheduler.spec, scheduler.console, scheduler.stop_request
-    requests = scheduler.requests()
+    requests, listing = scheduler.requests(), None
     for request in requests:
         job_id = scheduler.submit(request)
         # Late, so that Metaflow is imported here while a local gang imports its framework.
@@ -54,24 +54,26 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
         records = Records(spec, job_id)
         records.begin_attempt()
         tail = LogTail(records, console) if scheduler.is_remote else None
-        listing = Listing(spec, records.datastore, console)
+        listing = listing or Listing(records, console)
         try:
             status, first_end = _watch(
                 scheduler, job_id, records, listing, tail.start if tail else lambda: None
             )
         except (interrupts.Stopped, GangError) as error:
-            listing.post("failed", str(error))
+            # Under Step Functions another launcher may follow, whose entry then counts.
+            listing.close("failed", str(error), patience=1.0)
             raise
         if not status.found_no_capacity:
             break
         if request is not requests[-1]:
             console.say(f"No capacity for {request.machines}. Trying the next choice.")
+    assert listing
     if tail:
         tail.finish()
         if fetch_metadata and spec.step.metadata_type == "local":
             records.download_local_metadata()
     if status.state == "succeeded":
-        listing.post("succeeded")
+        listing.close("succeeded")
         return Result(None)
     interruption, asked_to_stop = status.interruption, records.stop_request()
     if stop.reason and not scheduler.is_remote:
@@ -87,9 +89,9 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
     conclusion.announce(records, failure, console)
     may_retry = status.may_retry and not asked_to_stop
     if may_retry and spec.attempt < spec.step.retries and not stop.reason:
-        listing.post("waiting", f"for a retry, after this failure: {failure.summary}")
+        listing.close("waiting", f"for a retry, after this failure: {failure.summary}")
     else:
-        listing.post("failed", failure.summary)
+        listing.close("failed", failure.summary)
     return Result(failure, may_retry)
 
 
@@ -113,6 +115,7 @@ def _watch(
         now = time.monotonic()
         try:
             status = scheduler.observe()
+            records.launch_id = status.launch_id or job_id
             if not reason and (failed_node := _failed_node(status, records)) is not None:
                 # A scheduler may let the other nodes wait for ever. A verdict means that they are ending.
                 first_end = None if records.failure() else failed_node
@@ -125,8 +128,7 @@ def _watch(
                 on_running()
             else:
                 listing.post("waiting", status.reason)
-                # Once it runs, the main node looks for this itself, and lets the ranks save.
-                if not reason and (asked := records.stop_request()):
+                if not reason and (asked := listing.stop_request):
                     stop_at, reason = now, asked.summary
             if (
                 status.state == "queued"

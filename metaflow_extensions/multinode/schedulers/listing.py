@@ -1,18 +1,19 @@
 """Each launcher lists its gang in the datastore, where `multinode status`, `stacks` and `stop` find it."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 from urllib.parse import quote, unquote
 
 from .. import internals
+from ..gang.control.reporter import POLL_SECONDS
 from ..gang.errors import GangError
-from ..gang.failure import describe_error
-from ..gang.spec import GangSpec
+from ..gang.failure import Failure, describe_error
 from ..tasks.logs.console import Console
-from ..tasks.records import DATASTORE_THREADS
+from ..tasks.records import DATASTORE_THREADS, Records
 
 VERSION = 1
 FOLDER = "multinode/gangs"
@@ -36,29 +37,57 @@ class Entry:
 
 
 class Listing:
-    """A launcher's entry. Its name starts with the time, so that a gang's latest one sorts last."""
+    """A launcher's entry. Its name starts with the time, so that a gang's latest one sorts last.
 
-    def __init__(self, spec: GangSpec, datastore: Any, console: Console) -> None:
-        self._spec, self._datastore, self._console = spec, datastore, console
-        self._ids = spec.run_id, spec.step.name, spec.control_task_id
-        self._name = ",".join([str(time.time_ns()), *(quote(each, safe="") for each in self._ids)])
-        self._last: Entry | None = None
-        self._has_warned = False
+    It works in its own thread: Metaflow retries S3 for minutes, in which the launcher has a job to watch.
+    """
+
+    def __init__(self, records: Records, console: Console) -> None:
+        self._records, self._console, spec = records, console, records.spec
+        ids, now = (spec.run_id, spec.step.name, spec.control_task_id), time.time()
+        self._name = ",".join([str(time.time_ns()), *(quote(each, safe="") for each in ids)])
+        shape = spec.attempt, spec.num_nodes, spec.step.options.spare_nodes
+        self._entry = Entry(*ids, *shape, "waiting", "", now, now)
+        self._changed, self._is_last = threading.Event(), False
+        self._thread = threading.Thread(target=self._keep_posting, daemon=True)
+        # Looked for while the gang waits. Once it runs, the main node does so, and lets the ranks save.
+        self.stop_request: Failure | None = None
 
     def post(self, state: str, reason: str = "") -> None:
-        spec, last, now = self._spec, self._last, time.time()
-        if last and (last.state, last.reason) == (state, reason) and now - last.updated_at < REFRESH_SECONDS:
-            return
-        since = last.since if last and last.state == state else now
-        shape = spec.attempt, spec.num_nodes, spec.step.options.spare_nodes
-        self._last = Entry(*self._ids, *shape, state, reason, since, now)
-        try:
-            record = {"version": VERSION, "value": asdict(self._last)}
-            internals.put_json(self._datastore, f"{FOLDER}/{self._name}", record)
-        except Exception as error:
-            if not self._has_warned:
-                self._console.say(f"Warning: `multinode status` may miss this gang: {describe_error(error)}")
-            self._has_warned = True
+        if (state, reason) != ((last := self._entry).state, last.reason):
+            since = last.since if last.state == state else time.time()
+            self._entry = replace(last, state=state, reason=reason, since=since)
+            self._changed.set()
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def close(self, state: str, reason: str = "", patience: float = 10.0) -> None:
+        self.post(state, reason)
+        self._is_last = True
+        self._changed.set()
+        self._thread.join(patience)
+
+    def _keep_posting(self) -> None:
+        posted, posted_at, has_warned = None, 0.0, False
+        while True:
+            self._changed.clear()
+            is_last, entry = self._is_last, self._entry
+            try:
+                if entry is not posted or time.time() - posted_at >= REFRESH_SECONDS:
+                    record = {"version": VERSION, "value": asdict(replace(entry, updated_at=time.time()))}
+                    internals.put_json(self._records.datastore, f"{FOLDER}/{self._name}", record)
+                    posted, posted_at = entry, time.time()
+                if entry.state == "waiting" and not is_last:
+                    self.stop_request = self._records.stop_request()
+            except Exception as error:
+                if not has_warned:
+                    self._console.say(
+                        f"Warning: `multinode status` may miss this gang: {describe_error(error)}"
+                    )
+                has_warned = True
+            if is_last:
+                return
+            self._changed.wait(POLL_SECONDS)
 
 
 def read_entries(datastore: Any, run_ids: set[str] | None, limit: int | None = None) -> list[Entry]:

@@ -1,5 +1,8 @@
 """Finds a flow's gang steps, describes each as plain data, and names it in errors."""
 
+import json
+import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +12,17 @@ from metaflow.exception import MetaflowException
 from .. import internals, settings
 from ..gang.errors import GangError
 from ..gang.options import Options
-from ..gang.spec import StepSpec
+from ..gang.spec import GangSpec, StepSpec
 from ..internals import find_decorator
 from ..tasks.live_card import is_gang_card
+
+# Stand-ins for what only a run has.
+ASSUMED_NODES = 2
+STAND_IN_PACKAGE = internals.CodePackage(
+    url="s3://DATASTORE/CODE_PACKAGE",
+    sha="CODE_SHA",
+    metadata=json.dumps({"version": 0, "archive_format": "tgz", "mfcontent_version": 1}),
+)
 
 
 class MultinodeError(MetaflowException):
@@ -71,3 +82,19 @@ def describe_step(
         has_card=any(map(is_gang_card, step.decorators)),
         terminal=terminal,
     )
+
+
+def stand_in_spec(step: Any, options: Options, nodes: int) -> GangSpec:
+    next_step, script = (
+        internals.command_state().graph[step.__name__].out_funcs[0],
+        os.path.basename(sys.argv[0]),
+    )
+    described = describe_step(
+        step, next_step, options, script=script, top_level_options={}, tags=(), namespace=""
+    )
+    return GangSpec(described, "RUN_ID", "TASK_ID", input_path="", num_nodes=nodes)
+
+
+def retry_delay(step: Any, spec: GangSpec) -> float:
+    retry = find_decorator(step.decorators, "retry")
+    return float(retry.attributes["minutes_between_retries"]) * 60 if retry and spec.attempt else 0

@@ -25,6 +25,7 @@ from ..gang.spec import GangSpec
 from . import checkpoint_places, live_card, rank
 from .folders import NodeFolders
 from .inspection import inspect_node
+from .node_runner import LEFT_ITS_TASK
 from .records import ROOT_CAUSE_FIELD, Records
 from .role import Role
 
@@ -95,7 +96,7 @@ class NodeRole(Role):
         if not self._may_store:
             if not self._failure:
                 traceback.print_exception(exception)
-            self._leave_task_to_spare()
+            self._leave_task(LEFT_ITS_TASK if self._failure else 1)
 
     def task_finished(self, step_name: str, flow: Any, graph: Any, is_task_ok: bool, *_: Any) -> None:
         if self._supervisor is None or not (is_task_ok or self._failure):
@@ -145,7 +146,8 @@ class NodeRole(Role):
             internals.set_final_card_data(live_card.CARD_TYPE, final)
         if outcome.failure:
             self._failure = outcome.failure
-            self._output.say(outcome.failure.report(), store_only=True)
+            title = "Root cause" if self._may_store else "Failure"
+            self._output.say(outcome.failure.report(title), store_only=True)
             if self._may_store:
                 self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
             self._output.wait_until_said()
@@ -163,14 +165,14 @@ class NodeRole(Role):
             means += f", {self.spec.step.tuning.backend or first.backend}"
         self._output.say("\n".join([f"Starting a gang of {shape} ({means}).", *node.placement.notes]))
 
-    def _leave_task_to_spare(self) -> None:
+    def _leave_task(self, status: int) -> None:
         """Metaflow would go on to store the task."""
         self._output.wait_until_said()
-        os._exit(1)
+        os._exit(status)
 
     def _before_storing(self) -> None:
         if self._supervisor and not self._records.holds(self._arguments["machine"], self.node_rank):
-            self._leave_task_to_spare()
+            self._leave_task(LEFT_ITS_TASK)
         if failure := self._failure:
             exception = internals.wrapped_exception(failure.exception_type, failure.text, failure.report())
             internals.set_task_exception(self._flow, exception)

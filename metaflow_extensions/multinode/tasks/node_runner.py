@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import signal
 import sys
 import tempfile
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 NODE_ENTRY = "metaflow_extensions.multinode.tasks.node:main"
 SPARE_ENTRY = "metaflow_extensions.multinode.tasks.spare:main"
 REPLACEMENT_FIELD = "multinode-replacement"  # in a task's metadata
+LEFT_ITS_TASK = 75  # the exit status of a node whose task is to be run again
 # How long nodes may take to end when told to, beyond their ranks' grace.
 STOP_SECONDS = 3.0
 
@@ -101,6 +103,7 @@ class NodeRunner:
         self._spares: dict[int, Child] = {}
         self._logs: dict[int, NodeLog] = {}
         self.nodes: dict[int, int] = {}
+        self._statuses: dict[int, int] = {}
         self._is_over = threading.Event()
         self.stop_reason: str | None = None
         self.ends: dict[int, Failure] = {}  # of the machines that failed before we told any to stop, in order
@@ -111,6 +114,14 @@ class NodeRunner:
         from .records import Records
 
         return Records(self._spec, self.site.launch_id)
+
+    @property
+    def has_left_its_task(self) -> bool:
+        """Of a runner with one machine: it has ended with nothing stored, and by no fault of its own."""
+        (machine,) = self.site.machines
+        if machine in self.nodes:
+            return self._statuses.get(machine) in (LEFT_ITS_TASK, -signal.SIGTERM)
+        return machine not in self.ends or self.ends[machine].node == 0 != machine
 
     def request_stop(self, reason: str) -> None:
         """Safe in a signal handler or another thread."""
@@ -211,7 +222,12 @@ class NodeRunner:
 
     def _start_node(self, machine: int, node: int, replacement: str | None = None) -> None:
         site, arguments = self.site, self._arguments(machine, node)
-        earlier = self._take_over_log(node) if replacement else dict.fromkeys(STREAM_NAMES, b"")
+        is_again = replacement or self._spec.first_restart
+        earlier = self._take_over_log(node) if is_again else dict.fromkeys(STREAM_NAMES, b"")
+        own_news = (
+            text for text in self._spec.replacements[::-1] if re.match(rf"Replaced node {node}\b", text)
+        )
+        replacement = replacement or next(own_news, None)
         if replacement:
             arguments["task_metadata"][REPLACEMENT_FIELD] = replacement
             earlier[STDERR] += b"".join(stamp([replacement.encode(errors="replace")], store_only=True))
@@ -253,7 +269,7 @@ class NodeRunner:
 
     def _wait(self) -> bool:
         # Where the main node is here, it speaks for all: it ends last, and succeeds only if they did.
-        first, statuses, deadline = self.site.machines[0], dict[int, int](), None
+        first, statuses, deadline = self.site.machines[0], self._statuses, None
         while len(statuses) < len(self._children):
             try:
                 event = self._events.get(timeout=deadline and max(deadline - time.monotonic(), 0))

@@ -15,6 +15,7 @@ from ..gang.spec import GangSpec
 VERSION = 1
 ROOT_CAUSE_FIELD = "multinode-root-cause"  # in a task's metadata
 DATASTORE_THREADS = 16
+LINEUP = "lineup"  # of a gang that may regroup: its `launch_id` is the one that may write
 
 
 class TaskRecords:
@@ -49,7 +50,7 @@ class Records(TaskRecords):
     def __init__(self, spec: GangSpec, launch_id: str = "") -> None:
         """`launch_id` tells apart the jobs of one attempt, when the first found no capacity."""
         self.spec, step = spec, spec.step
-        self._launch_id = launch_id
+        self.launch_id = launch_id
         datastore = internals.open_datastore(step.flow_name, step.datastore_type, step.datastore_root)
         super().__init__(datastore, spec.run_id, step.name, spec.control_task_id, spec.attempt)
 
@@ -85,22 +86,24 @@ class Records(TaskRecords):
             internals.download_local_metadata(self.task(node, "r"))
 
     def publish(self, invitation: Invitation) -> None:
-        self.put(f"invitation_{self._launch_id}", asdict(invitation))
+        self.put(f"invitation_{self.launch_id}", asdict(invitation))
 
     def invitation(self) -> Invitation | None:
-        found = self.get(f"invitation_{self._launch_id}")
+        found = self.get(f"invitation_{self.launch_id}")
         return Invitation(**found) if found else None
 
     def record_machines(self, machines: list[int]) -> None:
-        self.put(f"machines_{self._launch_id}", machines)
+        self.put(f"machines_{self.launch_id}", machines)
 
     def machines(self) -> list[int]:
         """For each node, the machine that is or was last meant to be it."""
-        found = self.get(f"machines_{self._launch_id}") if self.spec.step.options.spare_nodes else None
+        found = self.get(f"machines_{self.launch_id}") if self.spec.step.options.spare_nodes else None
         return found or list(range(self.spec.num_nodes))
 
     def holds(self, machine: int, node: int) -> bool:
-        """False once a spare has the node, after which the machine must write nothing."""
+        """False once another machine has the node, after which this one must write nothing."""
+        if self.spec.may_regroup and self.get(LINEUP)["launch_id"] != self.launch_id:
+            return False
         return not self.spec.may_be_replaced(node) or self.machines()[node] == machine
 
     def record_failure(self, node: int, failure: Failure, machine: int) -> None:
@@ -126,7 +129,7 @@ class Records(TaskRecords):
         return Failure.from_json(found) if found else None
 
     def _name_of(self, kind: str, node: int, machine: int) -> str:
-        return f"{kind}_{self._launch_id}" + (f"_{machine}" if machine != node else "")
+        return f"{kind}_{self.launch_id}" + (f"_{machine}" if machine != node else "")
 
     def record_root_cause(self, failure: Failure) -> None:
         """The launcher's last word on the attempt."""

@@ -41,6 +41,17 @@ def test_killed_run_terminates_the_job(aws, on_batch):
     assert "the run has ended" in aws.wait_for_job(job.id).reason
 
 
+@slow
+def test_datastore_that_is_down_does_not_keep_a_job_from_being_terminated(aws, on_batch):
+    aws.faults.dry_queue()
+    run = on_batch()
+    job = aws.wait_for_job(status="RUNNABLE")
+    run.wait_for("Waiting for instances")
+    aws.faults.throttle("s3:*", times=None)
+    run.process.kill()
+    assert "the run has ended" in aws.wait_for_job(job.id).reason
+
+
 def test_batch_list_and_batch_kill_see_the_job(aws, cloud, on_batch):
     aws.faults.dry_queue()
     run = on_batch(above=["@retry(times=2, minutes_between_retries=0)"])

@@ -7,8 +7,8 @@ import pytest
 from schedulers.preflight.pools import ANYWHERE, P4D, container, from_itself
 
 from metaflow_extensions.multinode.schedulers.batch.doctor import examination
-from metaflow_extensions.multinode.schedulers.batch.doctor.findings import report
 from metaflow_extensions.multinode.schedulers.batch.doctor.pool import Setup, Target, profile_targets
+from metaflow_extensions.multinode.schedulers.findings import report
 from metaflow_multinode_sandbox import account
 
 pytestmark = pytest.mark.usefixtures("inside")

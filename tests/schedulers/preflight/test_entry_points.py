@@ -6,7 +6,7 @@ import sys
 import pytest
 from harness import Command
 
-from metaflow_extensions.multinode.schedulers.batch.request import container_command
+from metaflow_extensions.multinode.schedulers.containers import container_command
 
 # The second is that of AWS's Deep Learning Containers.
 pytestmark = pytest.mark.parametrize("entry_point", ['exec "$@"', 'eval "$@"'])

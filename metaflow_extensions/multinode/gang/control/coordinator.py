@@ -56,7 +56,8 @@ class Coordinator:
     ) -> None:
         """`record` stores the root cause, before any node hears the verdict. `show` updates the card."""
         self.journal = journal = Journal(spec)
-        self._step = spec.step
+        self._step, self._may_regroup = spec.step, spec.may_regroup
+        self._was_signalled = False  # in this round
         self._say, self._record = say, record
         self._changed, self._surveying = asyncio.Event(), asyncio.Lock()
         self._roster = roster = Roster(spec.num_nodes, secret, spec.step.tuning.silence_limit, self._handle)
@@ -83,7 +84,10 @@ class Coordinator:
         if failure:
             self._spares.dismiss()
             await asyncio.to_thread(self._record, failure)
+        if failure and (regroups := self._regroups_after(failure)):
+            self._say(f"{failure.report('Failure')}\nThe nodes wait until the gang is whole again.")
         self._verdict = {
+            "regroups": bool(failure and regroups),
             "failure": asdict(failure) if failure else None,
             "journal": self.journal.snapshot() if self._step.has_card else None,
         }
@@ -95,6 +99,12 @@ class Coordinator:
         if failure is None and (failure := root_cause(Evidence(self._failures))):
             await asyncio.to_thread(self._record, failure)
         return failure
+
+    def _regroups_after(self, failure: Failure) -> bool:
+        """Whether no node is to store its task, since the scheduler will start them all again."""
+        is_taken_away = self._was_signalled or (failure.kind == "stopped" and failure.node is not None)
+        has_restart = self._may_regroup and self.journal.restarts < self._step.options.max_restarts
+        return has_restart and (failure.kind == "lost" or (is_taken_away and failure.kind != "timeout"))
 
     async def _wait_for_nodes_to_store(self, may_replace: bool) -> None:
         def late() -> list[int]:
@@ -123,6 +133,7 @@ class Coordinator:
         if kind == "failed":
             self._failures.append(Failure.from_json(message["failure"]))
         elif kind == "signalled":
+            self._was_signalled = True
             self._ask_to_stop(Failure.from_json(message["failure"]))
         elif kind == "progress":
             self.journal.take(node, message)
@@ -213,7 +224,7 @@ class Coordinator:
 
     async def _run_rounds(self) -> Failure | None:
         self._stopping.start_clock()
-        restarts, budget = 0, self._step.options.max_restarts
+        restarts, budget = self.journal.restarts, self._step.options.max_restarts
         while True:
             has_succeeded = await self._run_round(restarts)
             self._stopping.end_round()
@@ -223,11 +234,12 @@ class Coordinator:
             failure = await self._stop_round()
             if restarts < budget and (reason := self._why_no_restart(failure)):
                 note = f"The gang was not restarted in spite of max_restarts, because {reason}."
-                return replace(failure, details=f"{failure.details.rstrip()}\n{note}".lstrip("\n"))
+                noted = replace(failure, details=f"{failure.details.rstrip()}\n{note}".lstrip("\n"))
+                return failure if self._regroups_after(failure) else noted
             is_mended = self._spares.is_machine_fault(failure) and not self._spares.obstacle(self._failures)
             if not (failure.allows_restart or is_mended) or restarts == budget:
                 return failure
-            restarts += 1
+            restarts, self._was_signalled = restarts + 1, False
             self.journal.begin_restart()
             self._say(failure.report("Failure"))
             failures, self._failures = self._failures, self._spares.give_up(self._failures)

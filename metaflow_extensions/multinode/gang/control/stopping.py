@@ -32,7 +32,8 @@ class Stopping:
     def start_clock(self) -> None:
         spec, step, now = self._spec, self._spec.step, time.monotonic()
         if step.timeout:
-            self._times_out_at = now + step.timeout
+            used = time.time() - spec.began_at if spec.first_restart and spec.began_at else 0
+            self._times_out_at = now + step.timeout - used
             self._give_notice_of_timeout(step.timeout, self._times_out_at)
         if spec.job_time_limit:
             began, limit = spec.job_time_limit

@@ -21,7 +21,7 @@ def require_gpus(asked: Hardware, placement: NodePlacement, environ: Mapping[str
     notes = "".join(f" {note.rstrip('.')}." for note in placement.notes if "nvidia-smi" in note)
     raise GangError(
         f"the job asked for {asked.gpus} GPUs a node, and nvidia-smi shows {placement.gpu_count}.{notes} "
-        "Give the compute environment a GPU machine image (ECS_AL2023_NVIDIA), and keep 'utility' in the "
+        "Give the nodes a GPU machine image (on Batch, ECS_AL2023_NVIDIA), and keep 'utility' in the "
         "container's NVIDIA_DRIVER_CAPABILITIES. If only this node differs, run again"
     )
 

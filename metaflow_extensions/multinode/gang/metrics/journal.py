@@ -1,5 +1,6 @@
 """The main node's account of the gang, for the progress line and the card. Its size is bounded."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -22,17 +23,17 @@ WAITS_LESS = 0.4
 class Journal:
     def __init__(self, spec: GangSpec) -> None:
         self._spec = spec
-        self._began = time.time()
+        self._began = min(spec.began_at or math.inf, time.time())
         self._phases = [("queued", min(spec.submitted_at, self._began))] if spec.submitted_at else []
         self._phases.append(("starting", self._began))
         self._rows: dict[int, Row] = {}
         self._gpus: dict[int, int] = {}
         self._curves: dict[int, Any] = {}
-        self._restarts = 0
+        self.restarts = spec.first_restart
         self._last_told: tuple[int, int] | None = None
         self._machines_left_at: list[float] = []
         self._checkpoint_at = self._snapshot_at = 0.0
-        self.replacements: list[str] = []
+        self.replacements = list(spec.replacements)
 
     @property
     def phase(self) -> str:
@@ -42,9 +43,9 @@ class Journal:
         self._enter("training")
 
     def begin_restart(self) -> None:
-        self._restarts += 1
+        self.restarts += 1
         self._rows.clear()
-        self._curves.pop(self._restarts - ROUNDS_OF_CURVES, None)
+        self._curves.pop(self.restarts - ROUNDS_OF_CURVES, None)
         self._enter("restarting")
 
     def lose_machine(self) -> None:
@@ -58,14 +59,14 @@ class Journal:
         self._rows.update((row["rank"], row) for row in progress["ranks"])
         self._checkpoint_at = max(self._checkpoint_at, progress["ranks"][0].get("checkpoint_at", 0))
         if progress["curves"]:
-            self._curves[self._restarts] = progress["curves"]
+            self._curves[self.restarts] = progress["curves"]
 
     def progress_line(self) -> str | None:
         """From the lowest rank that logs, if it has moved on since the last line."""
         row = self._leading_row()
-        if row is None or (self._restarts, row["step"]) == self._last_told:
+        if row is None or (self.restarts, row["step"]) == self._last_told:
             return None
-        self._last_told = (self._restarts, row["step"])
+        self._last_told = (self.restarts, row["step"])
         parts = [f"Step {row['step']}"]
         if seconds := row["step_seconds"]:
             parts.append(describe_pace(seconds))
@@ -83,7 +84,7 @@ class Journal:
             "phase": self.phase,
             "step": row.get("step"),
             "step_seconds": row.get("step_seconds"),
-            "restarts": self._restarts,
+            "restarts": self.restarts,
             "replacements": self.replacements[-MAX_PHASES:],
             "checkpoint_at": self._checkpoint_at,
             "snapshot_at": self._snapshot_at,

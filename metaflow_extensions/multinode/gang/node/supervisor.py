@@ -26,7 +26,7 @@ class Outcome:
     failure: Failure | None
     stored: list[Message]  # each local rank's report, if the gang succeeded
     journal: Message | None  # if the step has our card
-    may_store: bool  # A node that has lost the main node cannot know that no spare has its task by now.
+    may_store: bool  # A node that has lost the main node cannot know that no other has its task by now.
 
 
 class Supervisor:
@@ -121,7 +121,8 @@ class Supervisor:
             await asyncio.to_thread(self._record, failure)
         if self._round:
             await self._round.folders.stop()
-        may_store = bool(self._verdict) or not node.spec.may_be_replaced(node.rank)
+        is_replaceable = node.spec.may_regroup or node.spec.may_be_replaced(node.rank)
+        may_store = not self._verdict["regroups"] if self._verdict else not is_replaceable
         await asyncio.to_thread(node.folders.close, failure is not None and may_store)
         for finished in filter(None, (*self._past_rounds, self._round)):
             await finished.drain_output(timeout=60)

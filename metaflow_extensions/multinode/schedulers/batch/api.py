@@ -1,7 +1,5 @@
 """A launcher's AWS calls, with retries that cannot start a second job and errors in plain words."""
 
-import json
-import os
 import random
 import re
 import time
@@ -22,9 +20,7 @@ from botocore.parsers import ResponseParserError
 
 from ... import internals
 from ...gang.errors import GangError
-from ...storage.s3 import split_s3_url
 from ..interface import Unavailable
-from .request import INSTRUCTIONS_VARIABLE
 
 Job = dict[str, Any]
 
@@ -165,15 +161,3 @@ class BatchApi:
         with aws_errors(f"batch:{self.client.meta.method_to_api_mapping[operation]}"):
             for page in self.client.get_paginator(operation).paginate(**query):
                 yield from page[key]
-
-
-def store_instructions(flow_datastore: Any, instructions: dict[str, Any]) -> str:
-    """What a container needs to know travels through the datastore, and its job has only the URL."""
-    url: str = flow_datastore.save_data([json.dumps(instructions).encode()], len_hint=1)[0][0]
-    return url
-
-
-def own_instructions() -> dict[str, Any]:
-    bucket, key = split_s3_url(os.environ.pop(INSTRUCTIONS_VARIABLE))
-    instructions: dict[str, Any] = json.load(internals.s3_client().get_object(Bucket=bucket, Key=key)["Body"])
-    return instructions

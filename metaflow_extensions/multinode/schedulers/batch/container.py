@@ -17,11 +17,10 @@ from ...gang.processes.title import show_role
 from ...gang.spec import GangSpec
 from ...tasks.logs.console import Console
 from ...tasks.node_runner import NodeRunner, Site
-from .. import interrupts
+from .. import containers, interrupts
 from ..interface import Unavailable
-from .api import BatchApi, own_instructions
+from .api import BatchApi
 from .endings import is_over
-from .request import SETUP_LOG_VARIABLE
 
 LAUNCHER_POLL_SECONDS = 15.0
 METADATA_VARIABLES = {
@@ -34,7 +33,7 @@ METADATA_VARIABLES = {
 
 
 def describe_site() -> Site:
-    env, setup_log = os.environ, Path(os.environ.pop(SETUP_LOG_VARIABLE))
+    env = os.environ
     bind_address = settings.setting("BIND_ADDRESS", "0.0.0.0")
     own_address = LOOPBACK if bind_address == "0.0.0.0" else bind_address
     return Site(
@@ -45,7 +44,7 @@ def describe_site() -> Site:
         in_container=True,
         ignore_gpus=settings.is_rehearsal(),
         task_metadata={field: env[name] for field, name in METADATA_VARIABLES.items() if name in env},
-        log_beginning=setup_log.read_bytes() if setup_log.exists() else b"",
+        log_beginning=containers.own_setup_log(),
     )
 
 
@@ -90,7 +89,7 @@ def main() -> int:
     show_role("container")
     # Process 1 ignores a signal that it has no handler for.
     interrupts.on_signals(lambda reason: sys.exit(reason))
-    instructions, site, console = own_instructions(), describe_site(), Console()
+    instructions, site, console = containers.own_instructions(), describe_site(), Console()
     (machine,) = site.machines
     spec = GangSpec.from_json(instructions["spec"])
     spec = replace(spec, job_time_limit=(time.time() - own_age(), instructions["time_limit"]))
@@ -100,8 +99,7 @@ def main() -> int:
     if directory := scratch_directory(tuning.scratch_directory, host_disk, console):
         spec = replace(spec, step=replace(spec.step, tuning=replace(tuning, scratch_directory=directory)))
         os.environ["METAFLOW_MULTINODE_SCRATCH_DIRECTORY"] = directory  # for download_folder
-    # AWS's images say INFO in /etc/nccl.conf, which a variable overrides. That is pages for each rank.
-    os.environ.setdefault("NCCL_DEBUG", "WARN")
+    containers.quieten_nccl()
     runner = NodeRunner(spec, site, console)
     interrupts.on_signals(runner.request_stop)
     if machine == 0 and instructions["launcher_job_id"]:
@@ -109,13 +107,7 @@ def main() -> int:
         threading.Thread(target=watch_launcher, args=arguments, daemon=True).start()
     if runner.start().result():
         return 0
-    if runner.stop_reason:
-        console.say(f"The node stopped: {runner.stop_reason}.")
-    elif end := runner.ends.get(machine):
-        if end.kind == "setup":
-            console.say(end.report("The node could not start"))
-        if (node := runner.nodes.get(machine, machine)) < spec.num_nodes:
-            runner.records.record_end(node, end, machine)
+    containers.report_failure(runner, spec, console)
     return 1
 
 

@@ -15,11 +15,13 @@ from ...gang.errors import GangError
 from ...gang.options import Options
 from ...gang.spec import Hardware
 from ...internals import find_decorator
+from ..containers import container_command
+from ..instance_types import InstanceType
 from . import instances, step_preflight
 from .api import BatchApi
 from .definition import SCRATCH, Container, job_definition
 from .queues import Catalogue
-from .request import Choice, JobTemplate, container_command
+from .request import Choice, JobTemplate
 
 CONTAINER_MODULE = "metaflow_extensions.multinode.schedulers.batch.container"
 
@@ -38,7 +40,7 @@ def candidates(decorators: list[Any], options: Options) -> list[Candidate]:
     chosen = internals.user_defined(batch)
     if resources := find_decorator(decorators, "resources"):
         chosen |= internals.user_defined(resources)
-    types: list[instances.InstanceType | None] = [instances.look_up(name) for name in options.instance_type]
+    types: list[InstanceType | None] = [instances.look_up(name) for name in options.instance_type]
     return [
         Candidate(queue, _container(batch.attributes, chosen, instance))
         for instance in types or [None]
@@ -98,7 +100,7 @@ def build_template(
     )
 
 
-def _queues(batch: dict[str, Any], chosen: set[str], instance: instances.InstanceType | None) -> list[str]:
+def _queues(batch: dict[str, Any], chosen: set[str], instance: InstanceType | None) -> list[str]:
     by_type = settings.queues().get(instance.name) if instance and "queue" not in chosen else None
     if not (by_type or batch["queue"]):
         raise GangError(
@@ -108,7 +110,7 @@ def _queues(batch: dict[str, Any], chosen: set[str], instance: instances.Instanc
     return by_type or [str(batch["queue"])]
 
 
-def _container(batch: dict[str, Any], chosen: set[str], instance: instances.InstanceType | None) -> Container:
+def _container(batch: dict[str, Any], chosen: set[str], instance: InstanceType | None) -> Container:
     """A node has its instance to itself, so it gets all of it except where the user said otherwise."""
     if not batch["iam_role"]:
         raise GangError("no job role is set. Set METAFLOW_ECS_S3_ACCESS_IAM_ROLE, or @batch(iam_role=...)")

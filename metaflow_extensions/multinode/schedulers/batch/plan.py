@@ -1,42 +1,24 @@
 """`multinode plan`: builds a gang's requests with the code that a run uses, and sends none."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from metaflow.util import get_username
 
 from ... import internals
 from ...gang.options import Options
-from ...gang.spec import GangSpec
 from ..interface import Json
-from ..steps import blaming, describe_step, gang_steps
+from ..steps import STAND_IN_PACKAGE, stand_in_spec
 from . import job_template
 from .definition import job_definition
 from .request import submit_request, usable_choices
 
-ASSUMED_NODES = 2
-# Stand-ins for what only a run has.
-RUN_ID, TASK_ID = "RUN_ID", "TASK_ID"
-PACKAGE = internals.CodePackage(
-    url="s3://DATASTORE/CODE_PACKAGE",
-    sha="CODE_SHA",
-    metadata=json.dumps({"version": 0, "archive_format": "tgz", "mfcontent_version": 1}),
-)
 
-
-def plan_flow(nodes: int, warn: Callable[[str], None]) -> list[Json]:
-    """An entry for each gang step. Its `choices` are the jobs that would be tried, in order."""
-    state, entries = internals.command_state(), []
-    for step, options in gang_steps(state):
-        with blaming(step.__name__):
-            choices = []
-            if state.flow_datastore.TYPE == "s3":
-                choices = batch_choices(step, options, batch_candidates(state, step, options), nodes, warn)
-        entry = {"step": step.__name__, "nodes": nodes, "procs_per_node": options.procs_per_node}
-        entry |= {"spare_nodes": options.spare_nodes, "framework": options.framework, "choices": choices}
-        entries.append(entry)
-    return entries
+def plan_step(step: Any, options: Options, nodes: int, warn: Callable[[str], None]) -> list[Json]:
+    """The jobs that would be tried, in order."""
+    if (state := internals.command_state()).flow_datastore.TYPE != "s3":
+        return []
+    return batch_choices(step, options, batch_candidates(state, step, options), nodes, warn)
 
 
 def batch_candidates(state: Any, step: Any, options: Options) -> list[job_template.Candidate]:
@@ -50,12 +32,8 @@ def batch_choices(
     step: Any, options: Options, wanted: list[job_template.Candidate], nodes: int, warn: Callable[[str], None]
 ) -> list[Json]:
     choices, containers = zip(*job_template.checked_choices(step, options, wanted, warn), strict=True)
-    template = job_template.build_template(step, list(choices), PACKAGE, user=get_username())
-    next_step = internals.command_state().graph[step.__name__].out_funcs[0]
-    described = describe_step(
-        step, next_step, options, script="", top_level_options={}, tags=(), namespace=""
-    )
-    spec = GangSpec(described, RUN_ID, TASK_ID, input_path="", num_nodes=nodes)
+    template = job_template.build_template(step, list(choices), STAND_IN_PACKAGE, user=get_username())
+    spec = stand_in_spec(step, options, nodes)
     return [
         {
             "instance_type": (container := containers[index]).instance_type,
@@ -75,24 +53,19 @@ def batch_choices(
     ]
 
 
-def render(entries: list[Json], *, is_assumed: bool) -> str:
-    blocks = []
-    for entry in entries:
-        nodes, spares = entry["nodes"], entry["spare_nodes"]
-        if not entry["choices"]:
-            each = entry["procs_per_node"] or "one for each GPU, or one"
-            blocks.append(
-                f"Step {entry['step']}: {nodes} nodes{_and_spares(spares)} on this machine. "
-                f"Ranks a node: {each}.\n"
-                "For its plan on Batch, use a Metaflow profile with an S3 datastore."
-            )
-        for position, choice in enumerate(entry["choices"]):
-            title = f"Step {entry['step']}" + (", if there is no capacity for that" if position else "")
-            rows = (f"  {label:<10} {text}" for label, text in _rows(nodes, spares, choice).items())
-            blocks.append("\n".join([f"{title}:", *rows]))
-    if is_assumed:
-        blocks.append(f"{ASSUMED_NODES} nodes are assumed, since only a run knows the foreach. See --nodes.")
-    return "\n\n".join(blocks)
+def render(entry: Json) -> Iterator[str]:
+    nodes, spares = entry["nodes"], entry["spare_nodes"]
+    if not entry["choices"]:
+        each = entry["procs_per_node"] or "one for each GPU, or one"
+        yield (
+            f"Step {entry['step']}: {nodes} nodes{_and_spares(spares)} on this machine. "
+            f"Ranks a node: {each}.\n"
+            "For its plan on Batch, use a Metaflow profile with an S3 datastore."
+        )
+    for position, choice in enumerate(entry["choices"]):
+        title = f"Step {entry['step']}" + (", if there is no capacity for that" if position else "")
+        rows = (f"  {label:<10} {text}" for label, text in _rows(nodes, spares, choice).items())
+        yield "\n".join([f"{title}:", *rows])
 
 
 def _and_spares(spares: int) -> str:

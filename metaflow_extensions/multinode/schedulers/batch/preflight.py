@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from ...gang.errors import GangError
+from ..instance_types import InstanceType
 from ..interface import Unavailable
 from . import instances
 from .api import AccessDenied, StaleCredentials
 from .definition import Container
-from .instances import InstanceType
 from .queues import Catalogue, Environment, Queue, efa_interfaces, is_capacity_block
 from .request import Limit, excess
 

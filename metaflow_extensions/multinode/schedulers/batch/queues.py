@@ -9,10 +9,10 @@ from typing import Any
 
 from ... import settings
 from ...gang.errors import GangError
+from ..instance_types import KNOWN, InstanceType
 from ..interface import Json
 from . import instances
 from .api import AccessDenied, aws_errors, connect
-from .instances import InstanceType
 
 BROKEN_STATUSES = ("INVALID", "DELETING", "DELETED")
 # Batch picks general-purpose families for these, by region and year. None has a GPU.
@@ -195,7 +195,7 @@ class Catalogue:
 
 
 def known_types(patterns: Iterable[str]) -> list[InstanceType]:
-    return [each for p in patterns for name, each in instances.KNOWN.items() if fnmatchcase(name, p)]
+    return [each for p in patterns for name, each in KNOWN.items() if fnmatchcase(name, p)]
 
 
 def is_capacity_block(template: Json) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...gang.errors import GangError
 from ...gang.spec import GangSpec, Hardware
+from ..containers import INSTRUCTIONS_TO_COME, INSTRUCTIONS_VARIABLE
 
 MAX_NODES = 1000
 MAX_REQUEST_BYTES = 30 * 1024
@@ -18,9 +19,6 @@ MAX_OVERRIDES_CHARACTERS = 8192
 # ECS counts the variables that Batch adds too: a job of 7,765 characters is reported to have failed.
 MAX_GANG_OVERRIDES_CHARACTERS = 7400
 MAX_TAGS = 50
-INSTRUCTIONS_VARIABLE = "METAFLOW_MULTINODE_ORDER"
-INSTRUCTIONS_TO_COME = "s3://DATASTORE/INSTRUCTIONS"
-SETUP_LOG_VARIABLE = "MFLOG_STDOUT"
 
 
 @dataclass(frozen=True)
@@ -83,13 +81,6 @@ class JobTemplate:
         ]
         fields: dict[str, Any] = {**data, "choices": [Choice(**choice) for choice in choices]}
         return cls(**fields)
-
-
-def container_command(setup: Sequence[str], python: str, module: str) -> list[str]:
-    """Ends in `exec`: bash would not pass SIGTERM on. Nothing in it comes from a run or a parameter."""
-    start = ["trap 'exit 143' TERM", f'export PYTHONUNBUFFERED=x {SETUP_LOG_VARIABLE}="$PWD/.setup.log"']
-    # An entry point that is `eval "$@"`, as in AWS's own images, gives `bash -c` the first word alone.
-    return ["bash", "-c", " && ".join(["true", *start, *setup, f"exec {python} -m {module}"])]
 
 
 def job_name_prefix(template: JobTemplate, spec: GangSpec) -> str:

@@ -14,10 +14,12 @@ from ...gang.options import Options
 from ...gang.spec import GangSpec
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
+from ..containers import store_instructions
 from ..interface import Configure, Json, Request, Scheduler, Status, Unavailable
 from ..interrupts import StopRequest
+from ..steps import retry_delay
 from . import endings, job_template
-from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job, store_instructions
+from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job
 from .queues import Catalogue
 from .request import JobTemplate, job_name_prefix, submit_request, usable_choices, with_instructions
 from .status_line import StatusLine
@@ -40,7 +42,6 @@ class BatchScheduler(Scheduler):
         super().__init__(spec, config, console, stop)
         self.api = BatchApi()
         self._template = JobTemplate.from_json(config["template"])
-        self._delay: float = config.get("delay", 0)
         self._job_id = self._stop_reason = ""
         self._withdrawn_at: dict[str, float] = {}
 
@@ -56,9 +57,7 @@ class BatchScheduler(Scheduler):
             submit_request(template, spec, usable_choices(template, spec)[0], package.url)
             if settings.is_rehearsal() and (gpus := candidates[0].container.gpus):
                 say(f"Rehearsal: step {spec.step.name} asks for {gpus} GPUs a node, and runs on the CPU.")
-            retry = internals.find_decorator(step.decorators, "retry")
-            delay = float(retry.attributes["minutes_between_retries"]) * 60 if retry and spec.attempt else 0
-            return {"template": asdict(template), "delay": delay}
+            return {"template": asdict(template), "delay": retry_delay(step, spec)}
 
         return configure
 
@@ -77,10 +76,8 @@ class BatchScheduler(Scheduler):
         ]
 
     def submit(self, request: Request) -> str:
-        if self._delay:
-            self.console.say(f"Waiting {self._delay:g} s before the next attempt (minutes_between_retries).")
-            self.stop_request.pause(self._delay)
-        self._request, self._job_id, self._stop_reason, self._delay = request, "", "", 0
+        self.wait_before_retry()
+        self._request, self._job_id, self._stop_reason = request, "", ""
         records = Records(self.spec)
         self._job_id = self._find(records)
         self._is_inherited = bool(self._job_id)

@@ -15,20 +15,19 @@ from ...gang.options import Options
 from ...gang.spec import GangSpec
 from ...internals import find_decorator
 from ..batch import job_template
-from ..batch.api import AccessDenied, Throttled, store_instructions
+from ..batch.api import AccessDenied, Throttled
 from ..batch.preflight import CHOOSE_A_QUEUE, check_launcher_queue
 from ..batch.queues import Catalogue
 from ..batch.request import (
-    INSTRUCTIONS_VARIABLE,
     MAX_GANG_OVERRIDES_CHARACTERS,
     MAX_NODES,
     JobTemplate,
     check_overrides,
-    container_command,
     size_of,
     submit_request,
 )
 from ..batch.step_preflight import require_aws
+from ..containers import INSTRUCTIONS_VARIABLE, container_command, store_instructions
 from ..steps import blaming, describe_step, gang_options
 from . import launcher_job as launcher
 from .guard import FOR_NODES

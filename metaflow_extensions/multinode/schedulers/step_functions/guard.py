@@ -13,8 +13,8 @@ from ...gang.errors import GangError
 from ...tasks.logs.console import Console
 from ..batch import endings
 from ..batch.api import QUEUED, BatchApi, Job
-from ..batch.request import INSTRUCTIONS_VARIABLE
 from ..batch.scheduler import BatchScheduler
+from ..containers import INSTRUCTIONS_VARIABLE
 from ..interface import Json, Unavailable
 
 GUARD_VARIABLE = "METAFLOW_MULTINODE_GUARD"

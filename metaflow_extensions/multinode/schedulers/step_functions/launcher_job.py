@@ -19,8 +19,9 @@ from ...gang.spec import GangSpec, StepSpec
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
 from .. import interrupts
-from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, aws_errors, own_instructions
+from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, aws_errors
 from ..conclusion import write_caught_tasks
+from ..containers import own_instructions
 from ..interface import Json, Scheduler, Unavailable
 from ..launcher import run_attempt
 from .guard import FOR_NODES, GUARD_VARIABLE, GuardedBatchScheduler, stand_guard

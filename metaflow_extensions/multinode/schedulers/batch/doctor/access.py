@@ -8,11 +8,11 @@ from metaflow import metaflow_config as config
 from .... import internals, settings
 from ....gang.errors import GangError
 from ....storage.s3 import split_s3_url
+from ...findings import Finding, failure, ok, warning
 from ...interface import Unavailable
 from ..api import AccessDenied, aws_errors, connect
 from ..preflight import check_launcher_queue
 from ..queues import Catalogue, Queue
-from .findings import Finding, failure, ok, warning
 from .pool import Setup
 
 PROBE_KEY = "multinode-doctor"

@@ -1,9 +1,9 @@
 """Whether a pool can start a gang's instances, close together and with EFA."""
 
 from ....gang.errors import GangError
+from ...findings import Finding, failure, ok, warning
 from ..preflight import too_few_interfaces
 from ..queues import is_capacity_block
-from .findings import Finding, failure, ok, warning
 from .groups import efa_groups_trouble
 from .pool import Pool
 

@@ -8,13 +8,12 @@ from typing import Any
 from .... import internals
 from ....gang.errors import GangError
 from ....gang.options import Options
+from ...findings import Finding, failure, ok, warning
 from ...interface import Unavailable
-from ...steps import gang_steps
 from .. import plan
 from ..api import AccessDenied
 from ..queues import Catalogue, Queue
 from . import access, capacity, groups, network
-from .findings import Finding, failure, ok, skipped, warning
 from .pool import Pool, Setup, Target, profile_setup
 
 POOL_CHECKS = {
@@ -27,6 +26,12 @@ POOL_CHECKS = {
     "vCPU quota": capacity.quota,
     "metadata service": network.metadata_service,
 }
+
+
+def skipped(check: str, error: GangError) -> Finding:
+    """A check that could not be made says nothing against the set-up."""
+    cause = f"AWS denied {error.permission}" if isinstance(error, AccessDenied) else str(error)
+    return Finding("skip", check, f"not checked, because {cause}")
 
 
 def examine(setup: Setup) -> Iterator[Finding]:
@@ -91,10 +96,10 @@ def _attempt(name: str, check: Callable[[str], Finding]) -> Finding:
         return skipped(name, error)
 
 
-def examine_flow(nodes: int | None) -> Iterator[Finding]:
+def examine_steps(steps: list[tuple[Any, Options]], nodes: int | None) -> Iterator[Finding]:
     """For the queues and containers of one flow."""
     state = internals.command_state()
-    steps, store = gang_steps(state), state.flow_datastore
+    store = state.flow_datastore
     credentials = access.check_credentials()
     yield credentials
     if credentials.is_failure:

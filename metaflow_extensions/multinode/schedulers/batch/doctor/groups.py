@@ -2,8 +2,8 @@
 
 import ipaddress
 
+from ...findings import Finding, failure, ok, warning
 from ...interface import Json
-from .findings import Finding, failure, ok, warning
 from .pool import Pool
 
 DIRECTIONS = {"IpPermissions": "inbound from", "IpPermissionsEgress": "outbound to"}

@@ -8,10 +8,10 @@ from typing import Any
 from metaflow import metaflow_config as config
 
 from .... import settings
+from ...instance_types import InstanceType
 from ...interface import Json
 from ..api import aws_errors
 from ..definition import Container
-from ..instances import InstanceType
 from ..preflight import shortfall
 from ..queues import Catalogue, Environment, efa_interfaces
 

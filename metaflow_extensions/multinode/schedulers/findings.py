@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from ....gang.errors import GangError
-from ..api import AccessDenied
-
 Status = Literal["ok", "warn", "FAIL", "skip"]
 
 
@@ -33,12 +30,6 @@ def warning(check: str, text: str) -> Finding:
 
 def failure(check: str, text: str) -> Finding:
     return Finding("FAIL", check, text)
-
-
-def skipped(check: str, error: GangError) -> Finding:
-    """A check that could not be made says nothing against the set-up."""
-    cause = f"AWS denied {error.permission}" if isinstance(error, AccessDenied) else str(error)
-    return Finding("skip", check, f"not checked, because {cause}")
 
 
 def report(findings: Iterable[Finding], echo: Callable[[str], None]) -> int:

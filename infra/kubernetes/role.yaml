@@ -1,0 +1,20 @@
+# What the person or service that types `run` needs in a gang's namespace. The pods need nothing.
+#   kubectl apply --namespace NAMESPACE --filename role.yaml
+#   kubectl create rolebinding NAME --namespace NAMESPACE --role metaflow-multinode --user USER
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: metaflow-multinode
+rules:
+  # `patch` renews the Job's lease. `list` finds the Jobs of earlier attempts.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [create, get, list, patch, delete]
+  # `delete` frees the index of a pod whose node is lost.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, delete]
+  # A quota that keeps pods out shows only in events.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]

@@ -1,0 +1,58 @@
+"""What remote schedulers share: how a node's container is started, told what to do, and ends."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import internals
+from ..gang.spec import GangSpec
+from ..storage.s3 import split_s3_url
+from ..tasks.logs.console import Console
+from ..tasks.node_runner import NodeRunner
+
+INSTRUCTIONS_VARIABLE = "METAFLOW_MULTINODE_ORDER"
+INSTRUCTIONS_TO_COME = "s3://DATASTORE/INSTRUCTIONS"
+SETUP_LOG_VARIABLE = "MFLOG_STDOUT"
+
+
+def container_command(setup: Sequence[str], python: str, module: str) -> list[str]:
+    """Ends in `exec`: bash would not pass SIGTERM on. Nothing in it comes from a run or a parameter."""
+    start = ["trap 'exit 143' TERM", f'export PYTHONUNBUFFERED=x {SETUP_LOG_VARIABLE}="$PWD/.setup.log"']
+    # An entry point that is `eval "$@"`, as in AWS's own images, gives `bash -c` the first word alone.
+    return ["bash", "-c", " && ".join(["true", *start, *setup, f"exec {python} -m {module}"])]
+
+
+def store_instructions(flow_datastore: Any, instructions: dict[str, Any]) -> str:
+    """What a container needs to know travels through the datastore, and its job has only the URL."""
+    url: str = flow_datastore.save_data([json.dumps(instructions).encode()], len_hint=1)[0][0]
+    return url
+
+
+def own_instructions() -> dict[str, Any]:
+    bucket, key = split_s3_url(os.environ.pop(INSTRUCTIONS_VARIABLE))
+    instructions: dict[str, Any] = json.load(internals.s3_client().get_object(Bucket=bucket, Key=key)["Body"])
+    return instructions
+
+
+def own_setup_log() -> bytes:
+    path = Path(os.environ.pop(SETUP_LOG_VARIABLE))
+    return path.read_bytes() if path.exists() else b""
+
+
+def quieten_nccl() -> None:
+    """AWS's images say INFO in /etc/nccl.conf, which a variable overrides. That is pages for each rank."""
+    os.environ.setdefault("NCCL_DEBUG", "WARN")
+
+
+def report_failure(runner: NodeRunner, spec: GangSpec, console: Console) -> None:
+    """How the container's node ended, for its log and for the launcher."""
+    (machine,) = runner.site.machines
+    if runner.stop_reason:
+        console.say(f"The node stopped: {runner.stop_reason}.")
+    elif end := runner.ends.get(machine):
+        if end.kind == "setup":
+            console.say(end.report("The node could not start"))
+        if (node := runner.nodes.get(machine, machine)) < spec.num_nodes:
+            runner.records.record_end(node, end, machine)

@@ -1,0 +1,119 @@
+"""Turns the Job that Metaflow would make for one task into a gang's. Sends nothing."""
+
+import hashlib
+import re
+from dataclasses import asdict
+from typing import Any
+
+from metaflow.util import get_username
+
+from ... import internals, settings
+from ...gang.spec import GangSpec, Hardware
+from ...internals import find_decorator
+from ..containers import INSTRUCTIONS_TO_COME, INSTRUCTIONS_VARIABLE, container_command
+from ..instance_types import KNOWN
+from ..interface import Json
+
+CONTAINER_MODULE = "metaflow_extensions.multinode.schedulers.kubernetes.container"
+GANG_LABEL = "metaflow/multinode-gang"
+TYPE_LABEL = "node.kubernetes.io/instance-type"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+EFA = "vpc.amazonaws.com/efa"
+# The launcher decides when to give up, since only it can tell an eviction from a failure.
+PODS_AN_INDEX = 1000
+# What a pod has for storing its log and its task, after its ranks have had their time.
+WIND_UP_SECONDS = 30
+
+
+def gang_label(spec: GangSpec) -> str:
+    """Shared by the Jobs of all of a gang's attempts, and by no other."""
+    whole = f"{spec.step.datastore_root} {spec.step.flow_name}/{spec.task_paths[0]}"
+    readable = re.sub(r"[^a-z0-9]+", "-", f"{spec.step.flow_name}-{spec.step.name}".lower())[:28].strip("-")
+    return f"{readable}-{hashlib.sha256(whole.encode()).hexdigest()[:12]}".lstrip("-")
+
+
+def choices(step: Any, spec: GangSpec, package: internals.CodePackage) -> list[Json]:
+    """For each entry of `instance_type`: the machines in words, their `hardware` and the Job's `manifest`."""
+    types: tuple[str | None, ...] = spec.step.options.instance_type or (None,)
+    return [_choice(step, spec, package, index, name) for index, name in enumerate(types)]
+
+
+def _choice(
+    step: Any, spec: GangSpec, package: internals.CodePackage, index: int, instance_type: str | None
+) -> Json:
+    attributes, efa = _sized(step, instance_type)
+    declared = find_decorator(step.decorators, "environment")
+    variables = (declared.attributes["vars"] if declared else {}) | {
+        "METAFLOW_FLOW_FILENAME": spec.step.flow_command[0],
+        INSTRUCTIONS_VARIABLE: INSTRUCTIONS_TO_COME,
+    }
+    job = internals.stock_kubernetes_job(
+        attributes, package, spec.task_paths[0], spec.attempt, user=get_username(), env=variables
+    )
+    _make_gang(job, spec, f"{gang_label(spec)}-{spec.attempt}-{index}")
+    environment = internals.command_state().environment
+    setup = internals.setup_commands(package, environment, step.__name__)
+    python = environment.executable(step.__name__, attributes["executable"])
+    command = container_command(['eval "$METAFLOW_INIT_SCRIPT"', *setup], python, CONTAINER_MODULE)
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    container |= {"name": "node", "command": list(map(_literal, command))}
+    for variable in container["env"]:
+        if "value" in variable:
+            variable["value"] = _literal(variable["value"])
+    if efa:
+        container["resources"]["limits"][EFA] = str(efa)
+    gpus = int(float(attributes["gpu"] or 0)) if attributes["gpu_vendor"].lower() == "nvidia" else 0
+    hardware = Hardware(gpus, efa, int(attributes["shared_memory"]))
+    machines = f"{instance_type or 'any node'} in namespace {attributes['namespace']}"
+    return {"machines": machines, "hardware": asdict(hardware), "manifest": job}
+
+
+def _sized(step: Any, instance_type: str | None) -> tuple[Json, int]:
+    """@kubernetes with what follows from the instance type, and the number of EFA devices."""
+    decorator = find_decorator(step.decorators, "kubernetes")
+    attributes, known = dict(decorator.attributes), KNOWN.get(instance_type or "")
+    sizing = filter(None, (decorator, find_decorator(step.decorators, "resources")))
+    is_memory_given = any("memory" in internals.user_defined(each) for each in sizing)
+    memory = known.usable_memory_mib if known and not is_memory_given else float(attributes["memory"])
+    # A container's own 64 MiB kills data loader workers. This is a ceiling, not a reservation.
+    attributes["shared_memory"] = attributes["shared_memory"] or max(int(memory) // 2, 1)
+    if known and attributes["gpu"] is None:
+        attributes["gpu"] = known.gpus
+    if instance_type:
+        attributes["node_selector"] = (attributes["node_selector"] or {}) | {TYPE_LABEL: instance_type}
+    attributes["extended_resources"] = others = dict(attributes.get("extended_resources") or {})
+    return attributes, int(others.pop(EFA, known.efa_interfaces if known else 0))
+
+
+def _make_gang(job: Json, spec: GangSpec, name: str) -> None:
+    lease, queue, tuning = int(settings.kubernetes_lease()), settings.setting("KUEUE_QUEUE"), spec.step.tuning
+    template, label = job["spec"]["template"], {GANG_LABEL: gang_label(spec)}
+    job["metadata"]["name"] = name
+    job["metadata"]["labels"] |= label | ({QUEUE_LABEL: queue} if queue else {})
+    template["metadata"]["labels"] |= label
+    template["spec"]["terminationGracePeriodSeconds"] = (
+        int(tuning.save_grace + tuning.stop_grace) + WIND_UP_SECONDS
+    )
+    job["spec"] = {
+        "completionMode": "Indexed",
+        "completions": spec.num_machines,
+        "parallelism": spec.num_machines,
+        # A limit for each index also keeps the pause before a new pod from growing with the gang's size.
+        "backoffLimitPerIndex": PODS_AN_INDEX,
+        # The launcher keeps moving this on, so the cluster itself ends the Job of a launcher that has died.
+        "activeDeadlineSeconds": lease,
+        "ttlSecondsAfterFinished": lease,
+        "suspend": bool(queue),
+        "template": template,
+    }
+
+
+def with_instructions(manifest: Json, url: str) -> None:
+    for variable in manifest["spec"]["template"]["spec"]["containers"][0]["env"]:
+        if variable["name"] == INSTRUCTIONS_VARIABLE:
+            variable["value"] = _literal(url)
+
+
+def _literal(text: str) -> str:
+    """Kubernetes would expand `$(NAME)`, and turn `$$` into `$`."""
+    return text.replace("$", "$$")

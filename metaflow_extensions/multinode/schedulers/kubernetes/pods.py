@@ -1,0 +1,99 @@
+"""Reads a pod's status: what it waits for, and how it ended."""
+
+from dataclasses import dataclass
+
+from ...gang.failure import Failure, describe_exit
+from ..interface import Json
+
+INDEX = "batch.kubernetes.io/job-completion-index"
+ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
+
+
+@dataclass(frozen=True)
+class Pod:
+    described: Json
+
+    @property
+    def name(self) -> str:
+        return str(self.described["metadata"]["name"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.described["metadata"]["uid"])
+
+    @property
+    def machine(self) -> int:
+        return int(self.described["metadata"]["annotations"][INDEX])
+
+    @property
+    def job(self) -> str:
+        return str(self.described["metadata"]["labels"]["job-name"])
+
+    @property
+    def ip(self) -> str | None:
+        return self._status.get("podIP")
+
+    @property
+    def phase(self) -> str:
+        return str(self._status["phase"])
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_cut_off(self) -> bool:
+        """The cluster marks a silent node's pods as not ready, and leaves what their kubelet said."""
+        containers = self._status.get("containerStatuses", [])
+        seems_well = bool(containers) and all(each["ready"] for each in containers)
+        is_gated = "readinessGates" in self.described["spec"]
+        is_unready = self._condition("Ready").get("status") == "False" and not is_gated
+        return self.phase == "Running" and seems_well and is_unready
+
+    @property
+    def is_taken_away(self) -> bool:
+        """By an eviction, a preemption, a deletion or the loss of its node, and so by no fault of its own."""
+        is_disrupted = self._condition("DisruptionTarget").get("status") == "True"
+        return is_disrupted or self.is_cut_off or "deletionTimestamp" in self.described["metadata"]
+
+    @property
+    def obstacle(self) -> str | None:
+        """What keeps it from starting, other than the time that it takes."""
+        if (scheduled := self._condition("PodScheduled")).get("status") != "True":
+            return str(scheduled.get("message", "it is not yet scheduled"))
+        waiting = self._state.get("waiting", {})
+        if waiting.get("reason", ON_ITS_WAY[0]) in ON_ITS_WAY:
+            return None
+        return f"{waiting['reason']}: {waiting.get('message', '')}"
+
+    def end(self) -> Failure:
+        """Of a pod that has failed or is gone. Its status has the last lines of its log."""
+        ended, details = self._state.get("terminated", {}), ""
+        if self.is_cut_off:
+            how = "was lost with its Kubernetes node"
+        elif disruption := self._condition("DisruptionTarget"):
+            how = f"was evicted ({disruption['reason']}: {disruption.get('message', '')})"
+        elif self.is_taken_away or not self.has_ended:
+            how = "was evicted or deleted"
+        elif ended.get("reason") == "OOMKilled":
+            how = "was killed for running out of memory (OOMKilled). Raise @kubernetes(memory=...)"
+        elif reason := self._status.get("reason"):
+            how = f"was ended by its kubelet ({reason}: {self._status.get('message', '')})"
+        else:
+            how = describe_exit(ended.get("exitCode", 1))
+            details = f"The end of its log:\n{ended['message']}" if ended.get("message") else ""
+        host = self.described["spec"].get("nodeName")
+        return Failure("lost", f"its pod {self.name} {how}", details, node=self.machine, host=host)
+
+    @property
+    def _status(self) -> Json:
+        return dict(self.described["status"])
+
+    @property
+    def _state(self) -> Json:
+        """Of our container. A cluster may add others."""
+        containers = self._status.get("containerStatuses", ())
+        return next((each["state"] for each in containers if each["name"] == "node"), {})
+
+    def _condition(self, kind: str) -> Json:
+        return next((each for each in self._status.get("conditions", ()) if each["type"] == kind), {})

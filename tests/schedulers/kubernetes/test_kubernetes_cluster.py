@@ -1,0 +1,230 @@
+"""Gangs on a real cluster. After each test, its namespace must be empty."""
+
+import json
+import os
+import signal
+
+import pytest
+from gang_flow import card_data, card_pages, gang_flow
+from harness import EXAMPLES
+from schedulers.test_inside import status_of
+
+pytestmark = pytest.mark.slow
+
+UP_FOR_EVER = "print('UP')\nwait_for_ever()"
+RETRY = "@retry(times=1, minutes_between_retries=0)"
+# Counts its steps in the gang's folder. It ends in round ROUNDS, and saves when it is asked to stop.
+COUNTING = """
+    count = gang.folder() / f"count-{gang.node_rank}"
+    self.saves = int(count.read_text()) if count.exists() else 0
+    self.pod = os.environ["METAFLOW_KUBERNETES_POD_NAME"]
+    gang.should_stop()
+    print("UP in round", gang.restart_count)
+    while gang.restart_count < ROUNDS and not (current.retry_count or current.origin_run_id):
+        if gang.should_stop():
+            count.write_text(str(self.saves + 1))
+            gang.save_folder()
+            break
+        time.sleep(0.05)
+"""
+SAVES_AND_PODS = "report([[each.input, each.saves, each.pod] for each in inputs])"
+
+
+def test_example_runs_unchanged_with_every_step_on_the_cluster(kubernetes):
+    run = kubernetes.run(EXAMPLES / "digits_ddp.py", "run", "--with", "kubernetes")
+    assert run.output.count("Created Kubernetes Job") == 1
+    assert float(run.wait_for(r"accuracy\D+([\d.]+)")[-1]) > 0.9
+    kubernetes.kubectl("delete", "jobs", "--all")  # Metaflow keeps those of ordinary steps for a week.
+
+
+def test_pods_get_what_the_decorators_say_and_text_stays_text(kubernetes):
+    text = '$(HOSTNAME) $$ it\'s `odd` \\ "here"'
+    kubernetes.kubectl("create", "secret", "generic", "own", "--from-literal=OWN=secret")
+    body = """
+        import importlib.util
+        shm = os.statvfs("/dev/shm")
+        self.seen = [
+            *(os.environ[name] for name in ("TEXT", "OWN", "METAFLOW_KUBERNETES_SERVICE_ACCOUNT_NAME")),
+            shm.f_blocks * shm.f_frsize >> 20,
+            os.path.ismount("/metaflow_temp"),
+            importlib.util.find_spec("kubernetes") is None,
+        ]
+        print("hello from", self.input)
+    """
+    run = kubernetes.start_gang(
+        body,
+        kubernetes="secrets='own', service_account='user', tmpfs_size=10, image_pull_secrets=['none']",
+        above=["@card(type='multinode')", f"@environment(vars={{'TEXT': {text!r}}})"],
+        join="report([each.seen for each in inputs])",
+        arguments=["--tag", "$(HOSTNAME)"],
+    ).finish()
+    assert run.result == [[text, "secret", "user", 500, True, True]] * 2
+    assert "[rank 1] hello from 1" in run.output and kubernetes.items("jobs,pods") == []
+    tasks = kubernetes.ask("""
+        tasks = sorted(Flow("GangFlow").latest_run["train"], key=lambda task: task.index)
+        answer = [[t.metadata_dict["kubernetes-pod-name"], t.stdout, [*t.user_tags]] for t in tasks]
+    """)
+    for node, (pod, log, tags) in enumerate(tasks):
+        assert f"-{node}-" in pod and f"hello from {node}" in log and tags == ["$(HOSTNAME)"]
+    assert "Node-hours" in card_data(card_pages(kubernetes, nodes=1)[0])
+
+
+def test_failing_rank_is_restarted_retried_and_caught(kubernetes):
+    body = (
+        "assert gang.rank != 1, f'attempt {current.retry_count}, round {gang.restart_count}'\nwait_for_ever()"
+    )
+    join = "report([each.error.exception for each in inputs])"
+    run = kubernetes.start_gang(
+        body, above=["@catch(var='error')", RETRY], join=join, max_restarts=1
+    ).finish()
+    assert run.result == ["attempt 1, round 1"] * 2
+    assert run.output.count("Root cause: node 1, rank 1") == run.output.count("Created Kubernetes Job") == 2
+
+
+def test_evicted_pods_save_and_are_replaced_while_the_others_stay(kubernetes):
+    options = {"top": "ROUNDS = 2", "join": SAVES_AND_PODS, "nodes": 3, "max_restarts": 2}
+    run = kubernetes.start_gang(COUNTING, above=["@card(type='multinode')"], **options)
+    run.wait_for("UP in round 0", 3)
+    kept, evicted = kubernetes.pod(2)["metadata"]["name"], [kubernetes.evict(1)]
+    run.wait_for("UP in round 1", 3)
+    evicted.append(kubernetes.evict(0))
+    items, saves, pods = zip(*run.finish().result, strict=True)
+    assert (items, saves, pods[2]) == ((0, 1, 2), (2, 2, 2), kept) and not {*pods} & {*evicted}
+    assert "Root cause" not in run.output and run.output.count("Created Kubernetes Job") == 1
+    replaced, log = kubernetes.ask("""
+        (task,) = (task for task in Flow("GangFlow").latest_run["train"] if task.index == 1)
+        answer = [task.metadata_dict["multinode-replacement"], task.stdout]
+    """)
+    assert f"its pod {evicted[0]} was evicted" in replaced and log.count("UP in round") == 3
+    assert replaced in card_data(card_pages(kubernetes, nodes=1)[0])
+
+
+def test_pod_on_a_lost_node_is_replaced_and_training_ends_as_if_nothing_had_happened(kubernetes, local):
+    body = "self.made = steady_training.train(gang, pause_at=int(os.environ.get('PAUSE_AT', -1)))"
+    options = {"top": "import steady_training", "framework": "torch", "join": "report(inputs[1].made)"}
+    for workspace in (kubernetes, local):
+        workspace.add("steady_training.py")
+    run = kubernetes.start_gang(body, above=["@environment(vars={'PAUSE_AT': 7})"], max_restarts=1, **options)
+    run.wait_for("PAUSED", 2)
+    with kubernetes.cluster.cut_off(kubernetes.pod(1)["spec"]["nodeName"]):
+        expected = local.run(gang_flow(local, body, **options), "run").result
+        run.wait_for("Replaced node 1 .* was lost with its Kubernetes node")
+    assert run.finish().result == expected and run.reports("START") == [0, 0, 5, 5]
+
+
+def test_spare_steps_in_with_no_wait_for_a_new_pod(kubernetes):
+    body = """
+        print("UP")
+        if not gang.restart_count:
+            wait_for_ever()
+        self.pod = os.environ["JOB_COMPLETION_INDEX"]
+    """
+    join = "report([each.pod for each in inputs])"
+    run = kubernetes.start_gang(body, join=join, spare_nodes=1, max_restarts=1)
+    run.wait_for("UP", 2)
+    (spare,) = run.wait_for(r"A spare is ready: machine (\d)")
+    kubernetes.evict(3 - int(spare))
+    assert run.finish().result == ["0", spare]
+
+
+def test_with_no_restart_left_an_eviction_is_the_root_cause_and_a_retry_carries_on(kubernetes):
+    run = kubernetes.start_gang(COUNTING, above=[RETRY], top="ROUNDS = 1", join=SAVES_AND_PODS)
+    run.wait_for("UP in round 0", 2)
+    kubernetes.evict(1)
+    assert [saves for _, saves, _ in run.finish().result] == [1, 1]
+    assert "node 1 was sent SIGTERM" in run.root_cause
+
+
+def test_commands_look_inside_and_stop_it_and_resume_carries_on(kubernetes):
+    run = kubernetes.start_gang(
+        COUNTING, above=[RETRY], top="ROUNDS = 1", join=SAVES_AND_PODS, max_restarts=1
+    )
+    run.wait_for("UP in round 0", 2)
+    assert [(gang["state"], gang["nodes"]) for gang in status_of(kubernetes, run.run_id)] == [("running", 2)]
+    assert "in train" in kubernetes.run("flow.py", "multinode", "stacks", run.run_id).output
+    kubernetes.run("flow.py", "multinode", "stop", run.run_id)
+    assert "asked the gang to stop" in run.finish(ok=False).root_cause
+    assert [saves for _, saves, _ in kubernetes.run("flow.py", "resume").result] == [1, 1]
+
+
+def test_pod_that_dies_while_it_sets_up_is_named_with_its_log(kubernetes):
+    script = 'if [ "$JOB_COMPLETION_INDEX" = 1 ]; then echo no disk here; exit 3; fi'
+    run = kubernetes.start_gang(env={"METAFLOW_KUBERNETES_SANDBOX_INIT_SCRIPT": script}, max_restarts=1)
+    cause = run.finish(ok=False).root_cause
+    assert (
+        cause.startswith("Root cause: node 1") and "exited with status 3" in cause and "no disk here" in cause
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("", "exceeded quota: one-pod"),
+        ("image='tests.invalid/absent:1'", "tests.invalid/absent:1"),
+        ("cpu=1000", "Insufficient cpu"),
+    ],
+    ids=["quota", "image", "scheduler"],
+)
+def test_gang_that_does_not_fit_says_why_and_lets_go(kubernetes, given, words):
+    if not given:
+        kubernetes.kubectl("create", "quota", "one-pod", "--hard=pods=1")
+        kubernetes.kubectl("wait", "--for=jsonpath={.status.hard.pods}=1", "--timeout=600s", "quota/one-pod")
+    run = kubernetes.start_gang("print('BODY')", kubernetes=given, queue_timeout=12)
+    assert "no capacity" in run.finish(ok=False).root_cause and words in run.root_cause
+    assert "Waiting for Kubernetes" in run.output and "BODY" not in run.output
+    assert kubernetes.items("jobs,pods") == []
+
+
+def test_next_instance_type_is_tried_and_a_kueue_queue_holds_the_whole_job(kubernetes):
+    node = kubernetes.items("nodes")[0]["metadata"]
+    if not (present := node["labels"].get(label := "node.kubernetes.io/instance-type")):
+        kubernetes.kubectl("label", "node", node["name"], f"{label}={(present := 'm5.large')}")
+    env = {"METAFLOW_MULTINODE_KUEUE_QUEUE": "research"}
+    run = kubernetes.start_gang(instance_type=["x9.absent", present], queue_timeout=15, env=env)
+    run.wait_for("suspended until Kueue admits it")
+    name = run.wait_for(r"Created Kubernetes Job (\S+):", 2)[1]
+    (job,) = kubernetes.items("jobs,pods")
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    kubernetes.kubectl("patch", "job", name, '--patch={"spec": {"suspend": false}}')  # as Kueue would
+    assert "No capacity for x9.absent" in run.finish().output
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "SIGKILL of the run", "kubectl delete"])
+def test_ended_run_leaves_no_pod(kubernetes, ending):
+    run = kubernetes.start_gang(UP_FOR_EVER, above=[RETRY], max_restarts=1)
+    run.wait_for("UP", 2)
+    if ending == "kubectl delete":
+        kubernetes.kubectl("delete", "jobs", "--all")
+        assert "deleted or emptied from outside" in run.finish(ok=False).root_cause
+    else:
+        (run.interrupt if ending == "Ctrl-C" else run.process.kill)()
+    assert run.finish(ok=False).output.count("Created Kubernetes Job") == 1
+    assert kubernetes.survivors() == [] == kubernetes.items("jobs")
+
+
+def test_lease_is_renewed_and_the_cluster_ends_the_job_of_a_dead_launcher(kubernetes):
+    run = kubernetes.start_gang(UP_FOR_EVER, env={"METAFLOW_MULTINODE_KUBERNETES_LEASE": "30"})
+    run.wait_for("UP", 2)
+    while (job := kubernetes.items("jobs")[0])["spec"]["activeDeadlineSeconds"] == 30:
+        assert run.process.poll() is None
+    os.killpg(run.process.pid, signal.SIGKILL)
+    name = job["metadata"]["name"]
+    kubernetes.kubectl("wait", "--for=condition=Failed", "--timeout=600s", f"job/{name}")
+    assert [pod for pod in kubernetes.items("pods") if pod["status"]["phase"] == "Running"] == []
+    kubernetes.kubectl("delete", "job", name, "--ignore-not-found")  # and does not wait for its time to live
+
+
+def test_doctor_passes_and_a_missing_permission_is_refused_before_the_first_step(kubernetes):
+    flow = gang_flow(kubernetes, start="print('BODY')", above=["@metaflow.kubernetes"])
+    assert (
+        "3 passed, 0 failed, 0 in doubt, 1 not checked" in kubernetes.run(flow, "multinode", "doctor").output
+    )
+    as_admin = {"KUBECONFIG": kubernetes.cluster.environ["KUBECONFIG"]}
+    doctor = kubernetes.run(
+        flow, "--with", "multinode:instance_type=x9.absent", "multinode", "doctor", env=as_admin
+    )
+    assert "0 nodes match" in doctor.output
+    without_events = json.dumps([{"op": "remove", "path": "/rules/2"}])
+    kubernetes.kubectl("patch", "role", "metaflow-multinode", "--type=json", f"--patch={without_events}")
+    refusal = kubernetes.run(flow, "run", ok=False).output
+    assert "you may not list events" in refusal and "BODY" not in refusal
