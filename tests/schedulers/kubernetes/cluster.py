@@ -15,6 +15,7 @@ from gang_flow import gang_flow
 from harness import PATIENCE, ROOT, Workspace, local_environment
 from schedulers.kubernetes import private_cluster
 
+TYPE_LABEL = "node.kubernetes.io/instance-type"
 OWN_IMAGE = os.environ.get("MULTINODE_TEST_IMAGE")
 SMALL = {
     "METAFLOW_KUBERNETES_CPU": "0.1",
@@ -36,6 +37,19 @@ class Cluster:
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    @contextmanager
+    def posing_as_p4d(self):
+        if OWN_IMAGE:
+            pytest.skip("it needs the privilege to relabel nodes")
+        devices = {"status": {"capacity": {"nvidia.com/gpu": "8", "vpc.amazonaws.com/efa": "4"}}}
+        for node in private_cluster.NODES:
+            self.kubectl("patch", "node", node, "--subresource=status", f"--patch={json.dumps(devices)}")
+        self.kubectl("label", "nodes", "--all", "--overwrite", f"{TYPE_LABEL}=p4d.24xlarge")
+        try:
+            yield
+        finally:
+            self.kubectl("label", "nodes", "--all", f"{TYPE_LABEL}-")
 
     @contextmanager
     def cut_off(self, node):

@@ -108,7 +108,8 @@ def _write(path, **content):
 
 def _run(*lines):
     for line in lines:
-        subprocess.run(line.split(), check=True, stdout=subprocess.DEVNULL)
+        done = subprocess.run(line.split(), capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}: {done.stderr}"
 
 
 def _start(name, line):

@@ -7,6 +7,7 @@ import signal
 import pytest
 from gang_flow import card_data, card_pages, gang_flow
 from harness import EXAMPLES
+from schedulers.kubernetes.cluster import TYPE_LABEL
 from schedulers.test_inside import status_of
 
 pytestmark = pytest.mark.slow
@@ -31,7 +32,10 @@ SAVES_AND_PODS = "report([[each.input, each.saves, each.pod] for each in inputs]
 
 
 def test_example_runs_unchanged_with_every_step_on_the_cluster(kubernetes):
-    run = kubernetes.run(EXAMPLES / "digits_ddp.py", "run", "--with", "kubernetes")
+    with kubernetes.cluster.posing_as_p4d():
+        env = {"METAFLOW_MULTINODE_REHEARSAL": "1"}
+        run = kubernetes.run(EXAMPLES / "digits_ddp.py", "run", "--with", "kubernetes", env=env)
+    assert "2 x p4d.24xlarge" in run.output
     assert run.output.count("Created Kubernetes Job") == 1
     assert float(run.wait_for(r"accuracy\D+([\d.]+)")[-1]) > 0.9
     kubernetes.kubectl("delete", "jobs", "--all")  # Metaflow keeps those of ordinary steps for a week.
@@ -177,8 +181,8 @@ def test_gang_that_does_not_fit_says_why_and_lets_go(kubernetes, given, words):
 
 def test_next_instance_type_is_tried_and_a_kueue_queue_holds_the_whole_job(kubernetes):
     node = kubernetes.items("nodes")[0]["metadata"]
-    if not (present := node["labels"].get(label := "node.kubernetes.io/instance-type")):
-        kubernetes.kubectl("label", "node", node["name"], f"{label}={(present := 'm5.large')}")
+    if not (present := node["labels"].get(TYPE_LABEL)):
+        kubernetes.kubectl("label", "node", node["name"], f"{TYPE_LABEL}={(present := 'm5.large')}")
     env = {"METAFLOW_MULTINODE_KUEUE_QUEUE": "research"}
     run = kubernetes.start_gang(instance_type=["x9.absent", present], queue_timeout=15, env=env)
     run.wait_for("suspended until Kueue admits it")

@@ -57,7 +57,8 @@ class Journal:
     def take(self, node: int, progress: Message) -> None:
         self._gpus[node] = progress["gpus"]
         self._rows.update((row["rank"], row) for row in progress["ranks"])
-        self._checkpoint_at = max(self._checkpoint_at, progress["ranks"][0].get("checkpoint_at", 0))
+        saved_at = (row.get("checkpoint_at", 0) for row in progress["ranks"])
+        self._checkpoint_at = max([self._checkpoint_at, *saved_at])
         if progress["curves"]:
             self._curves[self.restarts] = progress["curves"]
 

@@ -22,7 +22,7 @@ def components(journal: Json) -> dict[str, Json]:
     if cause := journal.get("cause"):
         parts |= {"cause_title": Markdown("### Root cause"), "cause": PythonCode(code_string=cause)}
     if replacements := journal.get("replacements"):
-        parts["replacements"] = Table([[text] for text in replacements], headers=["Spares"])
+        parts["replacements"] = PythonCode(code_string="\n".join(replacements))
     if "phases" in journal:
         rows, left_out = journal["rows"], journal["ranks"] - len(journal["rows"])
         parts |= {

@@ -44,6 +44,7 @@ def _choice(
     attributes, efa = _sized(step, instance_type)
     declared = find_decorator(step.decorators, "environment")
     variables = (declared.attributes["vars"] if declared else {}) | {
+        "METAFLOW_MULTINODE_REHEARSAL": settings.is_rehearsal() or None,
         "METAFLOW_FLOW_FILENAME": spec.step.flow_command[0],
         INSTRUCTIONS_VARIABLE: INSTRUCTIONS_TO_COME,
     }
