@@ -51,7 +51,7 @@ def test_option_as_typed_gives_what_a_clean_one_gives(name, clean, variants):
         ("REHEARSAL", "no", settings.is_rehearsal, False),
         ("REHEARSAL", "Off", settings.is_rehearsal, False),
         ("QUEUES", "", settings.queues, {}),
-        ("QUEUES", '{" P4D.24xlarge": "Big "}', settings.queues, {P4: "Big"}),
+        ("QUEUES", '{" P4D.24xlarge": "Big "}', settings.queues, {P4: ["Big"]}),
         ("LAUNCHER_MEMORY", "4 GiB", settings.launcher_memory, 4096),
         ("LAUNCHER_QUEUE", " ", lambda: settings.setting("LAUNCHER_QUEUE", "usual"), "usual"),
     ],

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from harness import PATIENCE
 
 UP_FOR_EVER = "print('UP')\nwait_for_ever()"
 slow = pytest.mark.slow
@@ -42,7 +43,7 @@ def test_killed_run_terminates_the_job(aws, on_batch):
 
 
 @slow
-def test_datastore_that_is_down_does_not_keep_a_job_from_being_terminated(aws, on_batch):
+def test_datastore_that_is_down_does_not_keep_a_job_from_being_terminated(aws, cloud, on_batch):
     aws.faults.dry_queue()
     run = on_batch()
     job = aws.wait_for_job(status="RUNNABLE")
@@ -50,6 +51,8 @@ def test_datastore_that_is_down_does_not_keep_a_job_from_being_terminated(aws, o
     aws.faults.throttle("s3:*", times=None)
     run.process.kill()
     assert "the run has ended" in aws.wait_for_job(job.id).reason
+    aws.faults.reset()
+    assert cloud.survivors(PATIENCE) == []  # boto3 first finishes its retries.
 
 
 def test_batch_list_and_batch_kill_see_the_job(aws, cloud, on_batch):
