@@ -25,7 +25,8 @@ def probed(workspace, example, *, has_glue, faults=""):
     for old, new in {
         glue: f"{glue[:-1]}, {probe}" if has_glue else probe,
         "from metaflow import ": "import trainer_probe as probe\nfrom metaflow import environment, ",
-        "    @card": f"    @environment(vars={{'FAULTS': {faults!r}}})\n    @card",
+        # A container would get more threads than a local node, and add in another order.
+        "    @card": f"    @environment(vars={{'FAULTS': {faults!r}, 'OMP_NUM_THREADS': 1}})\n    @card",
     }.items():
         assert source.count(old) == 1
         source = source.replace(old, new)

@@ -146,3 +146,24 @@ def test_exception_is_not_hidden_by_a_barrier_in_finally(local):
     """
     cause = local.run(gang_flow(local, body, framework="torch"), "run", ok=False).root_cause
     assert "node 1, rank 1" in cause and "AssertionError: bad shard" in cause
+
+
+LATE_RECORDER = """
+    from metaflow_extensions.multinode.api import Framework
+    from metaflow_extensions.multinode.gang.control.stalls import Activity
+
+    class LateRecorder(Framework):
+        def activity(self, frame):
+            return Activity(waits_in="all_reduce" if frame is None else None)
+"""
+
+
+def test_rank_that_returns_before_its_last_collective_is_marked_as_done_is_heard(local):
+    local.write("late.py", LATE_RECORDER)
+    run = local.run(gang_flow(local, framework="late:LateRecorder", join="report(len([*inputs]))"), "run")
+    assert run.result == 2
+
+
+def test_supervisor_that_cannot_follow_its_rank_fails_the_gang(local):
+    body = "gang._link.send('status', activity='garbled')\nwait_for_ever()"
+    assert "AttributeError" in local.run(gang_flow(local, body, nodes=1), "run", ok=False).root_cause

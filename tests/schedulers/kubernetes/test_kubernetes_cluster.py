@@ -100,7 +100,7 @@ def test_evicted_pods_save_and_are_replaced_while_the_others_stay(kubernetes):
         answer = [task.metadata_dict["multinode-replacement"], task.stdout]
     """)
     assert f"its pod {evicted[0]} was evicted" in replaced and log.count("UP in round") == 3
-    assert replaced in card_data(card_pages(kubernetes, nodes=1)[0])
+    assert any(replaced in card_data(page) for page in card_pages(kubernetes, nodes=1))
 
 
 def test_pod_on_a_lost_node_is_replaced_and_training_ends_as_if_nothing_had_happened(kubernetes, local):

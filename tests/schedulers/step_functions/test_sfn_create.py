@@ -148,6 +148,7 @@ def test_only_json_deploys_nothing_and_the_launchers_size_is_a_setting(aws, clou
 def without_what_varies(machine):
     """The code package holds this package or not, and Metaflow names two temporary files at random."""
     text = re.sub(r"data/\w\w/(\w{40})|\b\w{40}\b", "PACKAGE", json.dumps(machine, indent=1))
+    text = re.sub(r"\+multinode\([\d.]+\)", "", text)  # Metaflow names its extensions in its version.
     return re.sub(r"(parameters|parent_tasks) ([a-z]{10}) && \. `pwd`/\2", r"\1 FILE", text).splitlines()
 
 

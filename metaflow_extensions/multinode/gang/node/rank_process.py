@@ -11,14 +11,14 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from ..control.pauses import Occupation
 from ..control.stalls import UNRESPONSIVE_AFTER, RankState
 from ..control.wire import Message, serialise
 from ..errors import ScriptError
-from ..failure import Failure, describe_exit, format_stack, shorten
+from ..failure import Failure, describe_exit, format_stack, from_setup_error, shorten
 from ..machine import memory
 from ..machine.placement import Placement
 from ..processes.spawner import Child, Spawner
@@ -209,6 +209,7 @@ class RankProcess:
 
     async def _watch(self, reader: asyncio.StreamReader) -> None:
         listening = asyncio.create_task(self._listen(reader))
+        listening.add_done_callback(self._fail_if_unheard)
         status = await exit_status(self.child)
         # Its last words may still be on their way. Its group is dead, so they end soon.
         await asyncio.wait([listening], timeout=0.5)
@@ -224,6 +225,12 @@ class RankProcess:
         # Its forked workers keep its GPU memory taken until they are gone too, which closes the lease.
         with self.child.lease:
             await _readable(self.child.lease)
+
+    def _fail_if_unheard(self, listening: "asyncio.Task[None]") -> None:
+        """Otherwise the gang would wait for ever for a rank to which nobody listens."""
+        if not listening.cancelled() and isinstance(error := listening.exception(), Exception):
+            self.said["failed"] = {"failure": asdict(from_setup_error(error))}
+            self._on_change()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(ConnectionError):

@@ -1,4 +1,4 @@
-"""Process 1 of a pod: it waits for a lineup, runs the node, and waits again if the gang regroups."""
+"""What a pod runs: it waits for a lineup, runs the node, and waits again if the gang regroups."""
 
 import os
 import sys

@@ -95,6 +95,8 @@ def _make_gang(job: Json, spec: GangSpec, name: str) -> None:
     template["spec"]["terminationGracePeriodSeconds"] = (
         int(tuning.save_grace + tuning.stop_grace) + WIND_UP_SECONDS
     )
+    # Process 1 would ignore a SIGTERM that comes while Python starts, and keep its GPUs for the whole grace.
+    template["spec"]["shareProcessNamespace"] = True
     job["spec"] = {
         "completionMode": "Indexed",
         "completions": spec.num_machines,
