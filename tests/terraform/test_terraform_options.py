@@ -1,4 +1,4 @@
-"""One apply of a pool in two zones, the metadata service, and a pool that Batch refuses."""
+"""A pool in two zones, the metadata service, and a pool that Batch refuses and the user then removes."""
 
 import json
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ class Applied:
     stack: Stack
     errors: list[Json]
     events: list[tuple[str, str]]  # Such as apply_start, and a resource's address.
+    queues_at_first: set[str]
     profile: Json
 
 
@@ -44,16 +45,25 @@ def applied(moto_endpoint: str, tmp_path_factory: pytest.TempPathFactory) -> App
     errors = [line["diagnostic"] for line in lines if line["@level"] == "error"]
     assert "metaflow_profile_json" in stack.outputs(), errors
     events = [(line["type"], line["hook"]["resource"]["addr"]) for line in lines if "hook" in line]
-    return Applied(stack, errors, events, json.loads(stack.outputs()["metaflow_profile_json"]))
+    queues = queue_names(stack)
+    stack.set_variables(VARIABLES | {"pools": {"g5": VARIABLES["pools"]["g5"]}})
+    profile = json.loads(stack.outputs()["metaflow_profile_json"])
+    stack.run("terraform", "apply", "-auto-approve", "-refresh=false", "-parallelism=30")
+    return Applied(stack, errors, events, queues, profile)
 
 
-def test_a_refused_pool_holds_up_nothing_else(applied: Applied) -> None:
+def queue_names(stack: Stack) -> set[str]:
+    return {queue["jobQueueName"] for queue in stack.client("batch").describe_job_queues()["jobQueues"]}
+
+
+def test_a_refused_pool_holds_up_only_the_pools_queues_until_it_is_removed(applied: Applied) -> None:
     (error,) = applied.errors
     assert error["address"] == 'module.pool["p3"].aws_batch_compute_environment.this'
 
     statements = role_statements(applied.stack.client("iam"), applied.profile["METAFLOW_SFN_IAM_ROLE"])
     queues = applied.stack.client("batch").describe_job_queues()["jobQueues"]
-    assert {queue["jobQueueName"] for queue in queues} == {"mf-cpu", "mf-g5", f"mf-g5-{ZONES[1]}"}
+    assert applied.queues_at_first == {"mf-cpu"}
+    assert queue_names(applied.stack) == {"mf-cpu", "mf-g5", f"mf-g5-{ZONES[1]}"}
     assert all(allows(statements, "batch:SubmitJob", queue["jobQueueArn"]) for queue in queues)
 
 
@@ -130,8 +140,6 @@ def test_the_service_gets_its_database_and_a_password_that_stays_secret(applied:
     assert [secret["valueFrom"]] in [each["Resource"] for each in policy["PolicyDocument"]["Statement"]]
 
 
-def test_a_second_plan_wants_only_the_refused_pool(applied: Applied) -> None:
-    assert applied.stack.plan().changes == {
-        'module.pool["p3"].aws_batch_compute_environment.this': "create",
-        'module.pool["p3"].aws_batch_job_queue.this': "create",
-    }
+def test_a_further_plan_wants_nothing(applied: Applied) -> None:
+    # moto forgets the service's enable_execute_command and its grace period.
+    assert applied.stack.plan().changes == {"module.metadata_service[0].aws_ecs_service.this": "update"}

@@ -60,8 +60,6 @@ def test_adding_a_zone_adds_a_queue_and_keeps_the_first(old_stack: harness.Stack
 
     assert losses(plan) == REPLACED
     assert {address: action for address, action in plan.changes.items() if "job_queue" in address} == {
-        'module.pool["block"].aws_batch_job_queue.this': "update",
-        'module.pool["p3"].aws_batch_job_queue.this': "move",
-        'module.pool["p4d"].aws_batch_job_queue.this': "move",
-        'module.pool["p4d-us-east-1b"].aws_batch_job_queue.this': "create",
+        'module.pool["block"].module.queue.aws_batch_job_queue.this': "update",
+        'module.pool["p4d-us-east-1b"].module.queue.aws_batch_job_queue.this': "create",
     }

@@ -68,3 +68,12 @@ resource "aws_batch_compute_environment" "this" {
     }
   }
 }
+
+module "queue" {
+  source = "../queue"
+
+  name                     = var.name
+  compute_environment_arn  = aws_batch_compute_environment.this.arn
+  capacity_timeout_seconds = var.capacity_timeout_seconds
+  tags                     = var.tags
+}

@@ -1,11 +1,11 @@
 output "queue_name" {
   description = "Name of the pool's queue."
-  value       = aws_batch_job_queue.this.name
+  value       = module.queue.name
 }
 
 output "queue_arn" {
   description = "ARN of the pool's queue."
-  value       = aws_batch_job_queue.this.arn
+  value       = module.queue.arn
 }
 
 output "availability_zone" {

@@ -82,7 +82,8 @@ def own_age() -> float:
     if sys.platform != "linux":  # the sandbox on a laptop
         return 0.0
     started = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - started / os.sysconf("SC_CLK_TCK")
+    # conda's builds of Python lack time.CLOCK_BOOTTIME.
+    return float(Path("/proc/uptime").read_text().split()[0]) - started / os.sysconf("SC_CLK_TCK")
 
 
 def main() -> int:
