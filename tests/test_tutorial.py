@@ -42,6 +42,7 @@ def follow(workspace, *, in_sandbox):
     return ran
 
 
+@pytest.mark.slow
 def test_from_a_script_to_a_gang_that_recovers(local):
     assert follow(local, in_sandbox=False) == 5
 

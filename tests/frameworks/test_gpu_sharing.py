@@ -14,6 +14,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an N
 FIRST_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
 
+@pytest.mark.slow
 def test_the_example_runs_without_a_gpu_and_says_that_the_cap_is_idle(local):
     run = local.run(EXAMPLES / "shared_gpu.py", "run")
     assert f"['cpu', 'cpu', 'cpu'] {WEIGHTS}" in run.output

@@ -31,6 +31,7 @@ def run_from_another_folder(local, body, *arguments, env=None, **options):
     return local.spawn("project/flow.py", "run", *arguments, env=env).finish()
 
 
+@pytest.mark.slow
 def test_subclass_of_torch_keeps_the_members_that_are_built_on_torch(local):
     body = "report(gang.gather(os.environ['GREETING']))"
     run = run_from_another_folder(local, body, framework=" Own:OnTorch ")

@@ -41,6 +41,7 @@ def test_uneven_shards_train_and_every_row_is_scored_once_in_order(local):
     assert end["accuracy"] > 0.7
 
 
+@pytest.mark.slow
 def test_a_torchrun_script_runs_unchanged_with_its_arguments(local):
     local.add(EXAMPLES / "fit_line.py")
     run = local.run(EXAMPLES / "torchrun_script.py", "run", "--slope", 3)
@@ -60,12 +61,14 @@ def test_each_gang_of_a_sweep_equals_one_process(here):
     assert "best learning rate: 1.0" in run.output
 
 
+@pytest.mark.slow
 def test_ranks_that_never_met_get_one_warning(local):
     run = local.run(gang_flow(local, framework="torch"), "run")
     assert run.output.count(ALONE) == 1
     assert "framework='none'" in run.output
 
 
+@pytest.mark.slow
 def test_pinned_workers_have_cores_of_their_own(local):
     allowed = os.sched_getaffinity(0)
     workers = UP_TO_TWO

@@ -99,6 +99,7 @@ def test_check_that_every_machine_fails_is_the_root_cause():
     assert (failure.node, failure.summary) == (1, NO_GPU.summary) and "No spare is left" in failure.details
 
 
+@pytest.mark.slow
 def test_spare_takes_the_node_of_a_machine_that_does_not_come():
     async def script(gang):
         await gang.check_in({})

@@ -66,6 +66,7 @@ def test_debugger_works_while_the_others_wait_and_no_timeout_fires(local):
     assert "[[40, 0], [7, 0]]" in terminal.shown
 
 
+@pytest.mark.slow
 def test_quitting_the_debugger_uses_no_restart(local):
     terminal = Terminal(local, gang_flow(local, BODY, max_restarts=1), {})
     terminal.expect("(Pdb, rank 1) ")
@@ -73,6 +74,7 @@ def test_quitting_the_debugger_uses_no_restart(local):
     assert terminal.status() != 0 and "Restarting" not in terminal.shown
 
 
+@pytest.mark.slow
 def test_without_a_terminal_it_is_passed_over_with_a_warning(local):
     run = local.run(gang_flow(local, BODY, join=JOIN), "run")
     assert (

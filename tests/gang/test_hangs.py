@@ -21,6 +21,7 @@ UNRECORDED_WAIT = """
 """
 
 
+@pytest.mark.slow
 def test_warning_names_the_absent_rank_and_the_gang_goes_on(local):
     body = DDP_WITH_ONE_ABSENT.format(absence="wait_for_file('go-on')")
     run = local.start(gang_flow(local, body, framework="torch", procs_per_node=2), "run", env=IMPATIENT)
@@ -62,6 +63,7 @@ def test_long_work_is_neither_a_hang_nor_a_death(local):
     assert "hang" not in run.output
 
 
+@pytest.mark.slow
 def test_rank_that_logs_while_the_others_wait_is_no_hang_until_it_stops(local):
     body = """
         gang.barrier()
@@ -80,6 +82,7 @@ def test_rank_that_logs_while_the_others_wait_is_no_hang_until_it_stops(local):
     assert "node 0, rank 0" in run.root_cause and "has not arrived" in run.root_cause
 
 
+@pytest.mark.slow
 def test_a_shutdown_that_blocks_as_nccls_can_costs_no_artifact(local):
     body = """
         import torch.distributed as dist
@@ -117,6 +120,7 @@ def test_frozen_node_is_named(local, node):
     assert "silent for 5 s" in run.root_cause
 
 
+@pytest.mark.slow
 def test_absent_rank_is_blamed_when_torchs_own_timeout_ends_the_wait(local):
     body = """
         import datetime, torch.distributed as dist
@@ -134,6 +138,7 @@ def test_absent_rank_is_blamed_when_torchs_own_timeout_ends_the_wait(local):
     assert "in wait_for_ever" in cause and "Timed out" in cause
 
 
+@pytest.mark.slow
 def test_exception_is_not_hidden_by_a_barrier_in_finally(local):
     body = """
         import torch

@@ -54,6 +54,7 @@ def case(name, odd, usual, *expected, marks=()):
         ),
     ],
 )
+@pytest.mark.slow
 def test_odd_one_out_is_named_with_both_calls(local, odd, usual, expected):
     body = f"""
         gang.barrier()
@@ -94,6 +95,7 @@ def test_of_two_ranks_neither_is_blamed(local):
     )
 
 
+@pytest.mark.slow
 def test_calls_that_differ_by_right_raise_no_alarm(local):
     body = """
         from torch.distributed.algorithms.join import Join
@@ -135,6 +137,7 @@ def test_calls_in_a_group_since_destroyed_are_not_compared_with_those_in_the_nex
     assert "rank 1 has not arrived" in run(local, body, nodes=2, hang_timeout=5).root_cause
 
 
+@pytest.mark.slow
 def test_ranks_may_form_a_world_of_their_own_while_another_returns(local):
     body = """
         if gang.rank == 1:

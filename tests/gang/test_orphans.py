@@ -7,6 +7,8 @@ import psutil
 import pytest
 from gang_flow import gang_flow
 
+pytestmark = pytest.mark.slow
+
 UNRULY = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     subprocess.Popen(["sleep", "1000"])

@@ -5,6 +5,7 @@ RECOVERED = {"first_step": 8, "stale": False, "loaded": [{"step": 12}, True]}
 
 
 @pytest.mark.parametrize(("nodes", "ranks", "tolerance"), [(2, 1, 0), (2, 2, 1e-9)])
+@pytest.mark.slow
 def test_killed_twice_and_restarted_in_place(local, nodes, ranks, tolerance):
     attached = f"multinode:max_restarts=2,procs_per_node={ranks}"
     run = local.run("killed_flow.py", "run", "--nodes", nodes, "--with", attached)
@@ -33,6 +34,7 @@ def test_killed_twice_and_resumed_and_then_loaded_in_a_notebook(local):
     """) == [{"step": 12}, True]
 
 
+@pytest.mark.slow
 def test_restarts_have_one_budget_for_the_gang(local):
     body = """
         if gang.rank == gang.restart_count:
@@ -117,6 +119,7 @@ def test_each_gang_of_a_sweep_has_its_own_checkpoints(local):
     ]
 
 
+@pytest.mark.slow
 def test_a_restart_waits_until_the_ranks_descendants_are_gone(local):
     """Forked workers hold a rank's GPU as these hold the lock. They die in turn, being in own sessions."""
     top = """

@@ -16,6 +16,7 @@ def fail(workspace, body, **options):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_exception_is_the_last_thing_said_and_is_in_the_metadata(local):
     body = IN_A_COLLECTIVE.format(fault="raise ValueError('bad batch')")
     run = fail(local, body, framework="torch", procs_per_node=2)
@@ -31,6 +32,7 @@ def test_exception_is_the_last_thing_said_and_is_in_the_metadata(local):
     assert [["rank 3" in text, kind] for text, kind in tasks] == [[True, "builtins.ValueError"]] * 2
 
 
+@pytest.mark.slow
 def test_killed_rank_is_blamed_and_not_those_that_lost_it(local):
     body = IN_A_COLLECTIVE.format(fault="os.kill(os.getpid(), signal.SIGKILL)")
     run = fail(local, body, framework="torch", procs_per_node=2)
@@ -39,6 +41,7 @@ def test_killed_rank_is_blamed_and_not_those_that_lost_it(local):
     assert "Traceback" not in run.output
 
 
+@pytest.mark.slow
 def test_failure_before_the_process_group_exists_stops_those_that_wait_for_it(local):
     body = "assert gang.rank != 2, 'too early'\ngang.barrier()"
     assert "node 2, rank 2" in fail(local, body, framework="torch", nodes=3).root_cause
@@ -60,6 +63,7 @@ def test_failure_before_the_process_group_exists_stops_those_that_wait_for_it(lo
     ],
     ids=["segfault", "bus error", "sys.exit", "os._exit", "cuda", "interrupt", "subprocess"],
 )
+@pytest.mark.slow
 def test_any_end_of_a_rank_stops_ranks_that_are_in_no_collective(local, fault, expected):
     cause = fail(local, f"if gang.rank == 1:\n    {fault}\nwait_for_ever()").root_cause
     assert all(part in cause for part in ["node 1, rank 1", *expected]), cause
@@ -75,6 +79,7 @@ def test_failure_after_the_main_node_has_returned_fails_the_step(local):
     assert "node 1, rank 1" in fail(local, body).root_cause
 
 
+@pytest.mark.slow
 def test_ranks_that_fail_alike_are_one_line(local):
     run = fail(local, "gang.barrier()\nraise ValueError('everywhere')", framework="torch", nodes=3)
     assert run.output.count("Traceback") == 1
@@ -82,6 +87,7 @@ def test_ranks_that_fail_alike_are_one_line(local):
 
 
 @pytest.mark.parametrize("before", ["gang.barrier()", "pass"], ids=["in a group", "before any group"])
+@pytest.mark.slow
 def test_rank_that_returns_while_others_wait_is_reported_as_that(local, before):
     cause = fail(
         local, f"{before}\nif gang.rank != 1:\n    gang.barrier()", framework="torch", nodes=3
@@ -89,6 +95,7 @@ def test_rank_that_returns_while_others_wait_is_reported_as_that(local, before):
     assert "node 1, rank 1" in cause and "returned from the step while" in cause
 
 
+@pytest.mark.slow
 def test_rank_that_cleans_up_slowly_is_still_the_culprit(local):
     body = """
         import torch.distributed as dist
@@ -105,6 +112,7 @@ def test_rank_that_cleans_up_slowly_is_still_the_culprit(local):
     assert "node 1, rank 1" in cause and "the true error" in cause
 
 
+@pytest.mark.slow
 def test_flow_file_that_fails_to_load_in_a_rank(local):
     top = "assert os.environ.get('RANK') != '1', 'not on this rank'"
     cause = fail(local, "", top=top, framework="torch").root_cause
@@ -127,6 +135,7 @@ def test_root_cause_stays_on_the_screen_under_a_long_traceback_and_much_output(l
 
 
 @pytest.mark.parametrize("then", ["raise", "pass"], ids=["and raises", "and goes on"])
+@pytest.mark.slow
 def test_save_that_failed_on_one_rank_blames_that_ranks_host(local, then):
     body = f"""
         class State:
@@ -149,6 +158,7 @@ def test_save_that_failed_on_one_rank_blames_that_ranks_host(local, then):
     assert cause.startswith("Root cause: node 1, rank 1, host ") and "the disk is full" in cause
 
 
+@pytest.mark.slow
 def test_node_that_never_finishes_storing_fails_the_gang(local):
     top = """
         class Stuck(metaflow.decorators.StepDecorator):
@@ -167,6 +177,7 @@ def test_node_that_never_finishes_storing_fails_the_gang(local):
     assert cause.startswith("Root cause: node 1") and "did not finish storing within 2 s" in cause
 
 
+@pytest.mark.slow
 def test_stack_of_a_killed_rank_is_not_that_of_a_process_that_it_forked(local):
     body = """
         import multiprocessing
@@ -189,6 +200,7 @@ def test_stack_of_a_killed_rank_is_not_that_of_a_process_that_it_forked(local):
 
 
 @pytest.mark.parametrize("method", ["coordinator.Coordinator._stop_round", "node_round.NodeRound.stop"])
+@pytest.mark.slow
 def test_error_in_the_gangs_own_work_fails_the_step_and_does_not_hang_it(local, method):
     top = f"""
         from metaflow_extensions.multinode.gang.control import coordinator

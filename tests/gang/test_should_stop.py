@@ -41,6 +41,7 @@ def test_person_stops_all_ranks_at_one_call_with_no_retry_and_resume_carries_on(
 
 
 @pytest.mark.parametrize("node", [0, 1])
+@pytest.mark.slow
 def test_sigterm_to_any_node_lets_all_save_and_the_retry_carries_on(local, node):
     run = local.start(gang_flow(local, COUNT_CALLS, above=[RETRY], join=JOIN, max_restarts=1), "run")
     run.wait_for("UP", 2)
@@ -49,6 +50,7 @@ def test_sigterm_to_any_node_lets_all_save_and_the_retry_carries_on(local, node)
     assert stopped_together(run) and f"node {node} was sent SIGTERM" in run.root_cause
 
 
+@pytest.mark.slow
 def test_it_turns_true_ahead_of_the_timeout(local):
     # The grace is a quarter of so short a limit, so the ranks have to be told at once.
     top = """
@@ -69,6 +71,7 @@ def test_code_that_never_asks_is_stopped_at_once(local):
     assert run.output.count("UP") == 2 and "save and stop" not in run.output
 
 
+@pytest.mark.slow
 def test_ranks_that_ask_and_do_not_return_are_ended_after_the_grace(local):
     body = "while not gang.should_stop():\n    print('UP')\n    time.sleep(0.2)\nwait_for_ever()"
     run = local.start(gang_flow(local, body), "run", env={"METAFLOW_MULTINODE_SAVE_GRACE": "1"})
@@ -77,6 +80,7 @@ def test_ranks_that_ask_and_do_not_return_are_ended_after_the_grace(local):
     assert "did not return within 1 s" in run.finish(ok=False).root_cause
 
 
+@pytest.mark.slow
 def test_gang_that_is_never_asked_succeeds(local):
     body = "self.found = any(gang.should_stop() for _ in range(1000))"
     assert local.run(gang_flow(local, body, join=JOIN), "run").result is False

@@ -60,6 +60,7 @@ def test_silent_node_is_replaced_and_ended(local):
     assert "Replaced node 2" in run.output and "silent for 8 s" in run.output
 
 
+@pytest.mark.slow
 def test_spare_has_the_gangs_folder(local):
     body = """
         path = gang.folder() / f"of-{gang.node_rank}"
@@ -75,6 +76,7 @@ def test_spare_has_the_gangs_folder(local):
     assert run.finish().result == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_node_that_is_lost_while_it_stores_its_task_loses_no_artifact(local):
     top = """
         from metaflow.datastore.task_datastore import TaskDataStore
@@ -94,6 +96,7 @@ def test_node_that_is_lost_while_it_stores_its_task_loses_no_artifact(local):
     assert "Replaced node 1" in run.output and "before its artifacts were stored" in run.output
 
 
+@pytest.mark.slow
 def test_users_exception_leaves_the_spare_alone_and_is_stored_on_every_node(local):
     body = "assert gang.rank != 1, 'a bad row'\nwait_for_ever()"
     run = local.run(gang_flow(local, body, spare_nodes=1, max_restarts=1), "run", ok=False)
@@ -103,6 +106,7 @@ def test_users_exception_leaves_the_spare_alone_and_is_stored_on_every_node(loca
 
 
 @pytest.mark.parametrize("victims", [["node 0"], ["spare 2", "node 1"]], ids=["main node", "no spare left"])
+@pytest.mark.slow
 def test_retry_takes_over(local, victims):
     body = """
         print("UP in round", gang.restart_count)

@@ -22,6 +22,7 @@ BODY = """
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_flow_file_that_computes_and_starts_threads_at_import(local, method):
     flow = gang_flow(local, BODY, top=BUSY_AT_IMPORT, framework="torch", nodes=1, procs_per_node=2)
     result = local.run(flow, "run", env={"METAFLOW_MULTINODE_START_METHOD": method}).result
@@ -56,6 +57,7 @@ def test_spawned_ranks_restart_and_store_like_forked_ones(local):
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_a_ranks_own_workers_find_what_the_flow_file_defines(local, method):
     """So a data loader's workers start on macOS, and since Python 3.14 on Linux."""
     body = f"""

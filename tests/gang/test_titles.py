@@ -24,6 +24,7 @@ SERVED = """
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process rewrite its command line")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_each_process_shows_its_role_and_keeps_its_environment(local, method):
     local.write("served.py", SERVED)
     body = '    wait_for_file("serving")' + BODY

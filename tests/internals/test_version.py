@@ -37,6 +37,7 @@ def test_untested_version_is_named(monkeypatch, version):
     assert f"this is {version}." in internals.version_warning()
 
 
+@pytest.mark.slow
 def test_run_warns_once_whatever_its_processes_and_gang_steps(local):
     flow = local.folder / gang_flow(local, nodes=1, top="metaflow.__version__ = '2.99.0'")
     flow.write_text(flow.read_text().replace("        self.next(self.end)", SECOND_GANG))

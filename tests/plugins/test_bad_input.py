@@ -92,6 +92,7 @@ def test_other_schedulers_are_refused(cloud, command):
     assert "Step train: a gang cannot be deployed to" in refusal(cloud, *command)
 
 
+@pytest.mark.slow
 def test_spin_refuses_a_gang_and_runs_its_join(local):
     flow = gang_flow(local, "self.rank = gang.rank", join="report(sorted(i.rank for i in inputs))")
     local.run(flow, "run")

@@ -47,6 +47,7 @@ def test_every_node_of_a_failed_gang_has_the_card(failed_pages):
         assert [p["value"] for p in points if p["metric"] == "loss" and p["step"] == 4] == [0.25, 0.25]
 
 
+@pytest.mark.slow
 def test_browser_draws_the_card_and_users_text_stays_text(failed_pages, tmp_path):
     (tmp_path / "card.html").write_text(failed_pages[0])
     document = re.sub(

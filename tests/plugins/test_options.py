@@ -78,6 +78,7 @@ def test_unclear_setting_is_named(monkeypatch, name, text, read):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_with_wins_over_the_decorator_option_by_option(local):
     body = "report([gang.world_size, 'RANK' in os.environ])"
     flow = gang_flow(local, body, nodes=1, procs_per_node=3)

@@ -9,6 +9,7 @@ def made_in(run, size):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_finished_gangs_are_cloned_whole_and_others_run_again_whole(local):
     first = local.run("resume_flow.py", "run", *ONE_AT_A_TIME, env={"FAIL": "last node"}, ok=False)
     finished = [2, 0] in first.reports("RAN")
@@ -18,6 +19,7 @@ def test_finished_gangs_are_cloned_whole_and_others_run_again_whole(local):
     assert local.ask('answer = len(list(Flow("ResumeFlow").latest_run["train"]))') == 5
 
 
+@pytest.mark.slow
 def test_resume_of_a_resumed_run_reruns_no_gang(local):
     first = local.run("resume_flow.py", "run")
     second = local.run("resume_flow.py", "resume", "join", env={"FAIL": "join"}, ok=False)
@@ -27,6 +29,7 @@ def test_resume_of_a_resumed_run_reruns_no_gang(local):
     assert local.ask('answer = len(list(Flow("ResumeFlow").latest_run["train"]))') == 5
 
 
+@pytest.mark.slow
 def test_node_that_fails_to_store_its_task_is_never_resumed_as_finished(local):
     top = """
         from metaflow.datastore.task_datastore import TaskDataStore

@@ -47,6 +47,7 @@ FLOW = """
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_only_a_gang_that_did_not_finish_on_the_same_inputs_is_continued(local):
     flow = local.write("sweep.py", FLOW)
 
@@ -64,6 +65,7 @@ def test_only_a_gang_that_did_not_finish_on_the_same_inputs_is_continued(local):
     assert run("resume", "--origin-run-id", failed)[1] == {"a": [failed], "b": [failed]}
 
 
+@pytest.mark.slow
 def test_finished_step_trains_again_and_a_cloned_one_keeps_its_checkpoint(local):
     body = """
         found = gang.restore().get("run")
@@ -81,6 +83,7 @@ def test_finished_step_trains_again_and_a_cloned_one_keeps_its_checkpoint(local)
     assert local.run(flow, "resume", "train", *origin).reports("FOUND") == [None]
 
 
+@pytest.mark.slow
 def test_origins_of_version_1_are_followed(local):
     flow = local.write("sweep.py", FLOW)
     failed = local.run(flow, "run", env={"FAIL": "ab"}, ok=False).run_id

@@ -3,6 +3,7 @@ from gang_flow import gang_flow
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_gangs_in_a_row_in_branches_and_in_an_outer_foreach(local):
     assert local.run("shapes_flow.py", "run").result == {
         "left": [[["a", 0, 0, 2], ["b", 1, 1, 2]], [["7", 0, 0, 3], ["8", 1, 1, 3], ["9", 2, 2, 3]]],
@@ -11,11 +12,13 @@ def test_gangs_in_a_row_in_branches_and_in_an_outer_foreach(local):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_join_gets_more_than_ten_nodes_in_order(local):
     flow = gang_flow(local, "self.n = gang.node_rank", nodes=12, join="report([i.n for i in inputs])")
     assert local.run(flow, "run").result == list(range(12))
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_keep_apart(local):
     body = """
         report([gang.gather(current.run_id), gang.main_port], "JOINED")
@@ -32,6 +35,7 @@ def test_two_runs_at_once_keep_apart(local):
     assert first[1] != second[1]
 
 
+@pytest.mark.slow
 def test_run_works_when_path_has_no_python(local):
     flow = gang_flow(local, "report(sys.executable)", start="report(sys.executable)")
     executables = local.run(flow, "run", env={"PATH": "/nonexistent"}).reports()
@@ -53,6 +57,7 @@ def test_items_need_not_open_where_run_was_typed(local):
     assert local.run(flow, "run").result == 7
 
 
+@pytest.mark.slow
 def test_node_that_reads_a_half_written_invitation_looks_again(local):
     top = """
         from metaflow.datastore.task_datastore import TaskDataStore

@@ -29,6 +29,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_an_interrupt_reaches_the_command_and_nothing_is_left(tmp_path):
     command = [sys.executable, *CLI, "--", sys.executable, "-c", LEAVES_A_JOB]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, start_new_session=True) as cli:

@@ -40,6 +40,7 @@ def flow(environ):
     return flow
 
 
+@pytest.mark.slow
 def test_a_run_can_be_resumed_read_and_tagged(environ, tmp_path):
     python(environ, tmp_path, "flaky_flow.py", "run", status=1)
     python(environ | {"MENDED": "1"}, tmp_path, "flaky_flow.py", "resume", "--tag", "first")

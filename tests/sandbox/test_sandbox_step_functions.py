@@ -151,6 +151,7 @@ def with_quick_commands(value):
     [[], pytest.param(["--use-distributed-map"], marks=pytest.mark.slow)],
     ids=["inline", "distributed"],
 )
+@pytest.mark.slow
 def test_metaflows_definition_of_branches_and_nested_foreach(aws, tmp_path, options):
     command = ["nested_flow.py", "--quiet", "step-functions", "create", "--only-json", *options]
     output = python(aws.environ(), tmp_path, *command)

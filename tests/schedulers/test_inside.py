@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 from gang_flow import gang_flow
 
+pytestmark = pytest.mark.slow
+
 BODY = """
     assert gang.restart_count or gang.rank != 1, "a bad row"
     if not gang.restart_count:

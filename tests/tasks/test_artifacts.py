@@ -42,6 +42,7 @@ def test_client_sees_one_task_a_node_and_nothing_of_ours(run, shared_local):
     assert len(seen["hashes"]) == 1
 
 
+@pytest.mark.slow
 def test_class_of_the_flow_file_is_stored_and_read(local):
     flow = gang_flow(
         local,
@@ -53,6 +54,7 @@ def test_class_of_the_flow_file_is_stored_and_read(local):
     assert local.run(flow, "run").result == [10, 11]
 
 
+@pytest.mark.slow
 def test_artifact_that_cannot_be_stored_fails_the_gang(local):
     flow = gang_flow(local, "self.lock = threading.Lock() if gang.rank == 1 else None")
     cause = local.run(flow, "run", ok=False).root_cause
@@ -60,11 +62,13 @@ def test_artifact_that_cannot_be_stored_fails_the_gang(local):
     assert local.ask('answer = [t.successful for t in Flow("GangFlow").latest_run["train"]]') == [False] * 2
 
 
+@pytest.mark.slow
 def test_artifact_called_name_is_stored_as_in_any_step(local):
     local.run(gang_flow(local, "self.name = 'resnet'", nodes=1, above=["@card"]), "run")
     assert local.ask('answer = Flow("GangFlow").latest_run["train"].task["name"].data') == "resnet"
 
 
+@pytest.mark.slow
 def test_sharded_model_on_self_costs_no_other_result_and_passes_for_nothing(local):
     body = """
         from torch.distributed.tensor import DTensor, Replicate
@@ -95,6 +99,7 @@ def test_sharded_model_on_self_costs_no_other_result_and_passes_for_nothing(loca
     assert "Warning: self.model was not stored" in run.output
 
 
+@pytest.mark.slow
 def test_shard_of_a_tensor_is_not_stored_as_the_whole(local):
     body = """
         import torch

@@ -80,6 +80,7 @@ def test_lines_do_not_depend_on_how_the_bytes_were_cut():
         assert [line for piece in pieces for line in assembler.feed(piece, now=0)] == lines
 
 
+@pytest.mark.slow
 def test_full_disk_loses_no_line_and_hangs_nothing(local):
     body = """
         report(os.getppid(), "WARM")
@@ -128,6 +129,7 @@ def test_endless_line_is_cut_between_characters(size):
     assert "".join(line.decode() for line in lines) == text and len(lines) > 5 and all(lines)
 
 
+@pytest.mark.slow
 def test_long_line_is_stored_with_all_its_characters(local):
     local.run(gang_flow(local, "print('€' * 800_000)", nodes=1), "run")
     stored = local.ask('answer = Flow("GangFlow").latest_run["train"].task.stdout')

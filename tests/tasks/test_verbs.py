@@ -28,6 +28,7 @@ FOREIGN_DECORATOR = """
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_retry_gives_every_node_a_fresh_attempt(local):
     body = """
         if current.retry_count == 0:
@@ -43,6 +44,7 @@ def test_retry_gives_every_node_a_fresh_attempt(local):
 
 
 @pytest.mark.parametrize("ending", ["retry", "catch"])
+@pytest.mark.slow
 def test_launcher_that_dies_at_once_does_not_leave_the_join_a_failed_attempt(local, ending):
     (local.folder / "site").mkdir()
     local.write("site/sitecustomize.py", KILL_SECOND_LAUNCHER)
@@ -67,6 +69,7 @@ def test_catch_records_its_tasks_under_a_chosen_datastore_root(local, tmp_path):
 
 @pytest.mark.core
 @pytest.mark.parametrize("place", ["above", "below"])
+@pytest.mark.slow
 def test_another_extensions_decorator_wraps_each_node(local, place):
     flow = gang_flow(local, "report('body')", nodes=1, top=FOREIGN_DECORATOR, **{place: ["@timed"]})
     run = local.run(flow, "run")
@@ -81,6 +84,7 @@ def test_another_extensions_decorator_wraps_each_node(local, place):
     ],
     ids=["above with retry", "below"],
 )
+@pytest.mark.slow
 def test_catch_gives_the_join_every_node_with_the_users_exception(local, order):
     body = "print('ran', gang.rank)\nif gang.rank == 2:\n    raise Stubborn('no luck')"
     join = "report([[i.input, i.index, i.error.type, i.error.exception, i.earlier] for i in inputs])"
@@ -98,6 +102,7 @@ def test_catch_that_has_nothing_to_catch(local):
     assert local.run(flow, "run").result == [None, None]
 
 
+@pytest.mark.slow
 def test_timeout_stops_the_gang_and_can_be_caught(local):
     decorators = ["@catch(var='error')", "@timeout(seconds=2)"]
     flow = gang_flow(
@@ -133,6 +138,7 @@ def test_environment_secrets_and_user_decorators_reach_every_rank(local):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_card_shows_what_local_rank_0_added(local):
     body = """
         from metaflow.cards import Markdown

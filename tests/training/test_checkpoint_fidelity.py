@@ -263,6 +263,7 @@ def change_wrappers(topology, path):
             assert_same(list(model.parameters()), list(build(0).parameters()))
 
 
+@pytest.mark.slow
 def test_modules_get_their_state_and_version_however_they_are_wrapped(tmp_path):
     run_ranks(change_wrappers, tmp_path, nodes=1)
 

@@ -138,6 +138,7 @@ def take_one_step(topology, path, kind, step):
     checkpoints.wait()
 
 
+@pytest.mark.slow
 def test_each_step_at_another_world_size_and_parallelism(tmp_path):
     shapes = [
         ("fsdp", 2, 2),

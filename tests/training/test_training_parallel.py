@@ -40,6 +40,7 @@ def train_wrapped(topology, kind):
 
 
 @pytest.mark.parametrize(("kind", "copies"), [("ddp", 4), ("fsdp", 1), ("offload", 1), ("hybrid", 2)])
+@pytest.mark.slow
 def test_training_equals_one_process(kind, copies):
     results = run_ranks(train_wrapped, kind, procs=2)
     expected = trained_alone(3)

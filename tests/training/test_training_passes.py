@@ -61,6 +61,7 @@ def look_alone(topology):
         assert read(batches) == torchs_order(topology, 0), name
 
 
+@pytest.mark.slow
 def test_what_one_rank_does_with_its_loader_changes_no_epoch():
     run_ranks(look_alone)
 

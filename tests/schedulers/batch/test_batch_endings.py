@@ -55,6 +55,7 @@ def test_datastore_that_is_down_does_not_keep_a_job_from_being_terminated(aws, c
     assert cloud.survivors(PATIENCE) == []  # boto3 first finishes its retries.
 
 
+@pytest.mark.slow
 def test_batch_list_and_batch_kill_see_the_job(aws, cloud, on_batch):
     aws.faults.dry_queue()
     run = on_batch(above=["@retry(times=2, minutes_between_retries=0)"])
@@ -84,6 +85,7 @@ def test_child_that_dies_in_bootstrap_ends_the_wait_with_its_log(aws, on_batch):
     assert aws.wait_for_job().status == "FAILED"
 
 
+@pytest.mark.slow
 def test_node_that_cannot_place_its_ranks_gives_a_report(aws, cloud, on_batch):
     run = on_batch(procs_per_node=1000, pin_cores=True).finish(ok=False)
     assert "pin_cores needs a core" in run.root_cause and "Traceback" not in run.output

@@ -37,6 +37,7 @@ def overrides(job):
 
 
 @pytest.mark.parametrize("may_ask_ec2", [True, False])
+@pytest.mark.slow
 def test_instance_type_fills_in_the_container_and_picks_the_queue(aws, submit, may_ask_ec2):
     if not may_ask_ec2:
         aws.faults.deny("ec2:*")
@@ -63,6 +64,7 @@ def test_p6_gets_every_rdma_device_since_efas_are_not_numbered_first(efa, paths)
     ] == paths
 
 
+@pytest.mark.slow
 def test_settings_of_batch_and_resources_are_honoured(submit):
     batch = (
         "queue='sandbox-p4d', image='my/image:1', cpu=8, shared_memory=2048, efa=1, inferentia=1,"
@@ -103,12 +105,14 @@ def test_one_definition_and_one_size_of_request_for_any_gang(aws, submit):
     assert len(json.dumps(large.request)) - len(json.dumps(small.request)) < 10
 
 
+@pytest.mark.slow
 def test_batch_below_multinode(cloud, submit):
     flow = gang_flow(cloud, below=["@metaflow.batch(cpu=2)"])
     job = submit(lambda: cloud.start(flow, "--datastore", "s3", "run"))
     assert job.multinode and resources(job)["VCPU"] == 2
 
 
+@pytest.mark.slow
 def test_more_than_1000_nodes_is_refused(aws, on_batch):
     output = on_batch(nodes=1001).finish(ok=False).output
     assert "Step train: the foreach has 1001 items, and a Batch job has at most 1000" in output

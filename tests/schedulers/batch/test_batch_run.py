@@ -7,6 +7,8 @@ import pytest
 from gang_flow import card_data
 from harness import Workspace
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def finished(session_sandbox, tmp_path_factory):

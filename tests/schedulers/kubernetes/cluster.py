@@ -79,6 +79,7 @@ def any_cluster(folder):
         "AWS_DEFAULT_REGION": "us-east-1",
         "METAFLOW_DATASTORE_SYSROOT_S3": "s3://tests/metaflow",
         "METAFLOW_KUBERNETES_CONTAINER_IMAGE": private_cluster.IMAGE,
+        "METAFLOW_S3_WORKER_COUNT": "1",
         "METAFLOW_S3_ENDPOINT_URL": private_cluster.S3_ENDPOINT,
     }
     with private_cluster.running(folder) as enter:

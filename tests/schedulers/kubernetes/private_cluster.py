@@ -73,6 +73,7 @@ def _build_image(folder):
         layer.add(next(PROGRAMS.glob("debian/**/bin/busybox")), "busybox")
     digest = hashlib.sha256((folder / "layer.tar").read_bytes()).hexdigest()
     environment = [f"PATH={python}/bin:/usr/bin", "LANG=C.UTF-8", "METAFLOW_SKIP_INSTALL_DEPENDENCIES=1"]
+    environment.append("METAFLOW_S3_WORKER_COUNT=1")  # Each is a process, and there are few cores.
     _write(
         folder / "config.json",
         os="linux",

@@ -76,6 +76,7 @@ def test_the_default_image_will_do_only_with_packages(cloud, decorator, environm
     assert ("is plain Python, without torch" in plan.finish(ok=will_do).output) != will_do
 
 
+@pytest.mark.slow
 def test_a_foreach_wider_than_max_vcpus_and_the_quota_is_never_submitted(cloud, aws):
     aws.faults.vcpu_quota(192, P_QUOTA)
     output = start_on_batch(cloud, env={"NODES": "17"}, instance_type=P4D).finish(ok=False).output
@@ -179,6 +180,7 @@ def test_doctor_passes_on_the_sandbox(cloud):
     assert re.search(r"ok +launcher role", output) and "0 failed" in output and "0 not checked" in output
 
 
+@pytest.mark.slow
 def test_doctor_of_a_flow_judges_what_its_step_asks_for(cloud, pools):
     queue = pools.pool(efa=1)
     env = {"METAFLOW_MULTINODE_QUEUES": json.dumps({P4D: queue}), "METAFLOW_MULTINODE_REHEARSAL": None}

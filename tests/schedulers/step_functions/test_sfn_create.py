@@ -152,6 +152,7 @@ def without_what_varies(machine):
     return re.sub(r"(parameters|parent_tasks) ([a-z]{10}) && \. `pwd`/\2", r"\1 FILE", text).splitlines()
 
 
+@pytest.mark.slow
 def test_a_flow_without_gangs_compiles_as_it_does_without_this_package(cloud, tmp_path):
     # An image has every package but Metaflow and its extensions.
     python = Images(tmp_path / "images").bin_folder("any") / "python"

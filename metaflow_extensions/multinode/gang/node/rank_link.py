@@ -118,7 +118,9 @@ class RankLink:
     def report_return(self, artifacts: Sequence[str]) -> None:
         self._stop_reporting()
         # The flight recorder can still show the last collective as under way.
-        self.send("status", activity=asdict(self._framework.activity(None)), waited=0.0, trails=self._trails())
+        self.send(
+            "status", activity=asdict(self._framework.activity(None)), waited=0.0, trails=self._trails()
+        )
         # A gang that was stopped keeps no artifacts, and may have little time left.
         has_stopped, calls = self._stop_switch.was_seen_on, self._stop_switch.calls
         self.send(
