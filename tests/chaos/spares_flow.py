@@ -38,7 +38,8 @@ def train(gang, has_faults):
     import torch
 
     torch.manual_seed(0)
-    model = gang.ddp(torch.nn.Linear(16, 16))
+    # One parameter: DDP reorders several after its first step, which changes how a restarted step rounds.
+    model = gang.ddp(torch.nn.Linear(16, 16, bias=False))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     first = gang.restore(model=model, optimizer=optimizer).get("step", 0) if has_faults else 0
     if has_faults:
