@@ -176,7 +176,7 @@ class Checkpoints:
         )
         if urls:
             advice = "The gang has none of its own yet. To start afresh, give restore() no source."
-        elif history is self._history:
+        elif history is self._history and any(source for source, _ in found):
             advice = "To start afresh, use `run` instead of `resume`."
         else:
             advice = ""
