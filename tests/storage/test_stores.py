@@ -186,3 +186,14 @@ def test_a_sharded_checkpoint_in_s3(s3, endpoint, prefix):
     model = build_large(2)
     load_checkpoint(s3, model=model)
     assert_same(model.state_dict(), build_large(0).state_dict())
+
+
+def test_append_extends_a_blob_and_makes_none(store):
+    first = os.urandom(5 << 20)
+    store.put("log", io.BytesIO(first))
+    store.append("log", len(first), b"second")
+    store.append("log", len(first) + 6, b"third")
+    assert read(store, "log") == first + b"secondthird"
+    with pytest.raises((OSError, ClientError)):
+        store.append("absent", len(first), b"more")
+    assert store.list() == ["log"]

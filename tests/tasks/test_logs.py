@@ -2,6 +2,7 @@ import io
 import itertools
 import random
 import re
+import time
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ from gang_flow import gang_flow
 from tqdm import tqdm
 
 from metaflow_extensions.multinode.gang.node.lines import LineAssembler
+from metaflow_multinode_sandbox import account
 
 BODY = r"""
     for i in range(200):
@@ -134,3 +136,31 @@ def test_long_line_is_stored_with_all_its_characters(local):
     local.run(gang_flow(local, "print('€' * 800_000)", nodes=1), "run")
     stored = local.ask('answer = Flow("GangFlow").latest_run["train"].task.stdout')
     assert stored.count("€") == 800_000 and all(line.startswith("[rank 0] €") for line in stored.splitlines())
+
+
+@pytest.mark.slow
+def test_a_long_log_is_extended_in_s3_and_not_sent_again(cloud, aws):
+    body = """
+        for i in range(60):
+            print(i, "x" * 100_000)
+        wait_for_file("stored")
+        print("the last line")
+    """
+    run = cloud.start(gang_flow(cloud, body, nodes=1), "--datastore", "s3", "run")
+    s3 = aws.client("s3")
+
+    def logs():
+        listed = s3.list_objects_v2(Bucket=account.BUCKET)["Contents"]
+        return [each for each in listed if each["Key"].endswith("task_stdout.log") and each["Size"] > 6e6]
+
+    run.wait_for("59 x")
+    while not logs():
+        assert run.process.poll() is None
+        time.sleep(0.1)
+    (cloud.folder / "stored").touch()
+    run.finish()
+    [log] = logs()
+    assert log["ETag"].endswith('-2"')  # a copied part and a new one
+    text = s3.get_object(Bucket=account.BUCKET, Key=log["Key"])["Body"].read().decode()
+    assert re.findall(r"\] (\d+) x{100000}\n", text) == list(map(str, range(60)))
+    assert text.count("the last line\n") == 1

@@ -3,11 +3,13 @@
 import io
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import IO, Any
 
 from .store import BLOCK_BYTES
 
+# S3's limits on a part that is not the last.
+MIN_COPIED_BYTES, _MAX_COPIED_BYTES = 5 << 20, 5 << 30
 _READ_ATTEMPTS = 4
 _MAX_DELETE_KEYS = 1000
 
@@ -50,6 +52,28 @@ class S3Store:
         self._client.upload_fileobj(
             source, self._bucket, self._prefix + key, dict(self._put_arguments), Config=transfer_config()
         )
+
+    def append(self, key: str, size: int, more: bytes) -> None:
+        """Put `more` behind the blob's first `size` bytes, MIN_COPIED_BYTES or more, which S3 copies."""
+        place = {"Bucket": self._bucket, "Key": self._prefix + key}
+        upload = place | {
+            "UploadId": self._client.create_multipart_upload(**place, **self._put_arguments)["UploadId"]
+        }
+        try:
+            count, tags = -(-size // _MAX_COPIED_BYTES), []
+            for part in range(count):
+                span = f"bytes={size * part // count}-{size * (part + 1) // count - 1}"
+                copied = self._client.upload_part_copy(
+                    **upload, PartNumber=part + 1, CopySource=place, CopySourceRange=span
+                )
+                tags.append(copied["CopyPartResult"]["ETag"])
+            tags.append(self._client.upload_part(**upload, PartNumber=count + 1, Body=more)["ETag"])
+            parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
+            self._client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+        except Exception:
+            with suppress(Exception):
+                self._client.abort_multipart_upload(**upload)
+            raise
 
     def get(self, key: str, target: IO[bytes], start: int = 0, length: int | None = None) -> None:
         end = None if length is None else start + length

@@ -48,6 +48,13 @@ class DirectoryStore:
         finally:
             partial.unlink(missing_ok=True)
 
+    def append(self, key: str, size: int, more: bytes) -> None:
+        """Put `more` behind the blob's first `size` bytes. A reader may see a part of it."""
+        with (self._root / key).open("r+b") as file:
+            if file.seek(0, os.SEEK_END) != size:
+                raise OSError(f"{file.name} does not have the {size} bytes that were stored.")
+            file.write(more)
+
     def get(self, key: str, target: IO[bytes], start: int = 0, length: int | None = None) -> None:
         with (self._root / key).open("rb") as file:
             end = os.fstat(file.fileno()).st_size if length is None else start + length

@@ -320,7 +320,7 @@ class NodeRunner:
             began = time.monotonic()
             for machine in list(self._logs):
                 self._store_log(machine)
-            # Each upload is the whole log, so they thin out with the job's age and their own cost.
+            # A short log is uploaded whole each time, so uploads thin out with the job's age and their cost.
             now = time.monotonic()
             pause = max(min(0.5 + (now - started) / 60, 15), (now - began) * 20)
 

@@ -6,10 +6,13 @@ import itertools
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ...gang.node.lines import MAX_LINE_BYTES, pump_lines
 from ...gang.node.output import FLUSH_REQUEST, STDERR, STDOUT, STORE_ONLY
+from ...storage.s3 import MIN_COPIED_BYTES, S3Store
+from ...storage.store import DirectoryStore
+from ..checkpoint_places import open_store
 from . import log_format
 from .console import Console
 
@@ -35,10 +38,13 @@ class _Spool:
                 while self._held:
                     del self._held[: file.write(self._held)]
 
-    def read(self) -> bytes:
+    def read(self, start: int) -> bytes:
         with self._lock:
-            filed = self._path.read_bytes() if self.size > len(self._held) else b""
-            return filed + self._held
+            if start >= (filed := self.size - len(self._held)):
+                return bytes(self._held[start - filed :])
+            with self._path.open("rb") as file:
+                file.seek(start)
+                return file.read() + self._held
 
 
 class NodeLog:
@@ -50,6 +56,7 @@ class NodeLog:
         }
         self._stored_sizes = dict.fromkeys(STREAM_NAMES, 0)
         self._storing = threading.Lock()
+        self._store: S3Store | DirectoryStore | None = None
         self._flush_requests = itertools.count(1)
         self._pumps: list[threading.Thread] = []
         self.tail: collections.deque[bytes] = collections.deque(maxlen=TAIL_LINES)
@@ -70,10 +77,25 @@ class NodeLog:
     def store(self, task_datastore: Any) -> None:
         with self._storing:
             for stream, spool in self._spools.items():
-                if spool.size != self._stored_sizes[stream]:
-                    content = spool.read()
+                if spool.size != self._stored_sizes[stream] and not self._extend(task_datastore, stream):
+                    content = spool.read(0)
                     task_datastore.save_logs("task", {STREAM_NAMES[stream]: content})
                     self._stored_sizes[stream] = len(content)
+
+    def _extend(self, task_datastore: Any, stream: int) -> bool:
+        """Metaflow reads a log as one file, and itself stores all of it each time. This sends what is new."""
+        size = self._stored_sizes[stream]
+        if size < MIN_COPIED_BYTES:
+            return False
+        folder, _, name = task_datastore.get_log_location("task", STREAM_NAMES[stream]).rpartition("/")
+        more = self._spools[stream].read(size)
+        try:
+            self._store = self._store or cast(S3Store | DirectoryStore, open_store(folder))
+            self._store.append(name, size, more)
+        except Exception:
+            return False  # Not every datastore can, and the whole log mends whatever went wrong.
+        self._stored_sizes[stream] += len(more)
+        return True
 
     def _take(self, stream: int, lines: list[bytes]) -> None:
         wants_flush = any(line.endswith(FLUSH_REQUEST) for line in lines)
