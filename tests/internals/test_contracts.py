@@ -35,6 +35,10 @@ CONTRACTS = {
         "decorators:extract_step_decorator_from_decospec": ["decospec"],
     },
     "mute": {TASK: list(internals.TASK_HOOKS), "decorators:StepDecorator": list(internals.TASK_HOOKS)},
+    "load_artifacts_through": {
+        f"{STORE}.__getitem__": ["self.load_artifacts([name])"],
+        f"{STORE}.save_artifacts": ["self._info[", "self._objects[", '"size"'],
+    },
     "replace_body": {
         "decorators:StepDecorator": ["def task_decorate(self, step_func"],
         TASK: ["task_decorate"],

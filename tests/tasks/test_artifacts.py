@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 from gang_flow import gang_flow
 
@@ -109,3 +112,38 @@ def test_shard_of_a_tensor_is_not_stored_as_the_whole(local):
     """
     cause = local.run(gang_flow(local, body, framework="torch"), "run", ok=False).root_cause
     assert "self.result holds only this rank's shard" in cause and "full_state_dict" in cause
+
+
+LARGE = """
+    import numpy
+    self.table = {"rows": numpy.arange(5_000_000), "name": "table"}
+    self.kept = numpy.asfortranarray(numpy.arange(5_000_000).reshape(1000, -1))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
+def test_ranks_share_a_large_array_and_a_write_stays_the_ranks_own(local):
+    body = """
+        import psutil
+        rows, kept = self.table["rows"], self.kept
+        if gang.rank == 1:
+            rows[:10] = -1
+            open("written", "w").close()
+        wait_for_file("written")
+        maps = psutil.Process().memory_maps(grouped=False)
+        spans = [(each.path, *(int(end, 16) for end in each.addr.split("-"))) for each in maps]
+        [file] = [path for path, first, last in spans if first <= rows.ctypes.data < last]
+        report([gang.rank, file, int(rows[5]), int(rows[-1]), int(kept[1, 0]), kept.flags.fnc], "SEEN")
+    """
+    join = 'report([int(inputs[0].table["rows"][5]), inputs[0].table["name"]])'
+    run = local.run(gang_flow(local, body, nodes=1, procs_per_node=3, start=LARGE, join=join), "run")
+    seen = sorted(run.reports("SEEN"))
+    assert [each[2:] for each in seen] == [[value, 4_999_999, 5000, True] for value in (5, -1, 5)]
+    [file] = {each[1] for each in seen}
+    assert file.startswith("/") and not os.path.exists(file)
+    assert run.result == [-1, "table"]
+    hashes = local.ask("""
+        run = Flow("GangFlow").latest_run
+        answer = [run[name].task["kept"].sha for name in ("start", "train")]
+    """)
+    assert hashes[0] == hashes[1]

@@ -1,6 +1,7 @@
 """A task's artifacts, and Metaflow's own among them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from metaflow.exception import MetaflowExceptionWrapper
@@ -82,6 +83,22 @@ def caught_task_artifacts(parent: Any, step_name: str, exception: Any) -> Callab
 
 def flow_datastore_of(task_datastore: Any) -> Any:
     return task_datastore.parent_datastore
+
+
+def load_artifacts_through(flow: Any, loader: Callable[[str, int, Callable[[], Any]], Any]) -> None:
+    """`loader(hash, size, fetch)` gives an artifact that the step reads. The first two are of its pickle."""
+    parent = flow._datastore
+    fetch = parent.load_artifacts
+
+    def load(names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+        for name in names:
+            size = parent._info.get(name, {}).get("size", 0)
+            yield (
+                name,
+                loader(parent._objects[name], size, partial(lambda name: dict(fetch([name]))[name], name)),
+            )
+
+    parent.load_artifacts = load
 
 
 def watch_artifacts(flow: Any, on_load: Callable[[str, Any], None], on_assign: Callable[[str], None]) -> None:

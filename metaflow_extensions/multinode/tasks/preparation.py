@@ -1,4 +1,4 @@
-"""`gang.download` and `gang.once_per_node`: work that one rank does for its node.
+"""`gang.download`, `gang.once_per_node` and large artifacts: work that one rank does for its node.
 
 Whichever rank takes a lock first does the work, and renames the result into place. The node's scratch
 directory outlasts a restart, and the lock ends with its process.
@@ -27,6 +27,7 @@ from ..gang.framework import Framework
 from ..gang.node.rank_link import RankLink
 from ..gang.topology import Topology
 from ..storage import download
+from . import shared_artifacts
 
 T = TypeVar("T")
 
@@ -56,6 +57,20 @@ class Preparations:
                 download.fetch(client, bucket, key, partial / path.name)
                 partial.rename(slot)
         return path
+
+    def load_artifact(self, digest: str, size: int, fetch: Callable[[], Any]) -> Any:
+        is_shared = self._topology.local_world_size > 1 and not self._is_alone and "path" in self._scratch
+        if not is_shared or size < shared_artifacts.LARGE_BYTES:
+            return fetch()
+        slot = self._slot(f"artifact {digest}")
+        with self._turn(slot, then_pause=False):
+            if not (slot.exists() or (refused := slot.with_suffix(".refused")).exists()):
+                if not shared_artifacts.publish(value := fetch(), slot):
+                    with suppress(OSError):
+                        refused.touch()
+                    return value
+                del value
+        return shared_artifacts.read(slot) if slot.exists() else fetch()
 
     def once_per_node(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         if not callable(function):
