@@ -64,12 +64,13 @@ class Gang:
         folders: RankFolders,
         preparations: Preparations,
         link: RankLink,
+        began: float,
     ) -> None:
         self._topology, self._framework, self._spec = topology, framework, spec
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
         self._preparations, self._flow_directory = preparations, os.path.dirname(sys.argv[0])
         self._checkpoints: Checkpoints | None = None
-        self._folders, self._link = folders, link
+        self._folders, self._link, self._began = folders, link, began
         self.main_ip: str = topology.main_ip
         self.main_port: int = topology.main_port
         self.node_ips: list[str] = list(topology.node_ips)
@@ -218,6 +219,13 @@ class Gang:
         """
         return self._link.should_stop()
 
+    def checkpoint_due(self) -> bool:
+        """Whether it is time to call `checkpoint`, by what a save costs and how often the gang has failed.
+
+        Call it each step. It turns true on all ranks at the same call, and stays so until they save.
+        """
+        return self._open_checkpoints("checkpoint_due").is_due()
+
     def checkpoint(self, tag: str | None = None, /, background: bool = False, **values: Any) -> None:
         """Store models, optimizers, other objects with a state, and plain values, in the flow's datastore.
 
@@ -271,7 +279,13 @@ class Gang:
             runs = list(map(layout.run_of, self._checkpoint_urls))
             keep = self._spec.step.tuning.keep_checkpoints
             self._checkpoints = Checkpoints(
-                topology, own, resumed, keep, runs=runs, on_stored=self._figures.note_checkpoint
+                topology,
+                own,
+                resumed,
+                keep,
+                runs=runs,
+                on_stored=self._figures.note_checkpoint,
+                began=self._began,
             )
         return self._checkpoints
 

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from dataclasses import asdict
 from typing import Any
@@ -123,6 +124,7 @@ class NodeRole(Role):
             rank_arguments={
                 "spec": asdict(spec),
                 "scratch": self._arguments["scratch"],
+                "began": time.time(),
                 "card_ids": internals.card_ids(),
                 "checkpoint_urls": self._checkpoint_urls,
             },

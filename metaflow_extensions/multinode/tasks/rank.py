@@ -45,6 +45,7 @@ class RankRole(Role):
         self._link = RankLink(files, self._framework, self._figures, HIDDEN)
         self._framework.meet = self._link.meet
         self._scratch = arguments["scratch"]
+        self._began: float = arguments["began"]
         self._around_body = ExitStack()
         self._pid = os.getpid()
         self._has_reported = False
@@ -80,6 +81,7 @@ class RankRole(Role):
         self._gang = Gang(
             *(topology, self._framework, self.spec, self._checkpoint_urls),
             *(self._figures, folders, preparations, self._link),
+            began=self._began,
         )
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
             trainers.connect(
@@ -106,6 +108,7 @@ class RankRole(Role):
             subprocesses.warn_of_unseen_scripts(HIDDEN)
         if not self._runs_body:
             internals.drop_user_decorators(self._step)
+        internals.load_artifacts_through(flow, preparations.load_artifact)
         self._watch = ArtifactWatch(flow)
 
     def task_decorate(self, step_func: Any, *_: Any) -> Any:

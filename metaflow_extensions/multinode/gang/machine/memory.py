@@ -22,5 +22,10 @@ def limit() -> int:
     return min(limits)
 
 
+def to_spare(processes: int) -> int:
+    """What each of so many like this one may take for a moment: a quarter of the rest of its share."""
+    return (limit() // processes - (resident() or 0)) // 4
+
+
 def readable(size: int) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

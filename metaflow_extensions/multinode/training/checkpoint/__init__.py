@@ -2,8 +2,8 @@
 
 A value goes from `objects` (its state) through `packing` (named tensors) and `sharing` (who writes what) to
 `writing` (bytes). It comes back through `reading` and `restoring`. `layout` says where the bytes lie,
-`history` which checkpoints to take and to keep, and `exchange` keeps the ranks in step. `catalog` and
-`export` serve one process, outside any gang.
+`history` which checkpoints to take and to keep, `pacing` when one is due, and `exchange` keeps the ranks
+in step. `catalog` and `export` serve one process, outside any gang.
 """
 
 from ...storage.s3 import S3Store

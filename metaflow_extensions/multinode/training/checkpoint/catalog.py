@@ -81,10 +81,8 @@ def restorations(history: History, wanted: Collection[str]) -> list[Restoration]
 
 def _size(manifest: layout.Manifest) -> int:
     sizes = {
-        (chunk["rank"], chunk["start"]): math.prod(chunk["sizes"]) * getattr(torch, tensor["dtype"]).itemsize
-        for table in manifest["tables"].values()
-        for tensor in table.values()
-        if not isinstance(tensor, int)
-        for chunk in tensor["chunks"]
+        (layout.file_of(chunk, ""), chunk["start"]): math.prod(chunk["sizes"])
+        * getattr(torch, tensor["dtype"]).itemsize
+        for tensor, chunk in layout.chunks(manifest)
     }
     return sum(sizes.values())

@@ -1,6 +1,8 @@
 """Save and restore a gang's training state."""
 
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -15,8 +17,10 @@ from . import layout, models
 from .exchange import Exchange
 from .history import History
 from .matching import Namer
+from .pacing import Pacing
 from .restoring import Restoration, check_target
 from .saving import Saving
+from .sharing import Stock
 
 
 class Elsewhere(NamedTuple):
@@ -31,7 +35,8 @@ class Checkpoints:
 
     The newest `keep` checkpoints of each set of names stay in `store`. `fallbacks` are the stores of the runs
     that this one resumes, newest first, and are only read. `runs` names the run of `store` and of each
-    fallback, for the line that a restore prints. No process group is needed or created.
+    fallback, for the line that a restore prints. `began` is the time at which the gang did. No process group
+    is needed or created.
     """
 
     def __init__(
@@ -43,6 +48,7 @@ class Checkpoints:
         *,
         runs: Sequence[str] = (),
         on_stored: Callable[[], None] | None = None,
+        began: float | None = None,
     ) -> None:
         if type(keep) is not int or keep < 1:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
@@ -51,12 +57,18 @@ class Checkpoints:
         self._keep = keep
         self._runs, self._on_stored = runs, on_stored
         self._history = History(self._sources)
+        self._stocks: dict[str | None, Stock] = defaultdict(Stock)
         self._namer = Namer()
         self._awaited: set[str] = set()
         self._warnings: set[str] = set()
         self._exchange = Exchange(topology)
         self._randomness = GlobalRandomness(topology.device)
         self._pending: Future[None] | None = None
+        self._pacing = Pacing(topology, began or time.time())
+
+    def is_due(self) -> bool:
+        """Whether it is time for a save without a tag. All ranks get one answer."""
+        return self._pacing.is_due(is_saving=bool(self._pending and not self._pending.done()))
 
     def save(self, tag: str | bool | None = None, /, background: bool = False, **values: Any) -> None:
         """Store stateful objects and plain values, after any save that is still running.
@@ -71,6 +83,7 @@ class Checkpoints:
             history, keep = History([layout.Tagged(store, tag) for store in self._sources]), 1
         _check_values(background, values)
         self.wait()
+        began = time.time()
         values = {name: models.whole(values[name]) for name in sorted(values)}
         call = f"checkpoint({f'{tag!r}, ' if tag else ''}{', '.join(values)})"
         with self._exchange.guard(call):
@@ -81,11 +94,17 @@ class Checkpoints:
                 piece.snapshot()
 
         def finish() -> None:
-            if saving.finish(call, self._exchange, history, history.stores[0], keep) and self._on_stored:
+            if saving.finish(call, self._exchange, history, self._stocks[tag], keep) and self._on_stored:
                 self._on_stored()
 
-        if not background:
-            return finish()
+        if background:
+            self._finish_in_thread(finish, saving)
+        else:
+            finish()
+        if tag is None:
+            self._pacing.note_save(began)
+
+    def _finish_in_thread(self, finish: Callable[[], None], saving: Saving) -> None:
         done: Future[None] = Future()
 
         def write() -> None:
@@ -122,7 +141,7 @@ class Checkpoints:
         `which` is a tag or an id: among the checkpoints of `start`, if there is one.
         """
         self.wait()
-        call, topology = "restore()", self._topology
+        call, topology, began = "restore()", self._topology, time.time()
         history = History(self._sources, which) if which is not None and not start else self._history
 
         def report() -> list[str]:
@@ -151,9 +170,11 @@ class Checkpoints:
 
         def prepare() -> None:
             self._settle_gpu()
+            nodes_here = topology.node_ips.count(topology.node_ips[topology.node_rank])
+            ranks_here = nodes_here * topology.local_world_size
             for source, folder in found:
                 restoration = Restoration(history.stores[source], folder, *place)
-                restoration.prepare(objects, self._namer, self._randomness if objects else None)
+                restoration.prepare(objects, self._namer, self._randomness if objects else None, ranks_here)
                 restorations.append(restoration)
 
         def apply() -> None:
@@ -164,6 +185,8 @@ class Checkpoints:
         if found:
             self._exchange.together(call, prepare)
             self._exchange.together(call, apply)
+            if objects:
+                self._pacing.note_restore(began)
             if topology.is_main:
                 self._say_restored(history, found, urls)
         return {name: value for restoration in restorations for name, value in restoration.plain.items()}

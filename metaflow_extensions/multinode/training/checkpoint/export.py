@@ -16,9 +16,9 @@ from torch.distributed.checkpoint.planner import WriteItem
 from torch.utils._pytree import tree_map_only
 
 from ...gang.errors import GangError
+from .buffers import TensorFile
 from .catalog import restorations
 from .history import History
-from .writing import TensorFile
 
 Fetch = Callable[[torch.Tensor], torch.Tensor]
 _SAFETENSORS_TYPES = {

@@ -1,7 +1,7 @@
 """The checkpoints of a gang as a series: which to restore from, and which to keep."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...gang.errors import GangError
@@ -21,6 +21,7 @@ class Summary:
     plain: frozenset[str]
     nan: frozenset[str]
     awaited: frozenset[str]
+    files: frozenset[str]  # that hold its data
 
 
 class History:
@@ -92,9 +93,9 @@ class History:
 
     def begin(self) -> str:
         """Clear away unfinished checkpoints, and open a folder for a new one. No write may be running."""
-        folders = layout.folders(self.stores[0])
-        self._delete(folder for folder, complete in folders.items() if not complete)
-        return layout.begin(self.stores[0], after=max(folders, default=None))
+        after = max(layout.folders(self.stores[0]), default=None)
+        self._delete(())
+        return layout.begin(self.stores[0], after)
 
     def commit(self, folder: str, manifest: layout.Manifest, keep: int) -> None:
         """Complete a checkpoint, and delete each one whose names are all in `keep` newer ones."""
@@ -133,14 +134,16 @@ class History:
             else:
                 yield summary.folder
 
-    def _delete(self, folders: Iterator[str]) -> None:
+    def _delete(self, folders: Iterable[str]) -> None:
+        store = self.stores[0]
         try:
             for folder in folders:
-                layout.delete(self.stores[0], folder)
+                layout.retire(store, folder)
                 self._summaries.pop((0, folder), None)
+            layout.clear(store, lambda: {file for each in self._readable(sources=1) for file in each.files})
         except Exception as error:
             # Wasted space is no reason to stop a gang, and the next save tries again.
-            _log.warning("Old checkpoints in %s could not be deleted: %s", self.stores[0], error)
+            _log.warning("Old checkpoints in %s could not be deleted: %s", store, error)
 
     def _complete(self, sources: int | None = None) -> Iterator[tuple[int, str]]:
         for source, store in enumerate(self.stores[:sources]):
@@ -166,6 +169,7 @@ class History:
             manifest["plain"],
             manifest["nan"],
             manifest["awaited"],
+            {layout.file_of(chunk, folder) for _, chunk in layout.chunks(manifest)},
         )
         self._summaries[source, folder] = Summary(source, folder, *map(frozenset, sets))
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, TypedDict, cast
 
@@ -24,10 +25,15 @@ _TAG = re.compile(r"\w[\w.=-]{0,99}", re.ASCII)
 _SEAL = re.compile(rb'\{"checksum":"(?P<checksum>[0-9a-f]{8})",')
 
 
-class Chunk(TypedDict):
+class _Elsewhere(TypedDict, total=False):
+    folder: str
+
+
+class Chunk(_Elsewhere):
     """A box of a tensor, whose row-major bytes begin at `start` in the data file of `rank`.
 
-    `checksums` has one for every CHECKED_BYTES of them. Version 1 has none.
+    `checksums` has one for every CHECKED_BYTES of them. Version 1 has none. With a `folder`, the file is that
+    of an earlier checkpoint of the series.
     """
 
     offsets: list[int]
@@ -117,10 +123,26 @@ def data_key(folder: str, rank: int) -> str:
     return f"{folder}/rank-{rank:05d}.data"
 
 
+def file_of(chunk: Chunk, folder: str) -> str:
+    """The data file of a chunk of the checkpoint `folder`."""
+    return data_key(chunk.get("folder", folder), chunk["rank"])
+
+
+def chunks(manifest: Manifest) -> Iterator[tuple[StoredTensor, Chunk]]:
+    for table in manifest["tables"].values():
+        for tensor in table.values():
+            if not isinstance(tensor, int):
+                yield from ((tensor, chunk) for chunk in tensor["chunks"])
+
+
 def folders(store: BlobStore) -> dict[str, bool]:
     """Whether each checkpoint folder is complete, newest first. Other keys are not ours."""
+    return _folders_of(store.list())
+
+
+def _folders_of(keys: Iterable[str]) -> dict[str, bool]:
     found: dict[str, bool] = {}
-    for key in sorted(store.list(), reverse=True):
+    for key in sorted(keys, reverse=True):
         if match := _KEY.fullmatch(key):
             found[match["folder"]] = found.get(match["folder"], False) or match["name"] == _MANIFEST
     return found
@@ -141,10 +163,20 @@ def commit(store: BlobStore, folder: str, manifest: Manifest) -> None:
     store.put(f"{folder}/{_MANIFEST}", io.BytesIO(f'{{"checksum":"{checksum(rest)}",'.encode() + rest))
 
 
-def delete(store: BlobStore, folder: str) -> None:
-    # The manifest goes first, so that a half-deleted checkpoint is not complete.
+def retire(store: BlobStore, folder: str) -> None:
+    """Make the checkpoint incomplete. This comes before its data goes, so that none is half there."""
     store.delete(f"{folder}/{_MANIFEST}")
-    store.delete(f"{folder}/")
+
+
+def clear(store: BlobStore, needed: Callable[[], Collection[str]]) -> None:
+    """Delete what incomplete checkpoints have left, except the data files that are still `needed`."""
+    keys = store.list()
+    if incomplete := [folder for folder, complete in _folders_of(keys).items() if not complete]:
+        kept = needed()
+        for folder in incomplete:
+            own = {key for key in keys if key.startswith(f"{folder}/")}
+            for key in [f"{folder}/"] if own.isdisjoint(kept) else own.difference(kept):
+                store.delete(key)
 
 
 def read_manifest(store: BlobStore, folder: str) -> Manifest:

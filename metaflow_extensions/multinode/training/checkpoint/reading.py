@@ -1,11 +1,10 @@
 """Fetch and check the bytes of one complete checkpoint, and only those that this process needs."""
 
-import io
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import IO, NamedTuple, cast
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
@@ -15,20 +14,20 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
+from torch.distributed.tensor import DTensor
 
 from ...storage.store import BlobStore
-from . import layout
+from . import buffers, layout
 from .packing import Outlines, outline_key
-
-T = TypeVar("T")
 
 # Together they bound the memory that a load needs beyond its result.
 _SLAB_BYTES = 8 << 20
 _THREADS = 8
+# Below this, a call of torch takes longer than the copy.
+_SMALL_BYTES = 64 << 10
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """`length` bytes of a stored chunk of `total` bytes, from `begin`."""
 
     key: str
@@ -38,8 +37,7 @@ class Span:
     length: int
 
 
-@dataclass(frozen=True)
-class Slab:
+class Slab(NamedTuple):
     """Consecutive rows of a stored chunk, of which the part `crop` belongs in `target`."""
 
     span: Span
@@ -47,6 +45,15 @@ class Slab:
     dtype: torch.dtype
     crop: tuple[slice, ...]
     target: torch.Tensor
+
+
+class _Stretch(NamedTuple):
+    """The whole checked blocks around the span of this `number`, and where they lie."""
+
+    file: str
+    start: int
+    end: int
+    number: int
 
 
 class Reader:
@@ -77,51 +84,101 @@ class Reader:
         return outline_key(name) in self._tables["0"]
 
     def outlines(self, names: Iterable[str]) -> Outlines:
-        spans = (span for key in map(outline_key, names) for span in _whole(key, self.find(key)))
-        return Outlines([bytes(self._fetch(span)) for span in spans])
+        spans = [span for key in map(outline_key, names) for span in _whole(key, self.find(key))]
+        return Outlines(list(map(bytes, self.fetch(spans))))
 
     def load(self, slabs: Sequence[Slab]) -> None:
-        _in_threads(self._copy, slabs)
+        self._read([slab.span for slab in slabs], lambda index, data: copy(slabs[index], data))
 
     def check(self, spans: Sequence[Span]) -> None:
         """Raise unless all these bytes are sound."""
-        _in_threads(lambda span: len(self._fetch(span)), spans)
+        self._read(spans, lambda *_: None)
+
+    def fetch(self, spans: Sequence[Span]) -> list[memoryview]:
+        found = [memoryview(b"")] * len(spans)
+        self._read(spans, found.__setitem__)
+        return found
 
     def spans_of(self, name: str, ranks: Iterable[int]) -> list[Span]:
         """All the bytes of a small value, as these ranks had it."""
         keys = [key for key in self._tables["0"] if layout.name_of(key) == name]
         return [span for rank in ranks for key in keys for span in _whole(key, self.find(key, rank))]
 
-    def _copy(self, slab: Slab) -> None:
-        data = self._fetch(slab.span)
-        # The caller may be in inference mode, which threads do not inherit and whose tensors demand it.
-        with torch.inference_mode(slab.target.is_inference()):
-            slab.target.copy_(torch.frombuffer(data, dtype=slab.dtype).view(slab.shape)[slab.crop])
+    def _read(self, spans: Sequence[Span], take: Callable[[int, memoryview], None]) -> None:
+        def read(request: list[_Stretch]) -> None:
+            file, start = request[0].file, request[0].start
+            data = self._get(file, start, request[-1].end - start)
+            for _, first, end, index in request:
+                take(index, self._checked(spans[index], file, first, data[first - start : end - start]))
 
-    def _fetch(self, span: Span) -> memoryview:
-        file, checksums = layout.data_key(self.folder, span.chunk["rank"]), span.chunk.get("checksums")
-        block = layout.CHECKED_BYTES if checksums else 1
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(read, _requests(map(self._stretch, itertools.count(), spans))))
+
+    def _stretch(self, index: int, span: Span) -> _Stretch:
+        chunk = span.chunk
+        block = layout.CHECKED_BYTES if chunk.get("checksums") else 1
         first = span.begin - span.begin % block
-        length = min(span.total, -(-(span.begin + span.length) // block) * block) - first
-        buffer = io.BytesIO()
+        end = min(span.total, -(-(span.begin + span.length) // block) * block)
+        return _Stretch(
+            layout.file_of(chunk, self.folder), chunk["start"] + first, chunk["start"] + end, index
+        )
+
+    def _get(self, file: str, start: int, length: int) -> memoryview:
+        target = buffers.Filling(data := buffers.allocate(length))
         try:
-            self._store.get(file, buffer, span.chunk["start"] + first, length)
+            self._store.get(file, cast(IO[bytes], target), start, length)
         except FileNotFoundError as error:
             raise layout.damaged(self._store, self.folder, f"{file} is missing") from error
-        if buffer.tell() != length:
+        if target.size != length:
             raise layout.damaged(self._store, self.folder, f"{file} is too short")
-        data = buffer.getbuffer()
-        if checksums:
-            for at in range(0, length, block):
-                if layout.checksum(data[at : at + block]) != checksums[(first + at) // block]:
+        return data
+
+    def _checked(self, span: Span, file: str, start: int, blocks: memoryview) -> memoryview:
+        first, size = start - span.chunk["start"], layout.CHECKED_BYTES
+        if checksums := span.chunk.get("checksums"):
+            for at in range(0, len(blocks), size):
+                if layout.checksum(blocks[at : at + size]) != checksums[(first + at) // size]:
                     reason = f"'{span.key}' in {file} does not match its checksum"
                     raise layout.damaged(self._store, self.folder, reason)
-        return data[span.begin - first :][: span.length]
+        return blocks[span.begin - first : span.begin - first + span.length]
+
+
+def copy(slab: Slab, data: memoryview) -> None:
+    is_small_and_whole = slab.dtype == slab.target.dtype and len(data) == slab.target.nbytes <= _SMALL_BYTES
+    if is_small_and_whole and (own := buffers.in_host_memory(slab.target)) is not None:
+        own[:] = data
+        return
+    # torch wants each element at a multiple of its size, and a data file has no padding.
+    if torch.frombuffer(data, dtype=torch.uint8).data_ptr() % slab.dtype.itemsize:
+        data = memoryview(bytearray(data))
+    # The caller may be in inference mode, which threads do not inherit and whose tensors demand it.
+    with torch.inference_mode(slab.target.is_inference()):
+        slab.target.copy_(torch.frombuffer(data, dtype=slab.dtype).view(slab.shape)[slab.crop])
+
+
+def _requests(stretches: Iterable[_Stretch]) -> list[list[_Stretch]]:
+    """Neighbours are read together: a request to S3 takes longer than a small tensor's bytes."""
+    requests: list[list[_Stretch]] = []
+    for stretch in sorted(stretches):
+        last = requests[-1] if requests else None
+        follows = last and (last[-1].file, last[-1].end) == (stretch.file, stretch.start)
+        if last and follows and stretch.end - last[0].start <= _SLAB_BYTES:
+            last.append(stretch)
+        else:
+            requests.append([stretch])
+    return requests
 
 
 def slabs(stored: Mapping[str, layout.StoredTensor], tensors: Mapping[str, torch.Tensor]) -> Iterator[Slab]:
     """Let torch work out which stored chunks overlap the local shards, and cut those reads to size."""
-    wanted = {key: tensor for key, tensor in tensors.items() if tensor.numel()}
+    wanted = {}
+    for key, tensor in tensors.items():
+        chunks, dtype = stored[key]["chunks"], getattr(torch, stored[key]["dtype"])
+        size = tensor.numel() * dtype.itemsize
+        if len(chunks) == 1 and 0 < size <= _SLAB_BYTES and not isinstance(tensor, DTensor):
+            yield Slab(Span(key, chunks[0], size, 0, size), chunks[0]["sizes"], dtype, (), tensor)
+        elif size:
+            wanted[key] = tensor
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner(wanted, Metadata({key: _metadata(stored[key]) for key in wanted}))
     for item in planner.create_local_plan().items:
@@ -146,11 +203,6 @@ def _whole(key: str, entry: layout.StoredTensor) -> Iterator[Span]:
     for chunk in entry["chunks"]:
         total = math.prod(chunk["sizes"]) * getattr(torch, entry["dtype"]).itemsize
         yield Span(key, chunk, total, 0, total)
-
-
-def _in_threads(work: Callable[[T], object], items: Sequence[T]) -> None:
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(work, items))
 
 
 def _metadata(entry: layout.StoredTensor) -> TensorStorageMetadata:

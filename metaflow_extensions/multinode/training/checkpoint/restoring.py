@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ...gang.errors import GangError
+from ...gang.machine import memory
 from ...storage.store import BlobStore
 from . import layout, matching, models, objects, optimizers, reading
 from .packing import Reference, named_tensors, ranks_of_copy
@@ -39,8 +40,9 @@ class Restoration:
         self._manifest = self._reader.manifest
         self._rank, self._world_size, self._device = rank, world_size, device
         self._states: dict[str, tuple[object, Any]] = {}
-        # A model is loaded in place, as there may be no room for a second one. So its bytes are read twice.
+        # A model is loaded in place. Its checked bytes are held till then, or without room read twice.
         self._in_place: list[reading.Slab] = []
+        self._held: list[memoryview] = []
         # By stored key: tensors to load into, shards to imitate, and the parameter that a state belongs to.
         self._live: dict[str, torch.Tensor] = {}
         self._sharded: dict[str, torch.Tensor] = {}
@@ -51,7 +53,14 @@ class Restoration:
         self.objects = [name for name in self._manifest["objects"] if name.isidentifier()]
         self.names = sorted(self.objects + self._manifest["plain"])
 
-    def prepare(self, targets: Mapping[str, Any], namer: matching.Namer, randomness: object = None) -> None:
+    def prepare(
+        self,
+        targets: Mapping[str, Any],
+        namer: matching.Namer,
+        randomness: object = None,
+        ranks_here: int = 1,
+    ) -> None:
+        """`ranks_here` share this machine's memory."""
         reader, given = self._reader, targets
         targets = {name: models.whole(target) for name, target in given.items()}
         packs = self._plain_packs()
@@ -75,11 +84,18 @@ class Restoration:
             self._states[name] = target, state
         # The generators' states end the data files, so they are checked even where they are not loaded.
         others = range(self._rank, self._manifest["world_size"], self._world_size)
-        reader.check([slab.span for slab in self._in_place] + reader.spans_of(layout.RANDOMNESS, others))
+        reader.check(reader.spans_of(layout.RANDOMNESS, others))
+        spans = [slab.span for slab in self._in_place]
+        if sum(span.length for span in spans) <= memory.to_spare(ranks_here):
+            self._held = reader.fetch(spans)
+        else:
+            reader.check(spans)
         if randomness and reader.same_size:
             self._states[layout.RANDOMNESS] = randomness, self._load([layout.RANDOMNESS])[0]
 
     def apply(self) -> None:
+        while self._held:
+            reading.copy(self._in_place.pop(), self._held.pop())
         self._reader.load(self._in_place)
         is_model = nn.Module | models.Partly
         # Models first, because loading a lazy layer creates the parameters that an optimizer needs.
@@ -228,14 +244,14 @@ class Restoration:
         stored, staged, live, unread = {}, {}, {}, {}
         for key, reference in outlines.references.items():
             entry = stored[key] = self._reader.find(key, reference.table)
-            like = torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="meta")
             if wanted and not wanted(key):
+                like = _like(entry)
                 tensor = unread[key] = like.new_empty_strided(like.shape, reference.strides or like.stride())
                 self._stand_ins[tensor.untyped_storage()._cdata] = key, entry, tensor
-            elif key in self._live and self._live[key].shape == like.shape and not reference.viewed:
+            elif key in self._live and list(self._live[key].shape) == entry["shape"] and not reference.viewed:
                 tensor = live[key] = self._live[key].detach()
             else:
-                tensor = staged[key] = self._allocate(key, like, reference)
+                tensor = staged[key] = self._allocate(key, _like(entry), reference)
             if key in self._reader.uneven_keys and reference.table is None:
                 self._check_one_copy(key, tensor, targets.get(layout.name_of(key)))
         self._reader.load(list(reading.slabs(stored, staged)))
@@ -274,6 +290,10 @@ class Restoration:
             f"No rank's part can stand for the whole. Leave '{name}' out, or restore it with {size} ranks, "
             "divided as when saved. To load it anywhere, average or gather it before checkpoint()."
         )
+
+
+def _like(entry: layout.StoredTensor) -> torch.Tensor:
+    return torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="meta")
 
 
 def _some(keys: Sequence[str]) -> str:

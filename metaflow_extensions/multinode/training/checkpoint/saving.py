@@ -7,12 +7,11 @@ from typing import Any, TypedDict
 from torch import nn
 
 from ...gang.topology import Topology
-from ...storage.store import BlobStore
 from . import layout, objects, writing
 from .exchange import Exchange
 from .history import History
 from .matching import Namer
-from .sharing import Claim, Shares
+from .sharing import Claim, Shares, Stock
 
 _log = logging.getLogger(__name__)
 
@@ -55,11 +54,11 @@ class Saving:
             tables={},
         )
 
-    def finish(self, call: str, exchange: Exchange, history: History, store: BlobStore, keep: int) -> bool:
+    def finish(self, call: str, exchange: Exchange, history: History, stock: Stock, keep: int) -> bool:
         """Whether anything was stored."""
-        rank = self._topology.rank
+        rank, store = self._topology.rank, history.stores[0]
         plan = exchange.run(
-            call, self._report, lambda reports: self._plan(call, reports, history), opens=True
+            call, self._report, lambda reports: self._plan(call, reports, history, stock), opens=True
         )
         if plan is None:
             return False
@@ -71,6 +70,8 @@ class Saving:
                 for index, (start, checksums) in zip(sorted(chunks), written, strict=True):
                     chunks[index].update({"start": start, "checksums": checksums})
             history.commit(folder, self._manifest, keep)
+            for claims, chunks in zip(self._claims, self._shares.chunks, strict=True):
+                stock.add(folder, claims, chunks)
 
         exchange.run(call, lambda: writing.write(store, folder, rank, self.pieces), commit, opens=False)
         return True
@@ -79,7 +80,9 @@ class Saving:
         nan = [piece.key for piece in self.pieces if piece.key in self._weights and piece.has_nan()]
         return _Report(claims=writing.claims(self.pieces), forms=self._forms, nan=nan)
 
-    def _plan(self, call: str, reports: list[_Report], history: History) -> tuple[str, list[str]] | None:
+    def _plan(
+        self, call: str, reports: list[_Report], history: History, stock: Stock
+    ) -> tuple[str, list[str]] | None:
         """On rank 0: the folder and each rank's duties, or None if nothing is to be stored."""
         nan = list(dict.fromkeys(key for report in reports for key in report["nan"]))
         if turned := history.turned_to_nan(nan):
@@ -89,7 +92,10 @@ class Saving:
                 *(call, turned[0], turned[1].folder),
             )
             return None
-        self._shares = Shares([[Claim(*claim) for claim in report["claims"]] for report in reports])
+        self._claims = [[Claim(*claim) for claim in report["claims"]] for report in reports]
+        # In this order, so that no file is counted on and then cleared away.
+        folder = history.begin()
+        self._shares = Shares(self._claims, stock.find(self._claims, history.stores[0].list))
         differing = self._shares.disagreements([report["forms"] for report in reports], self._may_differ)
         self._manifest.update({"nan": nan, "differing": differing, "tables": self._shares.tables})
         if nan:
@@ -99,7 +105,7 @@ class Saving:
                 f"'{name}' is not the same on all ranks: {differing[name]}. Only {self._topology.world_size} "
                 "ranks can restore it, each its own. To load it anywhere, average or gather it before saving."
             )
-        return history.begin(), self._shares.duties()
+        return folder, self._shares.duties()
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warnings:

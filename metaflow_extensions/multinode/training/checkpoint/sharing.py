@@ -2,11 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ...gang.errors import GangError
 from . import layout
+
+# A smaller data file is written anew each time, which leaves a small checkpoint whole in its own folder.
+_WORTH_BYTES = 1 << 20
 
 
 class Claim(NamedTuple):
@@ -25,10 +28,45 @@ class Claim(NamedTuple):
     digest: str
 
 
+class Stock:
+    """What this process's earlier saves to a series have stored, so that frozen weights are written once."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, dict[tuple[str, object], tuple[int, layout.Chunk]]] = {}
+
+    def add(self, folder: str, claims: Sequence[Claim], chunks: dict[int, layout.Chunk]) -> None:
+        """One rank's data file, whose `chunks` go by the index of their claim."""
+        for index, chunk in chunks.items() if sum(claims[i].nbytes for i in chunks) >= _WORTH_BYTES else ():
+            held = self._files.setdefault(layout.file_of(chunk, folder), {})
+            held[claims[index].key, _content(claims[index])] = (
+                claims[index].nbytes,
+                chunk | {"folder": folder},
+            )
+
+    def find(
+        self, claims: Sequence[Sequence[Claim]], existing: Callable[[], Collection[str]]
+    ) -> dict[tuple[str, object], layout.Chunk]:
+        """The chunks of each file of which half is still wanted. Less would keep too much else alive."""
+        if not self._files:
+            return {}
+        present = set(existing())
+        self._files = {file: held for file, held in self._files.items() if file in present}
+        wanted = {(claim.key, _content(claim)) for own in claims for claim in own}
+        found: dict[tuple[str, object], layout.Chunk] = {}
+        for held in self._files.values():
+            same = held.keys() & wanted - found.keys()
+            if 2 * sum(held[each][0] for each in same) >= sum(size for size, _ in held.values()):
+                found |= {each: held[each][1] for each in same}
+        return found
+
+
 class Shares:
     """The tables of a checkpoint, and for each rank the chunks that it writes, by the index of its claim."""
 
-    def __init__(self, claims: Sequence[Sequence[Claim]]) -> None:
+    def __init__(
+        self, claims: Sequence[Sequence[Claim]], stored: Mapping[tuple[str, object], layout.Chunk]
+    ) -> None:
+        self._stored = stored
         self.tables: layout.Tables = {"0": {}}
         self.chunks: list[dict[int, layout.Chunk]] = [{} for _ in claims]
         self._load = [0] * len(claims)
@@ -81,6 +119,10 @@ class Shares:
             self.tables[str(home)][key] = whole
 
     def _assign(self, part: Claim, holders: list[tuple[int, int]]) -> layout.Chunk:
+        # The generators' states have to end each data file.
+        may_reuse = self._stored and not part.key.startswith(layout.RANDOMNESS)
+        if may_reuse and (stored := self._stored.get((part.key, _content(part)))):
+            return stored
         rank, index = min(holders, key=lambda holder: self._load[holder[0]])
         if index not in self.chunks[rank]:
             self._load[rank] += part.nbytes

@@ -1,0 +1,92 @@
+"""Tensors as bytes in host memory, with as few copies as can be."""
+
+import bisect
+import ctypes
+import io
+import itertools
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def allocate(size: int) -> memoryview:
+    """Touching new memory in small pages takes four times as long as copying into it."""
+    if size < _HUGE_PAGE_BYTES:
+        return memoryview(bytearray(size))
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not every build.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.nbytes < _HUGE_PAGE_BYTES:
+        return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return torch.frombuffer(allocate(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def in_host_memory(tensor: torch.Tensor) -> memoryview | None:
+    """The tensor's own bytes, if they lie there in row-major order. The caller must keep the tensor."""
+    is_plain = type(tensor) is torch.Tensor and not (tensor.is_conj() or tensor.is_neg())
+    if is_plain and tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
+        return memoryview((ctypes.c_char * tensor.nbytes).from_address(address)).cast("B")
+    return None
+
+
+class TensorFile(io.RawIOBase):
+    """The bytes of tensors, end to end, as a seekable file. Only what is being read leaves the GPU."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = tensors
+        self._starts = [0, *itertools.accumulate(tensor.nbytes for tensor in tensors)]
+        self._position = 0
+        self._current = (-1, torch.empty(0))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._starts[-1])[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        end = self._starts[-1] if size < 0 else min(self._position + size, self._starts[-1])
+        blocks = []
+        while self._position < end:
+            index = bisect.bisect_right(self._starts, self._position) - 1
+            begin, stop = self._position - self._starts[index], end - self._starts[index]
+            if (own := in_host_memory(self._tensors[index])) is not None:
+                blocks.append(own[begin:stop])
+            else:
+                part = self._bytes_of(index)[begin:stop]
+                blocks.append(memoryview(bytearray(len(part))))
+                torch.frombuffer(blocks[-1], dtype=torch.uint8).copy_(part)
+            self._position += len(blocks[-1])
+        return b"".join(blocks)
+
+    def _bytes_of(self, index: int) -> torch.Tensor:
+        # Remembered, because for a tensor that is not contiguous this is a copy.
+        if self._current[0] != index:
+            tensor = self._tensors[index].resolve_conj().resolve_neg().contiguous()
+            self._current = (index, tensor.as_strided([tensor.numel()], [1]).view(torch.uint8))
+        return self._current[1]
+
+
+class Filling(io.RawIOBase):
+    """A file that is written into memory which is there already."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._memory, self.size = memory, 0
+
+    def write(self, data: Any) -> int:
+        self._memory[self.size : self.size + len(data)] = data
+        self.size += len(data)
+        return len(data)

@@ -1,0 +1,72 @@
+"""`gang.checkpoint_due()`, on clocks that the tests wind."""
+
+import dataclasses
+import itertools
+
+import pytest
+from gang_flow import gang_flow
+from training.ranks import alone, run_ranks
+
+from metaflow_extensions.multinode.training.checkpoint.pacing import Pacing
+
+
+def saves(topology, steps, step_s, save_s, age_s=0):
+    """The steps at which a loop saves."""
+    now, found = 0.0, []
+    pacing = Pacing(topology, -age_s, lambda: now)
+    for step in range(steps):
+        now += step_s
+        if pacing.is_due(is_saving=False):
+            now += save_s
+            pacing.note_save(now - save_s)
+            found.append(step)
+    return found
+
+
+def gaps(steps):
+    return [later - earlier for earlier, later in itertools.pairwise(steps)]
+
+
+@pytest.mark.parametrize(
+    ("save_s", "restarts", "seconds"), [(2, 0, 2000), (8, 0, 4000), (2, 3, 1000), (300, 9999, 3000)]
+)
+def test_the_interval_follows_the_cost_and_the_failures(save_s, restarts, seconds):
+    topology = dataclasses.replace(alone(), restart_count=restarts)
+    steps = saves(topology, 10_000, 1, save_s, age_s=10**6)
+    assert steps[0] == 0 and len(steps) > 2
+    assert gaps(steps) == pytest.approx([seconds] * len(gaps(steps)), rel=0.01)
+
+
+def on_a_clock_of_its_own(topology):
+    return saves(topology, 2000, 0.01 * (1 + 3 * topology.rank), 0.1 * (3 - topology.rank))
+
+
+def test_ranks_whose_clocks_differ_save_at_the_same_steps():
+    first, *others = run_ranks(on_a_clock_of_its_own, nodes=3)
+    assert len(first) > 5 and others == [first, first]
+
+
+def test_it_stays_due_until_a_save_and_is_not_due_during_one():
+    pacing = Pacing(alone(), 0, itertools.count().__next__)
+    assert [pacing.is_due(is_saving=False) for _ in range(3)] == [True] * 3
+    assert not any(pacing.is_due(is_saving=True) for _ in range(100))
+
+
+def test_a_restarted_gang_continues_from_a_save_that_was_due(local):
+    body = """
+        start = gang.restore().get("step", 0)
+        saved = []
+        for step in range(start, 10**9):
+            if gang.checkpoint_due():
+                gang.checkpoint(step=step)
+                saved.append(step)
+            if len(saved) == 3:
+                break
+        report([gang.restart_count, start, saved], "SAVED")
+        gang.barrier()
+        assert gang.restart_count or gang.is_main
+    """
+    run = local.run(gang_flow(local, body, framework="torch", max_restarts=1), "run")
+    before, also_before, after, also_after = sorted(run.reports("SAVED"))
+    assert (before, after) == (also_before, also_after)
+    assert after[1] == before[2][-1] and min(gaps(before[2]) + gaps(after[2])) > 1

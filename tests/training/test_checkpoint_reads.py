@@ -1,0 +1,54 @@
+"""How often, and in how many requests, a restore reads the store."""
+
+import pytest
+import torch
+from torch import nn
+from training.ranks import alone, assert_same
+
+from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.gang.machine import memory
+from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore
+
+
+class Counting(DirectoryStore):
+    def __init__(self, path):
+        super().__init__(path)
+        self.lengths = []
+
+    def get(self, key, target, start=0, length=None):
+        if key.endswith(".data"):
+            self.lengths.append(length)
+        super().get(key, target, start, length)
+
+
+def layers(seed, count, width):
+    torch.manual_seed(seed)
+    return nn.Sequential(*(nn.Linear(width, width) for _ in range(count)))
+
+
+@pytest.mark.parametrize(("room", "readings"), [(1 << 30, 1), (1 << 20, 2)])
+def test_a_model_is_read_twice_only_without_room_to_hold_it(tmp_path, monkeypatch, room, readings):
+    monkeypatch.setattr(memory, "to_spare", lambda ranks: room)
+    saved, model, store = layers(0, 3, 1024), layers(1, 3, 1024), Counting(tmp_path)
+    checkpoints = Checkpoints(alone(), store)
+    checkpoints.save(model=saved)
+    checkpoints.restore(model=model)
+    assert_same(model.state_dict(), saved.state_dict())
+    [file] = tmp_path.glob("*/*.data")
+    assert round(sum(store.lengths) / file.stat().st_size) == readings
+
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(GangError, match="does not match its checksum"):
+        checkpoints.restore(model=(untouched := layers(1, 3, 1024)))
+    assert_same(untouched.state_dict(), layers(1, 3, 1024).state_dict())
+
+
+def test_many_small_tensors_take_few_requests(tmp_path):
+    saved, model, store = layers(0, 500, 3), layers(1, 500, 3), Counting(tmp_path)
+    checkpoints = Checkpoints(alone(), store)
+    checkpoints.save(model=saved)
+    checkpoints.restore(model=model)
+    assert_same(model.state_dict(), saved.state_dict())
+    assert len(store.lengths) < 10
