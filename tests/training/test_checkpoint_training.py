@@ -328,6 +328,8 @@ def measure_memory(topology, path):
         lambda: checkpoints.save(model=model, background=True),
         lambda: checkpoints.restore(model=model),
     ):
+        for parameter in model.parameters():
+            parameter.detach().add_(1)  # Unchanged weights would not be written again.
         before = peak[0] = memory_mb("VmRSS")
         call()
         checkpoints.wait()
