@@ -1,5 +1,8 @@
 """How often, and in how many requests, a restore reads the store."""
 
+import gc
+
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -10,15 +13,19 @@ from metaflow_extensions.multinode.gang.machine import memory
 from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore
 
 
-class Counting(DirectoryStore):
+class Counting:
+    """A store whose files, like those of S3, cannot be mapped into memory."""
+
     def __init__(self, path):
-        super().__init__(path)
-        self.lengths = []
+        self.store, self.lengths = DirectoryStore(path), []
+
+    def __getattr__(self, name):
+        return getattr(self.store, name)
 
     def get(self, key, target, start=0, length=None):
         if key.endswith(".data"):
             self.lengths.append(length)
-        super().get(key, target, start, length)
+        self.store.get(key, target, start, length)
 
 
 def layers(seed, count, width):
@@ -52,3 +59,30 @@ def test_many_small_tensors_take_few_requests(tmp_path):
     checkpoints.restore(model=model)
     assert_same(model.state_dict(), saved.state_dict())
     assert len(store.lengths) < 10
+
+
+def test_a_restored_value_does_not_depend_on_its_file(tmp_path):
+    saved, model, checkpoints = (
+        layers(0, 1, 1024),
+        layers(1, 1, 1024),
+        Checkpoints(alone(), DirectoryStore(tmp_path)),
+    )
+    checkpoints.save("best", model=saved, plain=torch.ones(1 << 18))
+    values = checkpoints.restore(None, "best", model=model)
+    [file] = tmp_path.glob("tags/best/*/*.data")
+    file.write_bytes(bytes(file.stat().st_size))
+    assert_same((model.state_dict(), values["plain"]), (saved.state_dict(), torch.ones(1 << 18)))
+    assert str(file) not in {each.path for each in psutil.Process().memory_maps()}
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was_also_after_an_error(tmp_path, is_enabled):
+    checkpoints = Checkpoints(alone(), DirectoryStore(tmp_path))
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        checkpoints.save(step=1)
+        with pytest.raises(GangError, match="No checkpoint has all"):
+            checkpoints.restore(model=layers(0, 1, 3))
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

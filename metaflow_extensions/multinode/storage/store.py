@@ -34,6 +34,9 @@ class DirectoryStore:
     def __str__(self) -> str:
         return str(self._root)
 
+    def path_of(self, key: str) -> Path:
+        return self._root / key
+
     def put(self, key: str, source: IO[bytes]) -> None:
         path = self._root / key
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ import itertools
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,12 @@ def allocate(size: int) -> memoryview:
     with suppress(AttributeError, OSError):  # Only Linux has them, and not every build.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)
+
+
+def mapped(path: Path) -> memoryview:
+    """A file's pages in the kernel's cache, which a machine's ranks share. Writable, or torch would warn."""
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
 def host_copy(tensor: torch.Tensor) -> torch.Tensor:

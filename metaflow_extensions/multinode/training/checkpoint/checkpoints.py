@@ -1,10 +1,12 @@
 """Save and restore a gang's training state."""
 
+import gc
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +30,18 @@ class Elsewhere(NamedTuple):
 
     find_urls: Callable[[], list[str]]
     open_store: Callable[[str], BlobStore]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records of many tensors set off full garbage collections, which would take most of a call's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Checkpoints:
@@ -70,6 +84,7 @@ class Checkpoints:
         """Whether it is time for a save without a tag. All ranks get one answer."""
         return self._pacing.is_due(is_saving=bool(self._pending and not self._pending.done()))
 
+    @_collector_paused()
     def save(self, tag: str | bool | None = None, /, background: bool = False, **values: Any) -> None:
         """Store stateful objects and plain values, after any save that is still running.
 
@@ -131,6 +146,7 @@ class Checkpoints:
             if error is not None:
                 raise error
 
+    @_collector_paused()
     def restore(
         self, start: Elsewhere | None = None, which: str | None = None, /, **objects: Any
     ) -> dict[str, Any]:

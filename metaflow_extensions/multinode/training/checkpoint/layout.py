@@ -7,10 +7,11 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, TypedDict, cast
 
 from ...gang.errors import GangError
-from ...storage.store import BlobStore
+from ...storage.store import BlobStore, DirectoryStore
 
 VERSION = 2
 CHECKED_BYTES = 1 << 20
@@ -97,6 +98,12 @@ class Tagged:
 
     def _key(self, key: str) -> str:
         return f"tags/{self.tag}/{key}"
+
+
+def local_file(store: BlobStore, key: str) -> Path | None:
+    if isinstance(store, Tagged):
+        return local_file(store.store, store._key(key))
+    return store.path_of(key) if isinstance(store, DirectoryStore) else None
 
 
 def series(store: BlobStore) -> dict[str | None, BlobStore]:

@@ -51,21 +51,22 @@ class Namer:
 
     def __init__(self) -> None:
         self._earlier: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()
-        self._present: dict[int, list[str]] = {}
+        self._given: set[str] = set()
 
     def meet(self, values: Mapping[str, object]) -> None:
         """Begin a call. FSDP must have put its sharded parameters back, as it does in state_dict()."""
         models = {name: value for name, value in values.items() if isinstance(value, nn.Module)}
         self._earlier.update(models)
-        others = {name: model for name, model in self._earlier.items() if name not in models}
-        self._present = _names(others) | _names(models)
+        self._given = set(models)
 
     def describe(self, optimizer: Optimizer) -> list[Description]:
-        described = []
+        others = dict(self._earlier)
+        models = {name: others.pop(name) for name in self._given}
+        present, described = _names(others) | _names(models), []
         for index, group in enumerate(optimizer.param_groups):
             labels = group.get("param_names") or [None] * len(group["params"])
             for parameter, label in zip(group["params"], labels, strict=False):
-                names = self._present.get(id(parameter), [])
+                names = present.get(id(parameter), [])
                 shape = None if nn.parameter.is_lazy(parameter) else list(parameter.shape)
                 sample = None if shape is None else _sample(parameter)
                 described.append(

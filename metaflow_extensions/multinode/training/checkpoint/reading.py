@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import IO, NamedTuple, cast
 
 import torch
@@ -95,8 +96,12 @@ class Reader:
         self._read(spans, lambda *_: None)
 
     def fetch(self, spans: Sequence[Span]) -> list[memoryview]:
-        found = [memoryview(b"")] * len(spans)
-        self._read(spans, found.__setitem__)
+        found, maps = [memoryview(b"")] * len(spans), {}
+        for file in {layout.file_of(span.chunk, self.folder) for span in spans}:
+            if path := layout.local_file(self._store, file):
+                with suppress(OSError, ValueError):  # It is then read, which says what is wrong with it.
+                    maps[file] = buffers.mapped(path)
+        self._read(spans, found.__setitem__, maps)
         return found
 
     def spans_of(self, name: str, ranks: Iterable[int]) -> list[Span]:
@@ -104,10 +109,17 @@ class Reader:
         keys = [key for key in self._tables["0"] if layout.name_of(key) == name]
         return [span for rank in ranks for key in keys for span in _whole(key, self.find(key, rank))]
 
-    def _read(self, spans: Sequence[Span], take: Callable[[int, memoryview], None]) -> None:
+    def _read(
+        self,
+        spans: Sequence[Span],
+        take: Callable[[int, memoryview], None],
+        maps: Mapping[str, memoryview] = {},
+    ) -> None:
         def read(request: list[_Stretch]) -> None:
-            file, start = request[0].file, request[0].start
-            data = self._get(file, start, request[-1].end - start)
+            file, start, stop = request[0].file, request[0].start, request[-1].end
+            data = maps[file][start:stop] if file in maps else self._get(file, start, stop - start)
+            if len(data) != stop - start:
+                raise layout.damaged(self._store, self.folder, f"{file} is too short")
             for _, first, end, index in request:
                 take(index, self._checked(spans[index], file, first, data[first - start : end - start]))
 
@@ -129,9 +141,7 @@ class Reader:
             self._store.get(file, cast(IO[bytes], target), start, length)
         except FileNotFoundError as error:
             raise layout.damaged(self._store, self.folder, f"{file} is missing") from error
-        if target.size != length:
-            raise layout.damaged(self._store, self.folder, f"{file} is too short")
-        return data
+        return data[: target.size]
 
     def _checked(self, span: Span, file: str, start: int, blocks: memoryview) -> memoryview:
         first, size = start - span.chunk["start"], layout.CHECKED_BYTES
