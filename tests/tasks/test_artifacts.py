@@ -147,3 +147,16 @@ def test_ranks_share_a_large_array_and_a_write_stays_the_ranks_own(local):
         answer = [run[name].task["kept"].sha for name in ("start", "train")]
     """)
     assert hashes[0] == hashes[1]
+
+
+def test_a_set_in_a_large_artifact_has_one_order_for_any_number_of_ranks(local):
+    start = """
+        import numpy
+        self.table = {"rows": numpy.arange(5_000_000), "words": {7, 15}}
+    """
+    body = 'report(list(self.table["words"]), "SEEN")'
+    one, two = (
+        local.run(gang_flow(local, body, nodes=1, procs_per_node=ranks, start=start), "run").reports("SEEN")
+        for ranks in (1, 2)
+    )
+    assert two == one * 2 and sorted(*one) == [7, 15]

@@ -18,7 +18,7 @@ def saves(topology, steps, step_s, save_s, age_s=0):
         now += step_s
         if pacing.is_due(is_saving=False):
             now += save_s
-            pacing.note_save(now - save_s)
+            pacing.note_save(now - save_s, ["model"])
             found.append(step)
     return found
 
@@ -35,6 +35,27 @@ def test_the_interval_follows_the_cost_and_the_failures(save_s, restarts, second
     steps = saves(topology, 10_000, 1, save_s, age_s=10**6)
     assert steps[0] == 0 and len(steps) > 2
     assert gaps(steps) == pytest.approx([seconds] * len(gaps(steps)), rel=0.01)
+
+
+def test_saves_of_other_names_do_not_put_it_off():
+    now, due = 0, []
+    pacing = Pacing(alone(), -(10**6), lambda: now)
+    for step in range(5000):
+        now += 1
+        if pacing.is_due(is_saving=False):
+            pacing.note_save(now - 2, ["model", "optimizer"])
+            due.append(step)
+        pacing.note_save(now - 1, ["model"])
+    assert gaps(due) == pytest.approx([2000] * 2, rel=0.01)
+
+
+def test_a_run_of_quick_calls_does_not_put_it_off():
+    now = 0.0
+    pacing = Pacing(alone(), -(10**6), lambda: now)
+    pacing.note_save(-2, ["model"])
+    assert not any(pacing.is_due(is_saving=False) for _ in range(20_000))
+    now += 3000
+    assert any(pacing.is_due(is_saving=False) for _ in range(100))
 
 
 def on_a_clock_of_its_own(topology):

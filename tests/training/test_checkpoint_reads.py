@@ -1,12 +1,13 @@
 """How often, and in how many requests, a restore reads the store."""
 
 import gc
+import os
 
 import psutil
 import pytest
 import torch
 from torch import nn
-from training.ranks import alone, assert_same
+from training.ranks import alone, assert_same, run_ranks
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.machine import memory
@@ -86,3 +87,19 @@ def test_the_garbage_collector_is_left_as_it_was_also_after_an_error(tmp_path, i
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+def save_an_object_that_forks(topology, path):
+    class Forking(nn.Module):
+        def get_extra_state(self):
+            if not (child := os.fork()):
+                os._exit(gc.isenabled())
+            seen.append((gc.isenabled(), bool(os.waitpid(child, 0)[1])))
+
+    seen = []
+    Checkpoints(topology, DirectoryStore(path)).save(loader=Forking())
+    return seen
+
+
+def test_a_worker_that_starts_during_a_save_collects_garbage(tmp_path):
+    assert run_ranks(save_an_object_that_forks, tmp_path, nodes=1) == [[(False, True)]]

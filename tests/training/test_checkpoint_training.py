@@ -346,6 +346,25 @@ def test_memory_stays_near_the_ranks_shard(tmp_path):
         assert restore < 160
 
 
+def save_twice_in_the_background(topology, path):
+    checkpoints, seen = Checkpoints(topology, DirectoryStore(path)), []
+    for value in 1.0, 2.0:
+        tensors = [torch.full([4 << 20], value * index) for index in range(4)]
+        checkpoints.save(tensors=tensors, background=True)
+        checkpoints.wait()
+        with open("/proc/self/smaps_rollup") as rollup:
+            lazy_mb = next(int(line.split()[1]) for line in rollup if line.startswith("LazyFree")) / 1024
+        seen.append((lazy_mb, [each.unique().item() for each in checkpoints.restore()["tensors"]]))
+    return seen
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps_rollup"), reason="reads memory use from /proc")
+def test_background_saves_share_memory_that_the_kernel_may_take(tmp_path):
+    [[first, second]] = run_ranks(save_twice_in_the_background, tmp_path, nodes=1)
+    assert (first[1], second[1]) == ([0, 1, 2, 3], [0, 2, 4, 6])
+    assert [first[0], second[0]] == pytest.approx([64, 64], abs=16)
+
+
 @on_nccl(1, 2)
 @pytest.mark.parametrize("kinds", [("ddp", "fsdp"), ("fsdp", "ddp")], ids=" then ".join)
 def test_checkpoints_of_gpu_ranks_load_on_the_cpu(tmp_path, kinds, gang):

@@ -62,7 +62,11 @@ class Preparations:
         is_shared = self._topology.local_world_size > 1 and not self._is_alone and "path" in self._scratch
         if not is_shared or size < shared_artifacts.LARGE_BYTES:
             return fetch()
-        slot = self._slot(f"artifact {digest}")
+        with suppress(OSError):  # such as a disk too full even for a lock
+            return self._load_shared(self._slot(f"artifact {digest}"), fetch)
+        return fetch()
+
+    def _load_shared(self, slot: Path, fetch: Callable[[], Any]) -> Any:
         with self._turn(slot, then_pause=False):
             if not (slot.exists() or (refused := slot.with_suffix(".refused")).exists()):
                 if not shared_artifacts.publish(value := fetch(), slot):

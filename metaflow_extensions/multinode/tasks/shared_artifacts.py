@@ -14,7 +14,7 @@ LARGE_BYTES = 32 << 20
 
 
 def publish(value: Any, slot: Path) -> bool:
-    """False if the disk is full, or only Metaflow can store the value. Each rank then fetches its own."""
+    """False if the disk is full, or the value cannot be shared. Each rank then fetches its own."""
     partial = slot.with_suffix(".partial")
     try:
         _write(value, partial)
@@ -34,6 +34,14 @@ def read(slot: Path) -> Any:
         return pickle.load(file, buffers=arrays)
 
 
+class _WithoutSets(pickle.Pickler):
+    """Each pickling may reorder a set, which would then differ from that of a node that did not share it."""
+
+    def persistent_id(self, value: object) -> None:
+        if isinstance(value, set | frozenset) and len(value) > 1:
+            raise pickle.PicklingError
+
+
 def _write(value: Any, path: Path) -> None:
     """The pickle, each array at the start of a page, the list of their places, and that list's place."""
     arrays: list[pickle.PickleBuffer] = []
@@ -45,7 +53,7 @@ def _write(value: Any, path: Path) -> None:
         return is_small
 
     with path.open("wb") as file:
-        pickle.dump(value, file, 5, buffer_callback=stays_in_pickle)
+        _WithoutSets(file, 5, buffer_callback=stays_in_pickle).dump(value)
         for array in arrays:
             start = file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR)
             places.append((start, start + file.write(array.raw())))

@@ -8,7 +8,7 @@ import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -31,10 +31,27 @@ def mapped(path: Path) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
-def host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.nbytes < _HUGE_PAGE_BYTES:
-        return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return torch.frombuffer(allocate(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+class Staging:
+    """Host memory for a background save's copies. The next save takes it again, which spares page faults."""
+
+    def __init__(self) -> None:
+        self._taken: list[memoryview] = []
+        self._idle: dict[int, list[memoryview]] = {}
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.nbytes < _HUGE_PAGE_BYTES:
+            return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        idle = self._idle.get(tensor.nbytes)
+        self._taken.append(memory := idle.pop() if idle else allocate(tensor.nbytes))
+        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def release(self) -> None:
+        """The copies are not needed any more. The kernel may take their pages whenever it runs short."""
+        taken, self._taken, self._idle = self._taken, [], {}
+        with suppress(AttributeError, OSError):  # Where it cannot, they are freed now.
+            for memory in taken:
+                cast(mmap.mmap, memory.obj).madvise(mmap.MADV_FREE)
+                self._idle.setdefault(len(memory), []).append(memory)
 
 
 def in_host_memory(tensor: torch.Tensor) -> memoryview | None:

@@ -1,6 +1,7 @@
 """Stored checkpoints as one process sees them, with no gang: list, load and read them."""
 
 import math
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,8 @@ def load(history: History, objects: dict[str, Any]) -> dict[str, Any]:
         check_target(name, target)
     plain: dict[str, Any] = {}
     for restoration in restorations(history, objects):
-        restoration.prepare(objects, Namer())
+        # A gang's ranks may all call this at once.
+        restoration.prepare(objects, Namer(), ranks_here=int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         restoration.apply()
         plain |= restoration.plain
     return plain

@@ -1,6 +1,7 @@
 """Save and restore a gang's training state."""
 
 import gc
+import os
 import threading
 import time
 from collections import defaultdict
@@ -16,6 +17,7 @@ from ...gang.topology import Topology
 from ...storage.store import BlobStore
 from ..randomness import GlobalRandomness
 from . import layout, models
+from .buffers import Staging
 from .exchange import Exchange
 from .history import History
 from .matching import Namer
@@ -32,15 +34,23 @@ class Elsewhere(NamedTuple):
     open_store: Callable[[str], BlobStore]
 
 
+_collector_is_paused = False
+# A loader's state_dict() may start its workers.
+os.register_at_fork(after_in_child=lambda: gc.enable() if _collector_is_paused else None)
+
+
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Records of many tensors set off full garbage collections, which would take most of a call's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    global _collector_is_paused
+    if was_enabled := gc.isenabled():
+        _collector_is_paused = True
+        gc.disable()
     try:
         yield
     finally:
         if was_enabled:
+            _collector_is_paused = False
             gc.enable()
 
 
@@ -72,7 +82,7 @@ class Checkpoints:
         self._runs, self._on_stored = runs, on_stored
         self._history = History(self._sources)
         self._stocks: dict[str | None, Stock] = defaultdict(Stock)
-        self._namer = Namer()
+        self._namer, self._staging = Namer(), Staging()
         self._awaited: set[str] = set()
         self._warnings: set[str] = set()
         self._exchange = Exchange(topology)
@@ -106,7 +116,7 @@ class Checkpoints:
             saving = Saving(self._topology, values, self._namer, self._awaited, self._warnings)
             self._settle_gpu()
             for piece in saving.pieces if background else ():
-                piece.snapshot()
+                piece.data = self._staging.copy(piece.data)  # which training cannot change
 
         def finish() -> None:
             if saving.finish(call, self._exchange, history, self._stocks[tag], keep) and self._on_stored:
@@ -117,7 +127,7 @@ class Checkpoints:
         else:
             finish()
         if tag is None:
-            self._pacing.note_save(began)
+            self._pacing.note_save(began, values)
 
     def _finish_in_thread(self, finish: Callable[[], None], saving: Saving) -> None:
         done: Future[None] = Future()
@@ -129,6 +139,7 @@ class Checkpoints:
                 finally:
                     # Before wait() returns, or the next snapshot could be taken beside this one.
                     saving.pieces.clear()
+                    self._staging.release()
             except BaseException as error:
                 done.set_exception(error)
             else:
@@ -202,7 +213,7 @@ class Checkpoints:
             self._exchange.together(call, prepare)
             self._exchange.together(call, apply)
             if objects:
-                self._pacing.note_restore(began)
+                self._pacing.note_restore(began, objects)
             if topology.is_main:
                 self._say_restored(history, found, urls)
         return {name: value for restoration in restorations for name, value in restoration.plain.items()}

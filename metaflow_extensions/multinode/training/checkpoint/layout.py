@@ -213,5 +213,5 @@ def read_manifest(store: BlobStore, folder: str) -> Manifest:
 def damaged(store: BlobStore, folder: str, reason: str) -> GangError:
     return GangError(
         f"Checkpoint {folder} in {store} is damaged, or was pruned while being read: {reason}. "
-        "If this happens again, delete that folder to use the checkpoint before it."
+        f"If this happens again, delete that folder's {_MANIFEST} to use another checkpoint."
     )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ...gang.topology import Topology
 from .exchange import Exchange
@@ -10,7 +10,7 @@ from .exchange import Exchange
 # However often the gang fails, training gets this many times as long as a save.
 LEAST_WORK_PER_SAVE = 10
 # The ranks confer at least this often, in case their steps have become slower.
-_LONGEST_SILENCE_S = 30.0
+_LONGEST_SILENCE_S, _LONGEST_STRIDE = 30.0, 100
 
 
 def interval(cost: float, age: float, restarts: int) -> float:
@@ -27,24 +27,30 @@ class Pacing:
         self._exchange = Exchange(topology)  # not the one that a background save is using
         self._cost, self._safe_at, self._has_saved = 0.0, clock(), False
         self._conferred_at, self._stride, self._calls_left = clock(), 1, 0
+        self._is_due, self._names = False, set[str]()  # what it takes to continue training
 
-    def note_save(self, began: float) -> None:
-        self._cost, self._safe_at, self._has_saved = self._clock() - began, self._clock(), True
+    def note_save(self, began: float, names: Collection[str]) -> None:
+        """A save of other things, such as the best model, does not put off the next one."""
+        if self._is_due:
+            self._is_due, self._names = False, set(names)
+        if self._names.issubset(names):
+            self._cost, self._safe_at, self._has_saved = self._clock() - began, self._clock(), True
 
-    def note_restore(self, began: float) -> None:
-        """Until there has been a save, this is the best guess at its cost."""
+    def note_restore(self, began: float, names: Collection[str]) -> None:
+        """Until there has been a save, this is the best guess at its cost and its names."""
         if not self._has_saved:
+            self._names = set(names)
             self._cost, self._safe_at = self._clock() - began, self._clock()
 
     def is_due(self, is_saving: bool) -> bool:
         self._calls_left -= 1
         if self._calls_left > 0:
             return False
-        is_due, self._stride = self._exchange.run(
+        self._is_due, self._stride = self._exchange.run(
             "checkpoint_due()", lambda: (self._cost, is_saving), self._decide, opens=True
         )
         self._calls_left = self._stride
-        return bool(is_due)
+        return self._is_due
 
     def _decide(self, reports: list[tuple[float, bool]]) -> tuple[bool, int]:
         now = self._clock()
@@ -56,4 +62,4 @@ class Pacing:
             return True, 1
         # Half way, so that an estimate of the pace that is off by half is not yet too late.
         calls = int(min(abs(left) / 2, _LONGEST_SILENCE_S) / per_call)
-        return False, max(1, min(calls, 4 * self._stride))
+        return False, max(1, min(calls, 4 * self._stride, _LONGEST_STRIDE))

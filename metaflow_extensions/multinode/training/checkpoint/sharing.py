@@ -54,7 +54,7 @@ class Stock:
         wanted = {(claim.key, _content(claim)) for own in claims for claim in own}
         found: dict[tuple[str, object], layout.Chunk] = {}
         for held in self._files.values():
-            same = held.keys() & wanted - found.keys()
+            same = [each for each in held if each in wanted and each not in found]
             if 2 * sum(held[each][0] for each in same) >= sum(size for size, _ in held.values()):
                 found |= {each: held[each][1] for each in same}
         return found

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from ...gang.errors import GangError
 from ...storage.store import BlobStore
 from . import layout
-from .buffers import TensorFile, host_copy, in_host_memory
+from .buffers import TensorFile, in_host_memory
 from .packing import ranks_of_copy
 from .sharing import Claim
 
@@ -33,10 +33,6 @@ class Piece:
     offsets: Sequence[int]
     data: torch.Tensor
     checksums: list[str] = field(default_factory=list)
-
-    def snapshot(self) -> None:
-        """Move to a copy in host memory, which training can no longer change."""
-        self.data = host_copy(self.data)
 
     def has_nan(self) -> bool:
         data = self.data
