@@ -10,13 +10,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from . import data, import_cost, launchers, scale
+from . import data, goodput, import_cost, launchers, scale
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(launchers.start, launchers.steady, launchers.fault),
-        *(data.checkpoint, data.compression, data.sizes),
+        *(goodput.goodput, goodput.lost_node, goodput.step_calls),
+        *(data.checkpoint, data.checkpoint_s3, data.folder, data.compression, data.artifacts, data.logs),
         *(scale.control, scale.calls, import_cost.imports),
     )
 }

@@ -1,6 +1,7 @@
 """One contender's processes in a folder of their own, and what they note."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -27,6 +28,7 @@ class Stuck(Exception):
 class Trial:
     def __init__(self, folder: Path, environ: Mapping[str, str], settings: Mapping[str, object]) -> None:
         self.folder = folder
+        self.main: subprocess.Popen[bytes] | None = None  # where a server runs beside it
         self._started: list[subprocess.Popen[bytes]] = []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
@@ -43,10 +45,11 @@ class Trial:
         }
         (folder / "events").touch()
 
-    def start(self, *command: object, **env: str) -> None:
+    def start(self, *command: object, **env: str) -> subprocess.Popen[bytes]:
         with (self.folder / "output").open("ab") as output:
             arguments, streams = list(map(str, command)), {"stdout": output, "stderr": output}
             self._started.append(subprocess.Popen(arguments, cwd=self.folder, env=self._env | env, **streams))
+        return self._started[-1]
 
     def launch(self, contender: str, *torchrun_options: str) -> None:
         if contender != TORCHRUN:
@@ -71,6 +74,11 @@ class Trial:
         lines = (line.split() for line in (self.folder / "events").read_text().splitlines())
         return [float(value) for event, value in lines if event == name]
 
+    def samples(self, patience: float = 1800) -> Iterator[Sample]:
+        """What a job that measures by itself has reported, once it has ended."""
+        self.wait_until(lambda: self.events("end"), patience, pause=1)
+        return (tuple(json.loads(line)) for line in (self.folder / "samples").read_text().splitlines())
+
     def wait_for(self, event: str, count: int = 1, patience: float = 300) -> list[float]:
         self.wait_until(lambda: len(self.events(event)) >= count, patience)
         return self.events(event)
@@ -84,7 +92,7 @@ class Trial:
 
     @property
     def is_running(self) -> bool:
-        return any(process.poll() is None for process in self._started)
+        return any(process.poll() is None for process in ([self.main] if self.main else self._started))
 
     def processes(self) -> list[psutil.Process]:
         listed = psutil.process_iter(["environ"])

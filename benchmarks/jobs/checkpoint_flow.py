@@ -1,11 +1,71 @@
-"""How long training stands still for a checkpoint of 500 MB in S3."""
+"""Two ranks save and restore a model, in turn with each peer, in the flow's datastore."""
 
 import os
-import tempfile
 import time
+from collections.abc import Callable
+from typing import Any
 
 import work
 from metaflow import FlowSpec, current, multinode, step
+
+REPEATS = int(os.environ["BENCH_REPEATS"])
+
+
+def layers(count: int, width: int) -> Any:
+    import torch
+
+    return torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(count)))
+
+
+def timed(measure: str, contender: str, act: Callable[[], object], counts: bool) -> None:
+    gang = current.multinode
+    if "1 GB" in measure:
+        work.warm_memory(700)
+    gang.barrier()
+    began = time.perf_counter()
+    act()
+    gang.barrier()
+    if gang.is_main and counts:
+        work.report(measure, contender, time.perf_counter() - began)
+
+
+def change(parameters: Any) -> None:
+    for parameter in parameters:
+        parameter.detach().add_(1)
+
+
+def race(kind: str, model: Any, place: Any) -> None:
+    """The first turn warms up. Every save also deletes the one before it."""
+    import savers
+
+    for turn in range(REPEATS + 1):
+        for saver in savers.all_for(kind, model, place):
+            change(model.parameters())
+            timed(f"save {kind}, {place} (s)", saver.name, lambda: saver.save(turn), turn > 0)  # noqa: B023
+            change(model.parameters())
+            timed(f"restore {kind}, {place} (s)", saver.name, lambda: saver.load(turn), turn > 0)  # noqa: B023
+
+
+def stall(model: Any, place: Any) -> None:
+    gang = current.multinode
+    for _ in range(REPEATS):
+        change(model.parameters())
+        save = lambda: gang.checkpoint("stall", model=model, background=True)  # noqa: E731
+        timed(f"stall of a background save of 1 GB, {place} (s)", "multinode", save, True)
+        gang.wait_for_checkpoint()
+
+
+def save_frozen(model: Any, place: Any) -> None:
+    gang, sizes = current.multinode, []
+    for _ in range(2):
+        change(model[-1].parameters())
+        before = place.files("frozen")
+        gang.checkpoint("frozen", model=model)
+        sizes.append(sum(size for name, size in place.files("frozen").items() if name not in before))
+        gang.barrier()
+    for name, size in zip(("second save", "first save"), sizes[::-1], strict=True):
+        if gang.is_main:
+            work.report(f"written of a model that is 99% frozen, {place} (MB)", name, size / 1e6)
 
 
 class CheckpointFlow(FlowSpec):
@@ -17,30 +77,22 @@ class CheckpointFlow(FlowSpec):
     @multinode
     @step
     def train(self) -> None:
-        import boto3
+        import savers
         import torch
 
-        gang = current.multinode
-        model = gang.ddp(torch.nn.Sequential(*(torch.nn.Linear(2500, 2500) for _ in range(20))))
-
-        def by_hand() -> None:
-            if gang.is_main:
-                with tempfile.NamedTemporaryFile() as file:
-                    torch.save(model.state_dict(), file.name)
-                    boto3.client("s3").upload_file(file.name, os.environ["BENCH_BUCKET"], "model.pt")
-
-        for _ in range(int(os.environ["BENCH_REPEATS"])):
-            for name, save in (
-                ("ours", lambda: gang.checkpoint(model=model, background=True)),
-                ("by_hand", by_hand),
-            ):
-                gang.barrier()
-                began = time.perf_counter()
-                save()
-                gang.barrier()
-                if gang.is_main:
-                    work.note(name, time.perf_counter() - began)
-                gang.wait_for_checkpoint()
+        gang, place = current.multinode, savers.S3() if "AWS_ENDPOINT_URL" in os.environ else savers.Disk()
+        kinds = os.environ.get("BENCH_KINDS", "ddp sharded small").split()
+        if "ddp" in kinds:
+            race("1 GB DDP", model := gang.ddp(layers(100, 1581)), place)
+            stall(model, place)
+            save_frozen(model.module, place)
+            del model
+        if "sharded" in kinds:
+            race("1 GB sharded", gang.shard(layers(100, 1581)), place)
+        for count in (5_000, 10_000) if "small" in kinds else ():
+            # In blocks, since load_state_dict takes quadratic time over one module's children.
+            blocks = torch.nn.Sequential(*(layers(50, 16) for _ in range(count // 100)))
+            race(f"{count:,} small tensors", gang.ddp(blocks), place)
         self.next(self.join)
 
     @step
@@ -49,7 +101,7 @@ class CheckpointFlow(FlowSpec):
 
     @step
     def end(self) -> None:
-        pass
+        work.note("end")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import os
 
+import long_training
 import work
 from metaflow import FlowSpec, current, multinode, retry, step
 
@@ -13,11 +14,16 @@ class MultinodeFlow(FlowSpec):
 
     @retry(times=int(os.environ.get("BENCH_RETRIES", 0)), minutes_between_retries=0)
     @multinode(
-        procs_per_node=int(os.environ["BENCH_RANKS"]), max_restarts=int(os.environ.get("BENCH_RESTARTS", 0))
+        procs_per_node=int(os.environ["BENCH_RANKS"]),
+        max_restarts=int(os.environ.get("BENCH_RESTARTS", 0)),
+        spare_nodes=int(os.environ.get("BENCH_SPARES", 0)),
     )
     @step
     def train(self) -> None:
-        work.main(current.multinode.log)
+        if with_gang := getattr(long_training, os.environ["BENCH_WORK"], None):
+            with_gang(current.multinode)
+        else:
+            work.main(current.multinode.log)
         self.next(self.join)
 
     @step

@@ -1,4 +1,4 @@
-"""Four ranks read an artifact of BENCH_MB and one writes another, or they print BENCH_LINES lines.
+"""Four ranks read an artifact of BENCH_MB, or print BENCH_LINES lines.
 
 Without BENCH_GANG they are the four tasks of an ordinary foreach.
 """
@@ -6,7 +6,7 @@ Without BENCH_GANG they are the four tasks of an ordinary foreach.
 import os
 
 import work
-from metaflow import FlowSpec, current, multinode, step
+from metaflow import FlowSpec, multinode, step
 
 MEGABYTES, LINES = (int(os.environ.get(f"BENCH_{name}", 0)) for name in ("MB", "LINES"))
 IS_GANG = os.environ["BENCH_GANG"] == "True"
@@ -26,21 +26,21 @@ class SizesFlow(FlowSpec):
     @step
     def train(self) -> None:
         work.note("body")
-        assert len(self.given) == MEGABYTES * 10**6
-        if (current.multinode.rank if IS_GANG else self.index) == 0:
-            self.made = self.given + 1
+        self.given.sum(dtype="uint8")
+        work.note("read")
         for i in range(LINES // 4):
             print("line", i, "of an ordinary training log")
+        if MEGABYTES:
+            work.wait_until_measured()
         self.next(self.join)
 
     @step
     def join(self, inputs: object) -> None:
-        work.note("join")
         self.next(self.end)
 
     @step
     def end(self) -> None:
-        pass
+        work.note("end")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The work that every contender does, under any launcher. BENCH_WORK names it; events go to BENCH_EVENTS."""
 
+import contextlib
+import json
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Log = Callable[..., None]
@@ -14,6 +16,35 @@ BATCH = 256
 def note(event: str, value: float | None = None) -> None:
     with open(os.environ["BENCH_EVENTS"], "a") as events:
         events.write(f"{event} {time.time() if value is None else value}\n")
+
+
+def report(measure: str, contender: str, value: float) -> None:
+    with open(os.path.join(os.path.dirname(os.environ["BENCH_EVENTS"]), "samples"), "a") as samples:
+        samples.write(json.dumps([measure, contender, value]) + "\n")
+
+
+def warm_memory(megabytes: int) -> None:
+    """A virtual machine gives idle pages back to its host, and whoever takes them next would pay for it."""
+    bytearray(b"x") * (megabytes << 20)
+
+
+@contextlib.contextmanager
+def timed(measures: str | list[str], contender: str) -> Iterator[None]:
+    warm_memory(1400)
+    began = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - began
+    for measure in [measures] if isinstance(measures, str) else measures:
+        report(measure, contender, seconds)
+
+
+def wait_until_measured() -> None:
+    while not os.path.exists("measured"):
+        time.sleep(0.1)
+
+
+def title(process: Any) -> str:
+    return " ".join(process.as_dict(["cmdline"])["cmdline"] or ()).strip()
 
 
 def stepper(width: int) -> Callable[[], Any]:
@@ -38,8 +69,7 @@ def stepper(width: int) -> Callable[[], Any]:
 def start(log: Log) -> None:
     stepper(64)()
     note("first_step")
-    while not os.path.exists("measured"):
-        time.sleep(0.1)
+    wait_until_measured()
 
 
 def steady(log: Log) -> None:
@@ -59,8 +89,7 @@ def steady(log: Log) -> None:
         if i % 10 == 0:
             print(f"step {i}: loss {loss}", flush=True)
     note("samples_a_second", steps[0] * BATCH * dist.get_world_size() / (time.perf_counter() - began))
-    while not os.path.exists("measured"):
-        time.sleep(0.1)
+    wait_until_measured()
 
 
 def fault(log: Log) -> None:
