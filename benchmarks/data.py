@@ -55,7 +55,7 @@ def artifacts(repeats: int) -> Iterator[Sample]:
 
 
 def logs(repeats: int) -> Iterator[Sample]:
-    """Once, whatever `repeats` is. Both logs grow at the same rate."""
+    """Once, whatever `repeats` is."""
     for lines in (10**6, 10**5) if network.has_s3() else ():
         with network.flow_on_s3("sizes_flow.py", watch_logs=True, gang=True, lines=lines) as run:
             run.wait_until(lambda: run.events("end"), pause=1)
