@@ -74,9 +74,9 @@ class Trial:
         lines = (line.split() for line in (self.folder / "events").read_text().splitlines())
         return [float(value) for event, value in lines if event == name]
 
-    def samples(self, patience: float = 1800) -> Iterator[Sample]:
+    def samples(self) -> Iterator[Sample]:
         """What a job that measures by itself has reported, once it has ended."""
-        self.wait_until(lambda: self.events("end"), patience, pause=1)
+        self.wait_until(lambda: self.events("end"), patience=1800, pause=1)
         return (tuple(json.loads(line)) for line in (self.folder / "samples").read_text().splitlines())
 
     def wait_for(self, event: str, count: int = 1, patience: float = 300) -> list[float]:

@@ -38,7 +38,7 @@ class DirectoryStore:
         return self._root / key
 
     def put(self, key: str, source: IO[bytes]) -> None:
-        path = self._root / key
+        path = self.path_of(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}{_PARTIAL}")
         try:
@@ -53,13 +53,13 @@ class DirectoryStore:
 
     def append(self, key: str, size: int, more: bytes) -> None:
         """Put `more` behind the blob's first `size` bytes. A reader may see a part of it."""
-        with (self._root / key).open("r+b") as file:
+        with self.path_of(key).open("r+b") as file:
             if file.seek(0, os.SEEK_END) != size:
                 raise OSError(f"{file.name} does not have the {size} bytes that were stored.")
             file.write(more)
 
     def get(self, key: str, target: IO[bytes], start: int = 0, length: int | None = None) -> None:
-        with (self._root / key).open("rb") as file:
+        with self.path_of(key).open("rb") as file:
             end = os.fstat(file.fileno()).st_size if length is None else start + length
             file.seek(start)
             while block := file.read(max(0, min(BLOCK_BYTES, end - file.tell()))):
@@ -74,7 +74,7 @@ class DirectoryStore:
         )
 
     def delete(self, key: str) -> None:
-        path = self._root / key
+        path = self.path_of(key)
         if not key.endswith("/"):
             path.unlink(missing_ok=True)
         elif path.exists():

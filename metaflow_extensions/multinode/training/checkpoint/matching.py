@@ -58,15 +58,21 @@ class Namer:
         models = {name: value for name, value in values.items() if isinstance(value, nn.Module)}
         self._earlier.update(models)
         self._given = set(models)
+        vars(self).pop("_present", None)
 
-    def describe(self, optimizer: Optimizer) -> list[Description]:
+    @cached_property
+    def _present(self) -> dict[int, list[str]]:
+        """Once a call, and only in one with an optimizer."""
         others = dict(self._earlier)
         models = {name: others.pop(name) for name in self._given}
-        present, described = _names(others) | _names(models), []
+        return _names(others) | _names(models)
+
+    def describe(self, optimizer: Optimizer) -> list[Description]:
+        described = []
         for index, group in enumerate(optimizer.param_groups):
             labels = group.get("param_names") or [None] * len(group["params"])
             for parameter, label in zip(group["params"], labels, strict=False):
-                names = present.get(id(parameter), [])
+                names = self._present.get(id(parameter), [])
                 shape = None if nn.parameter.is_lazy(parameter) else list(parameter.shape)
                 sample = None if shape is None else _sample(parameter)
                 described.append(
