@@ -232,3 +232,15 @@ def test_doctor_passes_and_a_missing_permission_is_refused_before_the_first_step
     kubernetes.kubectl("patch", "role", "metaflow-multinode", "--type=json", f"--patch={without_events}")
     refusal = kubernetes.run(flow, "run", ok=False).output
     assert "you may not list events" in refusal and "BODY" not in refusal
+
+
+def test_hang_names_the_rank_that_has_not_arrived(kubernetes):
+    body = "gang.barrier()\nwait_for_ever() if gang.rank else gang.barrier()"
+    cause = kubernetes.start_gang(body, framework="torch", hang_timeout=5).finish(ok=False).root_cause
+    assert "node 1, rank 1" in cause and "has not arrived" in cause
+
+
+def test_timeout_is_the_root_cause(kubernetes):
+    # Metaflow allows no less on Kubernetes.
+    run = kubernetes.start_gang("wait_for_ever()", above=["@timeout(seconds=60)"]).finish(ok=False)
+    assert "@timeout" in run.root_cause
