@@ -150,7 +150,9 @@ def test_a_long_log_is_extended_in_s3_and_not_sent_again(cloud, aws):
     s3 = aws.client("s3")
 
     def logs():
-        listed = s3.list_objects_v2(Bucket=account.BUCKET)["Contents"]
+        listed = s3.list_objects_v2(Bucket=account.BUCKET, Prefix=f"metaflow/GangFlow/{run.run_id}/")[
+            "Contents"
+        ]
         return [each for each in listed if each["Key"].endswith("task_stdout.log") and each["Size"] > 6e6]
 
     run.wait_for("59 x")

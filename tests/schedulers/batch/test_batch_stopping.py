@@ -18,7 +18,9 @@ def test_queued_gang_shows_as_waiting_and_can_be_stopped(aws, cloud, on_batch):
     aws.faults.dry_queue()
     run = on_batch(above=[RETRY])
     job = aws.wait_for_job(status="RUNNABLE")
-    while not (gangs := status_of(cloud)):
+    run.wait_for("run-id")
+    # Earlier tests' gangs are in the same bucket.
+    while not (gangs := [gang for gang in status_of(cloud) if gang["run_id"] == run.run_id]):
         assert run.process.poll() is None
     assert [(gang["state"], gang["nodes"]) for gang in gangs] == [("waiting", 2)]
     assert "still waiting" in cloud.run("flow.py", "multinode", "stacks", run.run_id, ok=False).output
