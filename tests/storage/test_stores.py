@@ -191,9 +191,9 @@ def test_a_sharded_checkpoint_in_s3(s3, endpoint, prefix):
 def test_append_extends_a_blob_and_makes_none(store):
     first = os.urandom(5 << 20)
     store.put("log", io.BytesIO(first))
-    store.append("log", len(first), b"second")
-    store.append("log", len(first) + 6, b"third")
-    assert read(store, "log") == first + b"secondthird"
+    store.append("log", len(first), [first, b"second"])
+    store.append("log", 2 * len(first) + 6, [b"third"])
+    assert read(store, "log") == 2 * first + b"secondthird"
     with pytest.raises((OSError, ClientError)):
-        store.append("absent", len(first), b"more")
+        store.append("absent", len(first), [b"more"])
     assert store.list() == ["log"]

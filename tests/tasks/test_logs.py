@@ -141,7 +141,7 @@ def test_long_line_is_stored_with_all_its_characters(local):
 @pytest.mark.slow
 def test_a_long_log_is_extended_in_s3_and_not_sent_again(cloud, aws):
     body = """
-        for i in range(60):
+        for i in range(110):
             print(i, "x" * 100_000)
         wait_for_file("stored")
         print("the last line")
@@ -150,19 +150,18 @@ def test_a_long_log_is_extended_in_s3_and_not_sent_again(cloud, aws):
     s3 = aws.client("s3")
 
     def logs():
-        listed = s3.list_objects_v2(Bucket=account.BUCKET, Prefix=f"metaflow/GangFlow/{run.run_id}/")[
-            "Contents"
-        ]
-        return [each for each in listed if each["Key"].endswith("task_stdout.log") and each["Size"] > 6e6]
+        prefix = f"metaflow/GangFlow/{run.run_id}/"
+        listed = s3.list_objects_v2(Bucket=account.BUCKET, Prefix=prefix)["Contents"]
+        return [each for each in listed if each["Key"].endswith("task_stdout.log") and each["Size"] > 11e6]
 
-    run.wait_for("59 x")
+    run.wait_for("109 x")
     while not logs():
         assert run.process.poll() is None
         time.sleep(0.1)
     (cloud.folder / "stored").touch()
     run.finish()
     [log] = logs()
-    assert log["ETag"].endswith('-2"')  # a copied part and a new one
+    assert log["ETag"].endswith('-2"')  # a copied part and a new one, where all of it would be three
     text = s3.get_object(Bucket=account.BUCKET, Key=log["Key"])["Body"].read().decode()
-    assert re.findall(r"\] (\d+) x{100000}\n", text) == list(map(str, range(60)))
+    assert re.findall(r"\] (\d+) x{100000}\n", text) == list(map(str, range(110)))
     assert text.count("the last line\n") == 1

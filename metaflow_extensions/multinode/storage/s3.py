@@ -2,14 +2,14 @@
 
 import io
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from typing import IO, Any
 
 from .store import BLOCK_BYTES
 
 # S3's limits on a part that is not the last.
-MIN_COPIED_BYTES, _MAX_COPIED_BYTES = 5 << 20, 5 << 30
+MIN_PART_BYTES, _MAX_COPIED_BYTES = 5 << 20, 5 << 30
 _READ_ATTEMPTS = 4
 _MAX_DELETE_KEYS = 1000
 
@@ -53,8 +53,11 @@ class S3Store:
             source, self._bucket, self._prefix + key, dict(self._put_arguments), Config=transfer_config()
         )
 
-    def append(self, key: str, size: int, more: bytes) -> None:
-        """Put `more` behind the blob's first `size` bytes, MIN_COPIED_BYTES or more, which S3 copies."""
+    def append(self, key: str, size: int, more: Iterable[bytes]) -> None:
+        """Put `more` behind the blob's first `size` bytes, which S3 copies.
+
+        `size`, unless it is 0, and each block but the last must be MIN_PART_BYTES or more.
+        """
         place = {"Bucket": self._bucket, "Key": self._prefix + key}
         upload = place | {
             "UploadId": self._client.create_multipart_upload(**place, **self._put_arguments)["UploadId"]
@@ -67,7 +70,8 @@ class S3Store:
                     **upload, PartNumber=part + 1, CopySource=place, CopySourceRange=span
                 )
                 tags.append(copied["CopyPartResult"]["ETag"])
-            tags.append(self._client.upload_part(**upload, PartNumber=count + 1, Body=more)["ETag"])
+            for block in more:
+                tags.append(self._client.upload_part(**upload, PartNumber=len(tags) + 1, Body=block)["ETag"])
             parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
             self._client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
         except Exception:

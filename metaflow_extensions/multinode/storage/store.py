@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -51,12 +52,12 @@ class DirectoryStore:
         finally:
             partial.unlink(missing_ok=True)
 
-    def append(self, key: str, size: int, more: bytes) -> None:
+    def append(self, key: str, size: int, more: Iterable[bytes]) -> None:
         """Put `more` behind the blob's first `size` bytes. A reader may see a part of it."""
         with self.path_of(key).open("r+b") as file:
             if file.seek(0, os.SEEK_END) != size:
                 raise OSError(f"{file.name} does not have the {size} bytes that were stored.")
-            file.write(more)
+            file.writelines(more)
 
     def get(self, key: str, target: IO[bytes], start: int = 0, length: int | None = None) -> None:
         with self.path_of(key).open("rb") as file:

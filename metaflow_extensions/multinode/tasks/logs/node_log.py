@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from ...gang.node.lines import MAX_LINE_BYTES, pump_lines
 from ...gang.node.output import FLUSH_REQUEST, STDERR, STDOUT, STORE_ONLY
-from ...storage.s3 import MIN_COPIED_BYTES, S3Store
+from ...storage.s3 import MIN_PART_BYTES, S3Store
 from ...storage.store import DirectoryStore
 from ..checkpoint_places import open_store
 from . import log_format
@@ -38,13 +38,13 @@ class _Spool:
                 while self._held:
                     del self._held[: file.write(self._held)]
 
-    def read(self, start: int) -> bytes:
+    def read(self, start: int, end: int) -> bytes:
         with self._lock:
             if start >= (filed := self.size - len(self._held)):
-                return bytes(self._held[start - filed :])
+                return bytes(self._held[start - filed : end - filed])
             with self._path.open("rb") as file:
                 file.seek(start)
-                return file.read() + self._held
+                return file.read(end - start) + self._held[: max(end - filed, 0)]
 
 
 class NodeLog:
@@ -77,24 +77,24 @@ class NodeLog:
     def store(self, task_datastore: Any) -> None:
         with self._storing:
             for stream, spool in self._spools.items():
-                if spool.size != self._stored_sizes[stream] and not self._extend(task_datastore, stream):
-                    content = spool.read(0)
-                    task_datastore.save_logs("task", {STREAM_NAMES[stream]: content})
-                    self._stored_sizes[stream] = len(content)
+                end = spool.size
+                if end != self._stored_sizes[stream] and not self._extend(task_datastore, stream, end):
+                    task_datastore.save_logs("task", {STREAM_NAMES[stream]: spool.read(0, end)})
+                self._stored_sizes[stream] = end
 
-    def _extend(self, task_datastore: Any, stream: int) -> bool:
+    def _extend(self, task_datastore: Any, stream: int, end: int) -> bool:
         """Metaflow reads a log as one file, and itself stores all of it each time. This sends what is new."""
-        size = self._stored_sizes[stream]
-        if size < MIN_COPIED_BYTES:
+        if end < MIN_PART_BYTES:
             return False
+        kept = size if (size := self._stored_sizes[stream]) >= MIN_PART_BYTES else 0
         folder, _, name = task_datastore.get_log_location("task", STREAM_NAMES[stream]).rpartition("/")
-        more = self._spools[stream].read(size)
+        starts = range(kept, end, MIN_PART_BYTES)
+        more = (self._spools[stream].read(start, min(start + MIN_PART_BYTES, end)) for start in starts)
         try:
             self._store = self._store or cast(S3Store | DirectoryStore, open_store(folder))
-            self._store.append(name, size, more)
+            self._store.append(name, kept, more)
         except Exception:
             return False  # Not every datastore can, and the whole log mends whatever went wrong.
-        self._stored_sizes[stream] += len(more)
         return True
 
     def _take(self, stream: int, lines: list[bytes]) -> None:
