@@ -19,6 +19,7 @@ MAY_USE = {
     "gang": set(),
     "internals": {"metaflow", "kubernetes", *AWS},
     "toplevel": {"metaflow"},
+    "settings": {"gang", "internals"},
     "storage": {"gang", *AWS},
     "frameworks": {"gang", "torch", "ray", "dask", "distributed", "tensorflow", "jax"},
     "training": {"gang", "frameworks", "storage", "torch", "numpy", *TRAINERS},
@@ -94,8 +95,11 @@ def test_only_its_own_folders_know_the_terms_of_batch():
 
 
 def test_only_its_own_folder_knows_the_terms_of_kubernetes():
-    terms = re.compile(r"JOB_COMPLETION|kubernetes\.io|kubectl|KubernetesApi|\bPod\b")
-    knowing = {path.parent for path in SOURCE.rglob("*.py") if terms.search(path.read_text())}
+    terms = re.compile(
+        r"JOB_COMPLETION|kubernetes\.io|kubectl|KubernetesApi|\bPod\b|\"kubernetes\"|\.kubernetes\b"
+    )
+    files = set(SOURCE.rglob("*.py")) - {*files_of("internals"), SOURCE / "schedulers" / "interface.py"}
+    knowing = {path.parent for path in files if terms.search(path.read_text())}
     assert knowing == {SOURCE / "schedulers" / "kubernetes"}
 
 

@@ -51,6 +51,7 @@ def multinode(
     instance_type: str | Sequence[str] | None = None,
     framework: str = "torch",
     max_restarts: int = 0,
+    spare_nodes: int = 0,
     queue_timeout: float | str | None = None,
     start_timeout: float | str = 1800,
     hang_timeout: float | str | None = None,
@@ -69,6 +70,7 @@ def multinode(*step: Any, **options: Any) -> Any:
         instance_type: An EC2 instance type, or several in order of preference. Ignored in a local run.
         framework: What to set up in each rank before the body runs.
         max_restarts: How often to restart all ranks on the same nodes after a failure.
+        spare_nodes: Machines held ready to take the place of a lost node. Needs max_restarts.
         queue_timeout: How long to wait for capacity before trying the next instance type, or failing.
         start_timeout: How long to wait for all nodes to check in.
         hang_timeout: How long ranks may wait in a collective before the gang is stopped.

@@ -1,6 +1,7 @@
 import pytest
 from gang_flow import gang_flow
 
+from metaflow_extensions.multinode.frameworks import refuse_what_has_no_effect
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.options import parse_options
 
@@ -28,4 +29,4 @@ def test_a_missing_library_that_the_body_imports_names_its_extra(local):
 )
 def test_an_option_that_cannot_reach_a_clusters_workers_is_refused(framework, option, value):
     with pytest.raises(GangError, match=f"{option} cannot .* Remove it"):
-        parse_options({"framework": framework, option: value})
+        refuse_what_has_no_effect(parse_options({"framework": framework, option: value}))

@@ -5,8 +5,10 @@ import pkgutil
 import re
 
 import pytest
+from metaflow.mflog import mflog
 
 from metaflow_extensions.multinode import internals
+from metaflow_extensions.multinode.tasks.logs import log_format
 
 pytestmark = pytest.mark.core
 
@@ -29,6 +31,18 @@ CONTRACTS = {
         "runtime:Worker._launch": ["args.get_args()"],
         "runtime:CLIArgs": ["self.entrypoint", "self.top_level_options", "self.task", "self.env"],
         "runtime:Task": ["self.ubf_context", "self.retries", "self.user_code_retries", "self.clone_run_id"],
+    },
+    "render_options": {
+        "runtime:CLIArgs.get_args": ["self.commands", "self.command_args", "self.command_options"]
+    },
+    "top_level_options": {
+        "decorators": ["def flow_decorators(", "def make_decorator_spec", "def get_top_level_options"],
+        "flowspec:FlowSpec": ["def _get_parameters"],
+        "user_configs.config_options:ConfigInput": ["def make_key_name"],
+    },
+    "put_on_batch": {
+        "decorators:Decorator": ["def external_init"],
+        BATCH: ["def step_init(self, flow, graph, step, decos, environment, flow_datastore, logger)"],
     },
     "merge_with_options": {
         "decorators:_attach_decorators": ["_attach_decorators_to_step(step, decospecs)"],
@@ -140,6 +154,28 @@ CONTRACTS = {
         f"{SFN}_cli:make_flow": ["return StepFunctions("],
     },
 }
+# By module of ours: what it expects of the objects that Metaflow hands it.
+HANDED_OBJECTS = {
+    "toplevel.step_task": {"client:Step": ["@property def task(self)", "for t in self: return t"]},
+    "plugins.launch": {"runtime:Task": ["self.input_paths", "self.tags", "self.run_id", "self.task_id"]},
+    "schedulers.conclusion": {
+        STORE: [
+            "def passdown_partial(self, origin, variables)",
+            "def save_artifacts(self, artifacts_iter",
+            "def load_logs(self, logsources, stream",
+        ]
+    },
+    "tasks.records": {
+        STORE: ["def save_metadata(self, contents", "def load_metadata(self, names"],
+        "datastore:FlowDataStore.get_task_datastore": ["attempt=None, data_metadata=None, mode="],
+    },
+    "tasks.logs.node_log": {
+        STORE: [
+            "def save_logs(self, logsource, stream_data)",
+            "def get_log_location(self, logprefix, stream)",
+        ]
+    },
+}
 
 
 def breaches(contract):
@@ -159,6 +195,18 @@ def breaches(contract):
 def test_metaflow_has_what_the_patch_relies_on(function):
     assert callable(getattr(internals, function))
     assert list(breaches(CONTRACTS[function])) == []
+
+
+@pytest.mark.parametrize("module", HANDED_OBJECTS)
+def test_metaflows_objects_have_what_the_module_relies_on(module):
+    assert pkgutil.resolve_name(f"metaflow_extensions.multinode.{module}")
+    assert list(breaches(HANDED_OBJECTS[module])) == []
+
+
+def test_metaflow_reads_our_log_lines():
+    (line,) = log_format.stamp([b"some [text]"])
+    parsed = mflog.parse(line)
+    assert (parsed.logsource, parsed.msg) == (b"task", b"some [text]")
 
 
 def test_breach_names_what_has_moved():

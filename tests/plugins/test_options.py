@@ -1,5 +1,7 @@
 """Options and settings as people give them."""
 
+import ast
+import inspect
 import json
 from dataclasses import asdict
 from datetime import timedelta
@@ -8,9 +10,9 @@ import numpy
 import pytest
 from gang_flow import gang_flow
 
-from metaflow_extensions.multinode import settings
+from metaflow_extensions.multinode import api, settings
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.gang.options import parse_options
+from metaflow_extensions.multinode.gang.options import OPTION_NAMES, parse_options
 
 P3, P4 = "p3.2xlarge", "p4d.24xlarge"
 
@@ -89,3 +91,13 @@ def test_with_wins_over_the_decorator_option_by_option(local):
         assert run.output.count("procs_per_node=2 from --with") == 1
     refused = local.run(flow, "run", "--with", "multinode:proc_per_node=2", ok=False)
     assert "Did you mean 'procs_per_node'?" in refused.output
+
+
+def test_editors_and_help_know_every_option():
+    (typed,) = (
+        node.args.kwonlyargs
+        for node in ast.parse(inspect.getsource(api)).body
+        if getattr(node, "name", "") == "multinode" and node.args.kwonlyargs
+    )
+    assert {argument.arg for argument in typed} == set(OPTION_NAMES)
+    assert [name for name in OPTION_NAMES if f" {name}: " not in api.multinode.__doc__] == []

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..gang.errors import GangError
 from ..internals import click
@@ -91,24 +92,19 @@ def export(source: str, to: str, name: str, format: str, which: str | None) -> N
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def probe(
     nodes: int,
-    instance_type: str | None,
     queue: str | None,
     image: str | None,
-    procs_per_node: int | None,
     megabytes: int | None,
-    queue_timeout: int,
     local: bool,
     as_json: bool,
+    **options: Any,
 ) -> None:
     from . import probe
 
     with _one_line_errors():
-        instance_type = instance_type or probe.default_instance_type(queue)
-        options = {
-            "instance_type": instance_type,
-            "procs_per_node": procs_per_node,
-            "queue_timeout": queue_timeout,
-        }
+        instance_type = options["instance_type"] = options["instance_type"] or probe.default_instance_type(
+            queue
+        )
         batch = None if local else {"queue": queue, "image": image or probe.default_image(instance_type)}
         where = "on this machine" if local else f"of {instance_type or 'any type'} on Batch"
         click.echo(f"Probing {nodes} nodes {where}.", err=True)

@@ -5,6 +5,7 @@ import pkgutil
 
 from ..gang.errors import GangError
 from ..gang.framework import Framework
+from ..gang.options import Options
 
 FRAMEWORKS = {
     "torch": f"{__name__}.torch.pytorch:Torch",
@@ -37,14 +38,10 @@ def get_framework(name: str) -> Framework:
     return framework
 
 
-def base_name(name: str) -> str:
-    """Which of FRAMEWORKS the named one is, or is built on. "none" is the base of all, and so comes last."""
-    if name in FRAMEWORKS:
-        return name
-    framework = get_framework(name)
-    return next(
-        base for base, path in FRAMEWORKS.items() if isinstance(framework, pkgutil.resolve_name(path))
-    )
+def refuse_what_has_no_effect(options: Options) -> None:
+    for name, message in get_framework(options.framework).refused_options.items():
+        if getattr(options, name):
+            raise GangError(message)
 
 
 def require_library(name: str) -> None:

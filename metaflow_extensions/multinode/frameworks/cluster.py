@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
 from ..gang.errors import GangError
@@ -16,6 +16,11 @@ WATCH_SECONDS = 0.2
 
 
 class Cluster(Framework, ABC):
+    refused_options: Mapping[str, str] = {
+        "gpu_memory": "gpu_memory cannot cap a cluster's workers, which are not ranks. Remove it, and set "
+        "the cap in the task's own code."
+    }
+
     @abstractmethod
     def head(self, topology: Topology, placement: Placement) -> AbstractContextManager[str]:
         """Run the cluster's head and rank 0's own part of it. Gives the address for the others."""

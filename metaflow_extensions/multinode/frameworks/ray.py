@@ -4,7 +4,7 @@ import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,10 @@ VITAL = ("gcs_server", "raylet")
 
 class Ray(Cluster):
     library = extra = "ray"
+    refused_options: Mapping[str, str] = {
+        **Cluster.refused_options,
+        "pin_cores": "pin_cores cannot pin Ray's workers, which Ray places itself. Remove it.",
+    }
 
     def __init__(self) -> None:
         self._node: Any = None

@@ -25,6 +25,7 @@ class Framework:
     main_service: str | None = None
     ports_per_rank = 0
     card_environment: Mapping[str, str] = {}  # defaults that only the card's figures need
+    refused_options: Mapping[str, str] = {}  # those of @multinode that it cannot honour, each with a message
     # In a rank: waits until every rank has called it, and returns the JSON value of each, in rank order.
     meet: Callable[[Any], list[Any]]
 

@@ -29,7 +29,7 @@ class Options:
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
 LIMITS = ("queue_timeout", "hang_timeout", "gpu_memory")  # which are off unless given
-BATCH_OPTIONS = ("image", "queue", "cpu", "gpu", "memory", "shared_memory", "efa", "iam_role")
+SCHEDULER_OPTIONS = ("image", "queue", "cpu", "gpu", "memory", "shared_memory", "efa", "iam_role")
 NODE_COUNT_OPTIONS = ("num_nodes", "nodes", "nnodes", "num_parallel", "world_size")
 
 
@@ -42,28 +42,17 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         name: _CHECKS[name](name, value) for name, value in given.items() if not _is_unset(name, value)
     }
     options = Options(**checked)
-    refuse_what_has_no_effect(options, options.framework)
-    return options
-
-
-def refuse_what_has_no_effect(options: Options, base_framework: str) -> None:
     if options.spare_nodes and not options.max_restarts:
         raise GangError(
             "spare_nodes needs max_restarts, because all ranks restart when a spare takes a node's place. "
             "Add max_restarts=3, for example."
         )
-    if base_framework in ("ray", "dask") and options.gpu_memory is not None:
-        raise GangError(
-            f"gpu_memory cannot cap the workers of framework={options.framework!r}, which are not ranks. "
-            "Remove it, and set the cap in the task's own code."
-        )
-    if base_framework == "ray" and options.pin_cores:
-        raise GangError("pin_cores cannot pin Ray's workers, which Ray places itself. Remove it.")
+    return options
 
 
 def _fix_for_unknown(name: str) -> str:
-    if name in BATCH_OPTIONS:
-        return f"Set it on @batch: @batch({name}=...)."
+    if name in SCHEDULER_OPTIONS:
+        return f"Set it on the decorator that runs the step, as in @batch({name}=...)."
     if name in NODE_COUNT_OPTIONS:
         return "The gang has one node for each item of the foreach before it."
     if close := difflib.get_close_matches(name, OPTION_NAMES, n=1):

@@ -72,16 +72,7 @@ class MultinodeDecorator(StepDecorator):
         self.attributes.update(options)
         self.overridden.update(options)
 
-    def step_init(
-        self,
-        flow: Any,
-        graph: Any,
-        step_name: str,
-        decorators: list[Any],
-        environment: Any,
-        flow_datastore: Any,
-        logger: Any,
-    ) -> None:
+    def step_init(self, flow: Any, graph: Any, step_name: str, *_: Any) -> None:
         from .wiring import wire_step
 
         self._gang_step = wire_step(self, flow, graph, step_name)

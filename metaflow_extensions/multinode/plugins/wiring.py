@@ -6,9 +6,9 @@ from typing import Any
 from metaflow.decorators import StepDecorator
 
 from .. import internals
-from ..frameworks import base_name
+from ..frameworks import refuse_what_has_no_effect
 from ..gang.errors import GangError
-from ..gang.options import parse_options, refuse_what_has_no_effect
+from ..gang.options import parse_options
 from ..schedulers.interface import prepare_command, scheduler_class, scheduler_name
 from ..schedulers.steps import blaming
 from ..tasks import role
@@ -40,7 +40,7 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
         decorator.options = options = parse_options(decorator.attributes)
         # A user's own framework may be missing where the flow's other steps run.
         if _launches_gangs(command) or ":" not in options.framework:
-            refuse_what_has_no_effect(options, base_name(options.framework))
+            refuse_what_has_no_effect(options)
         graph_rules.refuse_unsupported_scheduler(command)
         step = getattr(flow, step_name)
         graph_rules.refuse_other_datastore(step, internals.command_state().flow_datastore.TYPE)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 Status = Literal["ok", "warn", "FAIL", "skip"]
@@ -20,16 +21,7 @@ class Finding:
         return self.status == "FAIL"
 
 
-def ok(check: str, text: str) -> Finding:
-    return Finding("ok", check, text)
-
-
-def warning(check: str, text: str) -> Finding:
-    return Finding("warn", check, text)
-
-
-def failure(check: str, text: str) -> Finding:
-    return Finding("FAIL", check, text)
+ok, warning, failure = partial(Finding, "ok"), partial(Finding, "warn"), partial(Finding, "FAIL")
 
 
 def report(findings: Iterable[Finding], echo: Callable[[str], None]) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..gang.control.reporter import PROGRESS, QUESTION, STACKS
 from ..gang.errors import GangError
-from ..gang.metrics.journal import describe_pace
+from ..gang.metrics.journal import describe_duration, describe_pace
 from ..tasks.records import TaskRecords
 from .interface import Json
 from .listing import REFRESH_SECONDS, Entry, read_entries
@@ -34,7 +34,10 @@ class ListedGang:
             state not in ENDED
             and (quiet := now - max(entry.updated_at, progress.get("now", 0))) > STALE_SECONDS
         ):
-            state, reason = "unknown", f"no news for {_duration(quiet)}, so it has probably been killed"
+            state, reason = (
+                "unknown",
+                f"no news for {describe_duration(quiet)}, so it has probably been killed",
+            )
 
         def age(field: str) -> float | None:
             latest = max(each.get(field) or 0 for each in (*earlier, progress))
@@ -87,14 +90,14 @@ def render(status: Json) -> str:
     pace = f", {describe_pace(1 / rate)}" if rate else ""
     checkpoint, snapshot = status["checkpoint_age_seconds"], status["folder_snapshot_age_seconds"]
     rows = [
-        ("State", f"{state}, since {status['since']} ({_duration(status['seconds_in_state'])})"),
+        ("State", f"{state}, since {status['since']} ({describe_duration(status['seconds_in_state'])})"),
         ("Reason", status["reason"]),
         ("Nodes", f"{status['nodes']}" + (f", and {spares} spare" if spares else "")),
         ("Step", "" if status["step"] is None else f"{status['step']}{pace}"),
         ("Restarts", str(status["restarts"])),
         *(("Replaced", text.removeprefix("Replaced ")) for text in status["replacements"]),
-        ("Checkpoint", "none yet" if checkpoint is None else f"{_duration(checkpoint)} ago"),
-        ("Folder", "" if snapshot is None else f"stored {_duration(snapshot)} ago"),
+        ("Checkpoint", "none yet" if checkpoint is None else f"{describe_duration(checkpoint)} ago"),
+        ("Folder", "" if snapshot is None else f"stored {describe_duration(snapshot)} ago"),
         ("Node-hours", f"{status['node_hours']:.3f}"),
     ]
     title = "Gang {run_id}/{step_name}/{task_id}, attempt {attempt}:".format(**status)
@@ -134,8 +137,3 @@ def _not_ended(gangs: list[ListedGang]) -> list[ListedGang]:
         endings = ", ".join(f"{gang.name} has {gang.entry.state}" for gang in gangs[-3:])
         raise GangError(f"No gang of this run is running: it has finished ({endings}).")
     return live
-
-
-def _duration(seconds: float) -> str:
-    minutes, hours = int(seconds // 60 % 60), int(seconds // 3600)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{seconds:.0f} s"

@@ -70,6 +70,9 @@ class Scheduler(ABC):
     # Its jobs run the code package, store their logs in S3, and go on if the launcher dies.
     is_remote: ClassVar[bool]
     how_to_stop_by_hand: ClassVar[str] = ""
+    # Of a remote one, for a flow's `plan` and `doctor`. They are names, since a launcher needs neither.
+    planner: ClassVar[str]  # a module with `plan_step` and `render`
+    doctor: ClassVar[str]  # a `module:function` that examines steps
 
     def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
         self.spec, self.config, self.console, self.stop_request = spec, config, console, stop
@@ -112,14 +115,19 @@ class Scheduler(ABC):
         """How a machine of the failed job ended, as seen from outside it."""
 
 
-def scheduler_name(step: Any) -> str:
+def scheduler_name(step: Any, default: str = LOCAL) -> str:
     """The `module:Class` of the scheduler that the step's decorators choose."""
-    return next((BY_DECORATOR[each.name] for each in step.decorators if each.name in BY_DECORATOR), LOCAL)
+    return next((BY_DECORATOR[each.name] for each in step.decorators if each.name in BY_DECORATOR), default)
 
 
 def scheduler_class(name: str) -> type[Scheduler]:
     found: type[Scheduler] = pkgutil.resolve_name(name)
     return found
+
+
+def previewed_on(step: Any) -> type[Scheduler]:
+    """A step that names no scheduler is taken as `--with batch` would take it."""
+    return scheduler_class(scheduler_name(step, BY_DECORATOR["batch"]))
 
 
 def prepare_command(command: list[str], step: Any) -> None:

@@ -111,7 +111,7 @@ class NodeRole(Role):
         spec = self.spec
         node = Node(
             spec=spec,
-            rank=self.node_rank,
+            index=self.node_rank,
             machine=self._arguments["machine"],
             host=socket.gethostname(),
             placement=self._placement,

@@ -25,7 +25,7 @@ from .randomness import GlobalRandomness
 SAMPLE_ROWS = 32
 SEARCH_SECONDS = 5.0
 MAX_FIELDS = 32
-CURE = (
+ADVICE = (
     "Ranks take rows by index, so some would be lost and others doubled. Sort file listings, and give "
     "random_split or a shuffle one seed on all ranks. If each node has a shard of its own, pass "
     "split='node'. To skip this check, pass check_order=False."
@@ -105,9 +105,9 @@ def check_order(topology: Topology, rows: Rows, *, by_node: bool, together: bool
     findings = list(filter(None, gather(topology, finding) if together else [finding]))
     for is_certain, text in findings:
         if is_certain:
-            raise GangError(f"{text} {CURE}")
+            raise GangError(f"{text} {ADVICE}")
     if findings and (topology.is_main or not together):
-        _log.warning(f"Warning: {findings[0][1]} {CURE}")
+        _log.warning(f"Warning: {findings[0][1]} {ADVICE}")
 
 
 def _compare(rows: Rows, indices: list[int], mine: list[Any], theirs: list[Any]) -> tuple[bool, str] | None:

@@ -123,6 +123,11 @@ def describe_pace(seconds: float) -> str:
     return f"{1 / seconds:,.1f} steps/s" if seconds < 1 else f"{seconds:.1f} s a step"
 
 
+def describe_duration(seconds: float) -> str:
+    hours, minutes = divmod(int(seconds // 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{seconds:.0f} s"
+
+
 def stragglers(rows: Sequence[Row]) -> set[int]:
     timed = [row for row in rows if row.get("step_seconds")]
     sampled = [row for row in timed if row["samples"] >= ENOUGH_SAMPLES]

@@ -34,7 +34,7 @@ class Node:
     """What stays the same on a node from round to round."""
 
     spec: GangSpec
-    rank: int
+    index: int
     machine: int
     host: str
     placement: NodePlacement
@@ -52,7 +52,7 @@ class NodeRound:
         self._node, self._channel = node, channel
         self._credentials = node.framework.credentials(token)
         self.ranks: list[RankProcess] = []
-        self.folders = RoundFolders(node.rank, self.ranks, channel, node.folders, node.spec.step.tuning)
+        self.folders = RoundFolders(node.index, self.ranks, channel, node.folders, node.spec.step.tuning)
         self._announced: set[str] = set()
         self._failed: list[RankProcess] = []
         self._waiting: Message = {}
@@ -71,14 +71,14 @@ class NodeRound:
         self._reserved = [network.listen(node.bind_address) for _ in range(wanted)]
         ports = [reserved.getsockname()[1] for reserved in self._reserved]
         main_port = None
-        if node.rank == 0:
+        if node.index == 0:
             self._main_socket = network.listen(node.bind_address)
             main_port = self._main_socket.getsockname()[1]
         self._channel.send("ready", main_port=main_port, ports=ports)
 
     async def start(self, message: Message) -> None:
         node = self._node
-        own_ip = message["node_ips"][node.rank]
+        own_ip = message["node_ips"][node.index]
         interfaces = network.interface_environment(own_ip, network.interface_addresses(), os.environ)
         if self._main_socket and node.framework.main_service:
             self._start_service(node.framework.main_service, self._main_socket)
@@ -87,7 +87,7 @@ class NodeRound:
             topology = Topology(
                 node_ips=tuple(message["node_ips"]),
                 main_port=message["main_port"],
-                node_rank=node.rank,
+                node_rank=node.index,
                 local_rank=local_rank,
                 local_world_size=len(node.placement.ranks),
                 restart_count=message["restart_count"],
@@ -241,7 +241,7 @@ class NodeRound:
     def _announce_finish(self) -> None:
         has_stopped = any(rank.said["returned"]["has_stopped"] for rank in self.ranks)
         # With these a spare can store the task, should this machine be lost before it has.
-        is_replaceable = self._node.spec.may_be_replaced(self._node.rank)
+        is_replaceable = self._node.spec.may_be_replaced(self._node.index)
         artifacts = [rank.said["stored"]["artifacts"] for rank in self.ranks if is_replaceable]
         self._channel.send("finished", states=self._states(), has_stopped=has_stopped, artifacts=artifacts)
 

@@ -65,7 +65,7 @@ class Supervisor:
         """Safe in a signal handler."""
 
         def request() -> None:
-            self._stop_request = Failure("stopped", reason, node=self._node.rank, host=self._node.host)
+            self._stop_request = Failure("stopped", reason, node=self._node.index, host=self._node.host)
             if self._has_checked_in and self._channel:
                 self._channel.send("signalled", failure=asdict(self._stop_request))
 
@@ -95,7 +95,7 @@ class Supervisor:
 
     def _record(self, failure: Failure) -> None:
         try:
-            self._board.record_failure(self._node.rank, failure, self._node.machine)
+            self._board.record_failure(self._node.index, failure, self._node.machine)
         except Exception as error:
             # The launcher will not find the record, so the log has to carry it.
             self._node.output.say(f"{failure.report()}\nThe root cause could not be stored: {error}")
@@ -103,7 +103,7 @@ class Supervisor:
     async def _run(self) -> Outcome:
         network.allow_many_connections()
         node = self._node
-        coordinating = await self._start_coordinator() if node.rank == 0 else None
+        coordinating = await self._start_coordinator() if node.index == 0 else None
         try:
             self._invitation, self._channel = await reach_main_node(
                 node.spec.step, self._main_ip, self._board, lambda: self._stop_request
@@ -117,11 +117,11 @@ class Supervisor:
             await self._stop_round()
             await asyncio.to_thread(self._record, failure)
         except GangError as error:
-            failure = self._stop_request or from_setup_error(error, self._node.rank, self._node.host)
+            failure = self._stop_request or from_setup_error(error, self._node.index, self._node.host)
             await asyncio.to_thread(self._record, failure)
         if self._round:
             await self._round.folders.stop()
-        is_replaceable = node.spec.may_regroup or node.spec.may_be_replaced(node.rank)
+        is_replaceable = node.spec.may_regroup or node.spec.may_be_replaced(node.index)
         may_store = not self._verdict["regroups"] if self._verdict else not is_replaceable
         await asyncio.to_thread(node.folders.close, failure is not None and may_store)
         for finished in filter(None, (*self._past_rounds, self._round)):
@@ -154,8 +154,8 @@ class Supervisor:
         try:
             facts = dict(await asyncio.to_thread(self._inspect))
         except Exception as error:
-            trouble = from_setup_error(error, node.rank, node.host)
-        place = {"node": node.rank, "machine": node.machine, "host": node.host, "ip": channel.local_ip}
+            trouble = from_setup_error(error, node.index, node.host)
+        place = {"node": node.index, "machine": node.machine, "host": node.host, "ip": channel.local_ip}
         channel.send("check_in", **place, facts=facts)
         self._has_checked_in = True
         if trouble := trouble or self._stop_request:
@@ -164,7 +164,7 @@ class Supervisor:
             try:
                 await self._obey(channel, message)
             except Exception as error:
-                self._report(from_setup_error(error, node.rank, node.host))
+                self._report(from_setup_error(error, node.index, node.host))
         # Reading on is what tells the channel that the main node is alive.
         self._listening = asyncio.create_task(_listen_until_closed(channel))
         self._verdict = message

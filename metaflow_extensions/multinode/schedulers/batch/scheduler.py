@@ -37,6 +37,7 @@ class BatchScheduler(Scheduler):
     name = "Batch"
     is_remote = True
     how_to_stop_by_hand = "end it with `batch kill`"
+    planner, doctor = f"{__package__}.plan", f"{__package__}.doctor.examination:examine_steps"
 
     def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
         super().__init__(spec, config, console, stop)

@@ -2,6 +2,7 @@
 
 import time
 
+from ...gang.metrics.journal import describe_duration
 from ...tasks.logs.console import Console
 from .api import Job
 
@@ -48,13 +49,6 @@ def explain(reason: str) -> str:
     return next((f"{text}." for code, text in REASONS.items() if code in reason), "")
 
 
-def duration(seconds: float) -> str:
-    minutes = int(seconds // 60)
-    if minutes < 2:
-        return f"{seconds:.0f} s"
-    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
 class StatusLine:
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -76,7 +70,7 @@ class StatusLine:
             reason = f"{meaning} Batch says: {reason}"
         elif status == "RUNNABLE" and not reason and self.seconds_in_state > USUAL_WAIT_SECONDS:
             reason = LONG_WAIT
-        facts = [status, duration(now - self._started)]
+        facts = [status, describe_duration(now - self._started)]
         # Once the main node runs, it counts the nodes itself.
         if status != "RUNNING" and (nodes := job.get("nodeProperties", {}).get("numNodes")):
             facts.append(f"0 of {nodes} nodes have checked in")

@@ -35,6 +35,7 @@ class KubernetesScheduler(Scheduler):
     name = "Kubernetes"
     is_remote = True
     how_to_stop_by_hand = "delete it with `kubectl delete job`, or leave it to end when its lease runs out"
+    planner, doctor = f"{__package__}.examination", f"{__package__}.examination:examine"
 
     def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
         super().__init__(spec, config, console, stop)
