@@ -39,8 +39,12 @@ def test_warning_names_the_absent_rank_and_the_gang_goes_on(local):
         (DDP_WITH_ONE_ABSENT.format(absence="os.kill(os.getpid(), signal.SIGSTOP)"), "Rank 2: no answer"),
         ("if gang.rank == 2:\n    wait_for_ever()\ngang.barrier()", "waited in init_process_group"),
         (UNRECORDED_WAIT, "waited in new_group"),
+        (
+            "gang.restore()\nif gang.rank == 2:\n    wait_for_ever()\ngang.checkpoint(step=1)",
+            "waited in checkpoint(step)",
+        ),
     ],
-    ids=["stopped", "never joins", "unrecorded wait"],
+    ids=["stopped", "never joins", "unrecorded wait", "checkpoint"],
 )
 @pytest.mark.slow
 def test_hang_timeout_stops_the_gang_with_the_report(local, body, expected):
@@ -49,6 +53,13 @@ def test_hang_timeout_stops_the_gang_with_the_report(local, body, expected):
         gang_flow(local, body, framework="torch", nodes=3, hang_timeout=5), "run", ok=False
     ).root_cause
     assert "node 2, rank 2" in cause and "has not arrived" in cause and expected in cause
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_the_main_rank_alone_fails_when_the_others_have_returned(local):
+    body = "gang.barrier()\nif gang.is_main:\n    gang.checkpoint(step=1)"
+    cause = local.run(gang_flow(local, body, framework="torch", nodes=3), "run", ok=False).root_cause
+    assert "rank 0 called checkpoint(step), while ranks 1-2 returned" in cause
 
 
 @pytest.mark.slow

@@ -2,11 +2,14 @@
 
 import dataclasses
 import itertools
+import threading
 
 import pytest
 from gang_flow import gang_flow
 from training.ranks import alone, run_ranks
 
+from metaflow_extensions.multinode.storage.store import DirectoryStore
+from metaflow_extensions.multinode.training.checkpoint import Checkpoints
 from metaflow_extensions.multinode.training.checkpoint.pacing import Pacing
 
 
@@ -49,10 +52,25 @@ def test_saves_of_other_names_do_not_put_it_off():
     assert gaps(due) == pytest.approx([2000] * 2, rel=0.01)
 
 
+@pytest.mark.parametrize("tag", [None, "best"])
+def test_the_first_is_due_whatever_else_is_being_saved(tmp_path, tag):
+    class Slow(DirectoryStore):
+        def put(self, key, source):
+            gate.wait()
+            super().put(key, source)
+
+    gate, checkpoints = threading.Event(), Checkpoints(alone(), Slow(tmp_path))
+    checkpoints.save(tag, background=True, average=1)
+    is_due = checkpoints.is_due()
+    gate.set()
+    checkpoints.wait()
+    assert is_due
+
+
 def test_a_run_of_quick_calls_does_not_put_it_off():
     now = 0.0
     pacing = Pacing(alone(), -(10**6), lambda: now)
-    pacing.note_save(-2, ["model"])
+    pacing.note_restore(-2, ["model"])
     assert not any(pacing.is_due(is_saving=False) for _ in range(20_000))
     now += 3000
     assert any(pacing.is_due(is_saving=False) for _ in range(100))

@@ -127,7 +127,7 @@ def with_workers(topology):
 def test_workers_neither_skip_epochs_nor_move_the_position():
     [(first, second, again, inside, after)] = run_ranks(with_workers, nodes=1)
     assert first != second == again
-    assert (inside, after) == ({"epoch": 1, "rows": 6}, {"epoch": 2, "rows": 0})
+    assert [(state["epoch"], state["rows"]) for state in (inside, after)] == [(1, 6), (2, 0)]
 
 
 @pytest.mark.parametrize("taken", [1, 3, 4])

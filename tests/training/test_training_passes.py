@@ -41,6 +41,10 @@ def read(batches):
     return [row for batch in batches for row in batch.tolist()]
 
 
+def place(state):
+    return state["epoch"], state["rows"]
+
+
 def torchs_order(topology, epoch):
     sampler = DistributedSampler(ROWS, topology.world_size, topology.rank)
     sampler.set_epoch(epoch)
@@ -53,7 +57,7 @@ def look_alone(topology):
         batches, kept = loader(topology, ROWS, 2, **options), []
         for epoch in range(2):
             kept.append(topology.is_main and look(batches))
-            assert batches.state_dict() == {"epoch": epoch, "rows": 0}, name
+            assert place(batches.state_dict()) == (epoch, 0), name
             kept.append(topology.is_main and look(batches))
             assert trained(batches) == torchs_order(topology, epoch), name
         batches = loader(topology, ROWS, 2, **options)
@@ -73,7 +77,7 @@ def look_from_inside(topology):
         def each_step(batches=batches, states=states):
             if topology.is_main and states:
                 next(iter(batches))
-            states.append(tuple(batches.state_dict().values()))
+            states.append(place(batches.state_dict()))
 
         for epoch in range(2):
             assert trained(batches, each_step=each_step) == torchs_order(topology, epoch)
@@ -166,7 +170,7 @@ def save_everywhere(topology):
     cases = [
         *((stop, "inside", sets) for stop in range(1, 7) for sets in (True, False)),
         *((stop, "after break", True) for stop in range(1, 7)),
-        *((stop, "after break", False) for stop in (1, 2, 4, 5)),
+        *((stop, "after break", False) for stop in (1, 2, 4, 5, 6)),
         *((stop, "for the next epoch", sets) for stop in (3, 6) for sets in (True, False)),
         *((stop, "for the same epoch", True) for stop in (3, 6)),
         *((stop, "for the next epoch", sets, 3) for stop in (3, 6) for sets in (True, False)),
@@ -189,6 +193,95 @@ def test_a_break_that_may_have_ended_the_epoch_is_said_to_be_a_guess(caplog):
     resumed.load_state_dict(stopped.state_dict())
     assert sorted(before + read(resumed)) == list(ROWS)
     assert "after a break in epoch 0" in caplog.text and "set_epoch" in caplog.text
+
+
+def test_a_break_on_the_last_batch_of_a_first_epoch_is_said_to_be_a_guess(caplog):
+    stopped, resumed = (loader(alone(), ROWS, 4) for _ in range(2))
+    trained(stopped, 6)
+    resumed.load_state_dict(stopped.state_dict())
+    assert len(read(resumed)) == len(ROWS) and "at the end of epoch 0, and goes on" in caplog.text
+
+
+def measuring_loop(topology, saved, stop, steps, sets_epoch):
+    """Two epochs. At step `stop` it measures on the training loader, and saves."""
+    batches, seen = loader(topology, ROWS, 4), []
+
+    def measure():
+        with torch.no_grad():
+            trained(batches, steps)
+
+    if saved:
+        batches.load_state_dict(saved["batches"])
+        measure()
+    elif stop == 0:
+        measure()
+        return seen, {"epoch": 0, "batches": batches.state_dict()}
+    for epoch in range(saved.get("epoch", 0), 2):
+        if sets_epoch:
+            batches.set_epoch(epoch)
+        for step, batch in enumerate(batches, 1):
+            seen.append(trained([batch]))
+            if len(seen) == stop and step < len(batches):
+                measure()
+                return seen, {"epoch": epoch, "batches": batches.state_dict()}
+        if len(seen) == stop:
+            measure()
+            return seen, {"epoch": epoch + 1, "batches": batches.state_dict()}
+    return seen, None
+
+
+def measure_everywhere(topology):
+    for stop, steps, sets_epoch in itertools.product(range(6), (2, None), (True, False)):
+        if stop or sets_epoch:  # Before any training, a pass without gradients is an epoch like any other.
+            before, saved = measuring_loop(topology, {}, stop, steps, sets_epoch)
+            after, _ = measuring_loop(topology, saved, None, steps, sets_epoch)
+            whole, _ = measuring_loop(topology, {}, None, steps, sets_epoch)
+            assert before + after == whole, (stop, steps, sets_epoch)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_measuring_on_the_training_loader_moves_no_position(nodes):
+    run_ranks(measure_everywhere, nodes=nodes)
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_loop_without_gradients_that_saves_keeps_its_position(has_trained):
+    stopped, resumed = (loader(alone(), ROWS, 4) for _ in range(2))
+    trained(stopped, 6 * has_trained)
+    with torch.no_grad():
+        before = trained(running := iter(stopped), 2)
+        resumed.load_state_dict(stopped.state_dict())
+        assert read(resumed) == read(running) and len(before) == 8
+
+
+def test_a_begun_epoch_ends_with_the_seed_that_it_began_with():
+    stopped, resumed = (loader(alone(), ROWS, 4, seed=seed) for seed in (1, 7))
+    trained(running := iter(stopped), 2)
+    resumed.load_state_dict(stopped.state_dict())
+    assert read(resumed) == read(running)
+    assert read(resumed) == read(loader(alone(), ROWS, 4, seed=7, epoch=1))
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "words"),
+    [
+        (range(28), {}, "had 24 rows and now has 28"),
+        (ROWS, {"shuffle": "off"}, "shuffle has been switched"),
+        (ROWS, {"num_workers": 2, "in_order": False}, "in_order=False"),
+    ],
+)
+def test_a_position_in_another_order_draws_a_warning(caplog, rows, options, words):
+    trained(running := iter(stopped := loader(alone(), ROWS, 4)), 2)
+    loader(alone(), ROWS, 4).load_state_dict(stopped.state_dict())
+    assert not caplog.text
+    loader(alone(), rows, 4, **options).load_state_dict(stopped.state_dict())
+    assert words in caplog.text and len(read(running)) == 16
+
+
+def test_flags_may_be_text():
+    assert read(loader(alone(), range(5), 2, train="false", drop_last="no")) == [0, 1, 2, 3, 4]
+    with pytest.raises(GangError, match=r"shuffle.*True or False"):
+        loader(alone(), ROWS, shuffle="sometimes")
 
 
 def carry_on(topology, state):

@@ -86,13 +86,13 @@ def check_restores(topology, make, stops, rows=ROWS):
     for batch in batches:
         second.append(trained([batch]))
         states.append(batches.state_dict())
-    assert batches.state_dict() == {"epoch": 2, "rows": 0}
+    assert batches.state_dict() == {"epoch": 2, "rows": 0, "trains": True}
     assert everyones(topology, first) == everyones(topology, list(itertools.chain(*second))) == rows
     for stop in stops:
         resumed = make()
         resumed.load_state_dict(states[stop])
         assert [trained([batch]) for batch in resumed] == second[stop:][1:], stop
-        assert resumed.state_dict() == {"epoch": 2, "rows": 0}
+        assert resumed.state_dict() == {"epoch": 2, "rows": 0, "trains": True}
     return first, list(itertools.chain(*second))
 
 

@@ -1,6 +1,7 @@
 """A DataLoader that gives each rank its part of a data set."""
 
 import hashlib
+import logging
 import operator
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from ..gang import values
 from ..gang.errors import GangError
 from ..gang.topology import Topology
 from . import row_order
@@ -21,6 +23,7 @@ from .streams import Share, StreamLoader
 
 T = TypeVar("T")
 EPOCHS_BETWEEN_SHARDS = 1_000_003
+_log = logging.getLogger(__name__)
 
 
 class GangSampler(DistributedSampler[int]):
@@ -32,6 +35,7 @@ class GangSampler(DistributedSampler[int]):
     """
 
     own: OwnOrder | None = None
+    begun: tuple[int, int] | None = None  # a restored epoch, and the seed with which it has to end
 
     def __init__(
         self,
@@ -83,6 +87,9 @@ class GangSampler(DistributedSampler[int]):
             positions = self._shuffled(self.rows, self.epoch)[positions]
         return iter(positions.tolist())
 
+    def seed_of(self, epoch: int) -> int:
+        return self.begun[1] if self.begun and self.begun[0] == epoch else self.seed
+
     def _resize(self, rows: int) -> None:
         """An order of the user's may have another length in each epoch."""
         self.rows = rows
@@ -100,7 +107,7 @@ class GangSampler(DistributedSampler[int]):
 
     def _shuffled(self, count: int, epoch: int) -> torch.Tensor:
         shard = 0 if epoch == self.epoch_shuffled_alike else self.shard or 0
-        seed = self.seed + epoch + shard * EPOCHS_BETWEEN_SHARDS
+        seed = self.seed_of(self.epoch) + epoch + shard * EPOCHS_BETWEEN_SHARDS
         return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
     def _positions(self, skip: int) -> range:
@@ -153,6 +160,9 @@ class GangLoader(DataLoader[T]):
             state["shuffled_by_node"] = True
         if (own := self.sampler.own) and state["rows"] and state["epoch"] in own.digests:
             state["order"] = own.digests[state["epoch"]]
+        elif state["rows"] and not own and self.sampler.padded_rows:
+            state["seed"] = self.sampler.seed_of(state["epoch"]) if self.sampler.shuffle else None
+            state["length"] = self.sampler.padded_rows
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -163,6 +173,20 @@ class GangLoader(DataLoader[T]):
         # An epoch that began with one order for all nodes has to end with it.
         if state["rows"] and "shuffled_by_node" not in state:
             self.sampler.epoch_shuffled_alike = state["epoch"]
+        if state.get("seed") is not None:
+            self.sampler.begun = state["epoch"], state["seed"]
+        if "length" in state and (change := self._change_of_order(state)):
+            _log.warning(
+                f"Warning: the loader was saved inside epoch {state['epoch']}, and {change}. So the rest "
+                "of that epoch may miss some rows and repeat others. To avoid that, save between epochs."
+            )
+
+    def _change_of_order(self, state: dict[str, Any]) -> str | None:
+        if self.sampler.padded_rows not in (None, state["length"]):
+            return f"its data set had {state['length']} rows and now has {self.sampler.padded_rows}"
+        if self.sampler.padded_rows and self.sampler.shuffle != (state["seed"] is not None):
+            return "its shuffle has been switched since"
+        return "it has in_order=False" if self.num_workers > 1 and not self.in_order else None
 
     @property
     def _rows_in_a_step(self) -> int:
@@ -194,6 +218,10 @@ def loader(
     With split="node", `dataset` is the node's own shard. With a `mesh`, only its dp dimension splits rows.
     An iterable data set gets a `StreamLoader`.
     """
+    train, check_order = values.flag("train", train), values.flag("check_order", check_order)
+    shuffle = None if shuffle is None else values.flag("shuffle", shuffle)
+    if "drop_last" in dataloader_kwargs:
+        dataloader_kwargs["drop_last"] = values.flag("drop_last", dataloader_kwargs["drop_last"] or False)
     _check(dataset, train, shuffle, split, dataloader_kwargs)
     part, parts = _mesh_part(topology, split, mesh) if mesh is not None else _part(topology, split)
     shuffle, seed, epoch = train if shuffle is None else shuffle, operator.index(seed), operator.index(epoch)

@@ -3,6 +3,7 @@
 All ranks must shuffle by the same epoch, or they lose some rows and double others. Yet one rank may look at
 a batch, or go through the loader alone. So a pass counts only once it is known to be the whole gang's:
 because the ranks communicated during it, or because all of them say afterwards that they made it.
+And once the loader has trained, a pass under `torch.no_grad()` only measures.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..gang.errors import GangError
@@ -35,6 +37,7 @@ class Pass:
     is_finished: bool = False
     is_look: bool = False
     is_counted: bool = False
+    has_gradients: bool = False
     position: Any = None  # where a stream stands after those steps
 
 
@@ -87,10 +90,12 @@ class Passes:
         self._counted: Pass | None = None
         self._doubtful: Pass | None = None
         self._restored: Pass | None = None
-        self._left_at: int | None = None  # where the loop left the epoch before the counted one
+        self._measuring: Pass | None = None
+        self._before: Pass | None = None  # the epoch before the counted one
+        self._trains: bool | None = None  # whether the counted or restored pass had gradients
         self._follows_a_look = False
         self._is_chosen = False
-        self._is_guess = False
+        self._guess = ""
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader that is stored as an artifact opens where its gang is gone."""
@@ -98,7 +103,7 @@ class Passes:
 
     def choose(self, epoch: int) -> None:
         self.next_epoch, self._doubtful = epoch, None
-        self._follows_a_look, self._is_chosen, self._is_guess = False, True, False
+        self._follows_a_look, self._is_chosen, self._guess = False, True, ""
         if self._counted and not self._counted.is_open:
             self._counted = None
 
@@ -110,21 +115,26 @@ class Passes:
         if not is_look or self._follows_a_look:
             self._settle()
         self._doubtful, self._follows_a_look = None, is_look
-        if self._is_guess:
-            self._is_guess = False
+        if self._guess:
             _log.warning(
-                f"The loader was saved after a break in epoch {self.next_epoch}, and carries on with the "
-                "rest of it. If the break ended the epoch, call set_epoch(epoch) before each pass."
+                f"The loader was saved after a break {self._guess}, call set_epoch(epoch) before each pass."
             )
-        start = self._start()
+            self._guess = ""
+        # A position that was saved before training began is not that of the training.
+        start = (
+            Pass(self.next_epoch, 0) if self._trains is False and torch.is_grad_enabled() else self._start()
+        )
         return Pass(start.epoch, start.rows, collectives(), self._generation, position=start.position)
 
     def follow(self, current: Pass) -> None:
         """Call for each batch, and when there is none left."""
+        current.has_gradients |= torch.is_grad_enabled()
         if current.is_counted:
-            self._counted, self._doubtful = current, None
+            self._counted, self._doubtful, self._trains = current, None, current.has_gradients
         elif current.generation != self._generation:
             return  # An iterator that was kept while other epochs went by.
+        elif self._trains and not current.has_gradients:
+            self._measuring = current
         elif not current.batches:
             self._count(current)  # What is left of an epoch that was saved on its last batch.
         elif (current.batches > 1 or current.is_finished) and collectives() != current.collectives:
@@ -141,8 +151,10 @@ class Passes:
         )
 
     def state(self, rows_in_epoch: int) -> dict[str, Any]:
-        doubtful, counted = self._doubtful, self._counted
+        doubtful, counted, measuring = self._doubtful, self._counted, self._measuring
         is_inside_a_loop = counted and counted.is_open and counted.batches > 1
+        if measuring and measuring.is_open and not (is_inside_a_loop or torch.is_grad_enabled()):
+            doubtful = self._doubtful = measuring  # A loop that saves is the work itself.
         if (
             doubtful
             and (doubtful.is_open or not is_inside_a_loop)
@@ -152,11 +164,15 @@ class Passes:
         if (last := self._counted) is None or last.is_finished:
             last = self._start()
         state = {"epoch": last.epoch, "rows": last.rows}
+        if self._trains is not None:
+            state["trains"] = self._trains
         if last.position:
             state["position"] = last.position
         if not last.is_open:
             # A break stops the training, unless it is how this loop ends its epochs.
-            state["ends_epoch"] = last.rows >= rows_in_epoch or last.rows == self._left_at
+            before = self._before
+            is_usual = last.rows >= rows_in_epoch or bool(before and before.rows == last.rows)
+            state["ends_epoch"] = is_usual and not (before and before.is_finished)
         return state
 
     def restore(self, state: dict[str, Any], rows_in_epoch: int) -> None:
@@ -166,7 +182,13 @@ class Passes:
         # A loop that saved after a pass, under that pass's number, finds nothing left of it.
         self._restored = Pass(epoch, rows) if rows else Pass(epoch - 1, rows_in_epoch)
         self._restored.position = state.get("position")
-        self._is_guess = state.get("ends_epoch") is False
+        self._trains, self._measuring = state.get("trains"), None
+        if state.get("ends_epoch") is False:
+            self._guess = (
+                f"in epoch {epoch}, and carries on with the rest of it. If the break ended the epoch"
+            )
+        elif "ends_epoch" in state and rows >= rows_in_epoch:
+            self._guess = f"at the end of epoch {epoch}, and goes on to the next. If your loop does not"
 
     def _start(self) -> Pass:
         """Where the next pass begins."""
@@ -180,17 +202,17 @@ class Passes:
 
     def _count(self, current: Pass) -> None:
         before = self._counted or self._restored
-        self._left_at = before.rows if before and before.epoch < current.epoch else None
-        current.is_counted = True
+        self._before = before if before and before.epoch < current.epoch else None
+        current.is_counted, self._trains, self._measuring = True, current.has_gradients, None
         self.next_epoch, self._generation = current.epoch + 1, self._generation + 1
         self._counted, self._doubtful, self._restored, self._is_chosen = current, None, None, False
 
 
 def collectives() -> tuple[int, ...]:
     """How many collectives each process group has started, the default group first."""
-    groups: Any = dist.distributed_c10d._world.pg_map
+    return tuple(map(collectives_of, dist.distributed_c10d._world.pg_map))
+
+
+def collectives_of(group: Any) -> int:
     # From the backends, since on torch 2.6 a group with one for each device cannot tell.
-    return tuple(
-        sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
-        for group in groups
-    )
+    return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)

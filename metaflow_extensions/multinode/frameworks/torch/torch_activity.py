@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -24,6 +25,17 @@ LOOK_CLOSER_AFTER = 0.9
 C10D = "torch.distributed.distributed_c10d"
 # A call that stays in one of these waits for other ranks. The second has DDP's first exchanges.
 WAITING_MODULES = (C10D, "torch.distributed.utils")
+
+
+@dataclass
+class StoreCalls:
+    """The calls of this rank in which all ranks meet through the store, unseen by the recorder."""
+
+    entered: int = 0
+    waits_in: str | None = None  # the one in which the main thread waits for some rank to arrive
+
+
+store_calls = StoreCalls()
 
 
 def recorder_environment() -> dict[str, str]:
@@ -61,7 +73,16 @@ class CollectiveWatch:
             if status["last_enqueued_collective"] != status["last_completed_collective"]
         ]
         waits_in, awaits_gang = self._wait(frame, bool(behind))
-        return Activity(waits_in, awaits_gang, str(counters), self._has_joined, any(map(_is_running, behind)))
+        call, is_running = store_calls.waits_in, any(map(_is_running, behind))
+        return Activity(
+            call or waits_in,
+            awaits_gang,
+            str(counters),
+            self._has_joined,
+            is_running,
+            store_calls.entered,
+            bool(call),
+        )
 
     def trails(self) -> list[Trail]:
         self._note_groups()

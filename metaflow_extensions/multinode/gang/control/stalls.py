@@ -27,6 +27,8 @@ class Activity:
     progress: str = ""  # changes whenever any collective starts or ends
     has_joined: bool = False
     in_collective: bool = False  # at this instant, however briefly
+    gang_calls: int = 0  # entered so far, of those that need every rank and are no collectives
+    in_gang_call: bool = False  # it waits in the last of them
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,11 @@ def awaited(waiters: Sequence[RankState], states: Sequence[RankState]) -> list[R
     for trail in filter(None, (waiter.current for waiter in waiters)):
         furthest[trail.key] = max(trail, furthest.get(trail.key, trail), key=lambda each: each.current or 0)
     is_forming = any(waiter.activity.awaits_gang for waiter in waiters)
+    call = max((waiter.activity.gang_calls for waiter in waiters if waiter.activity.in_gang_call), default=0)
 
     def is_behind(state: RankState) -> bool:
+        if state.activity.gang_calls < call:
+            return True
         entered = {trail.key: trail.entered for trail in state.trails}
         return (is_forming and not state.activity.has_joined and not state.activity.awaits_gang) or any(
             trail.has_member(state.rank) and entered.get(trail.key, 0) < (trail.current or 0)

@@ -1,9 +1,11 @@
 """Save and restore a gang's training state."""
 
 import gc
+import logging
 import os
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -25,6 +27,8 @@ from .pacing import Pacing
 from .restoring import Restoration, check_target
 from .saving import Saving
 from .sharing import Stock
+
+_log = logging.getLogger(__name__)
 
 
 class Elsewhere(NamedTuple):
@@ -88,11 +92,13 @@ class Checkpoints:
         self._exchange = Exchange(topology)
         self._randomness = GlobalRandomness(topology.device)
         self._pending: Future[None] | None = None
-        self._pacing = Pacing(topology, began or time.time())
+        self._pacing, self._last_was_paced = Pacing(topology, began or time.time()), False
+        self._from_elsewhere: dict[str, weakref.ref[torch.nn.Module]] = {}
 
     def is_due(self) -> bool:
         """Whether it is time for a save without a tag. All ranks get one answer."""
-        return self._pacing.is_due(is_saving=bool(self._pending and not self._pending.done()))
+        is_saving = self._last_was_paced and self._pending and not self._pending.done()
+        return self._pacing.is_due(bool(is_saving))
 
     @_collector_paused()
     def save(self, tag: str | bool | None = None, /, background: bool = False, **values: Any) -> None:
@@ -126,8 +132,29 @@ class Checkpoints:
             self._finish_in_thread(finish, saving)
         else:
             finish()
-        if tag is None:
-            self._pacing.note_save(began, values)
+        self._last_was_paced = tag is None and self._pacing.note_save(began, values)
+        if tag is None and self._topology.is_main:
+            self._warn_of_names(values)
+
+    def _warn_of_names(self, values: Mapping[str, Any]) -> None:
+        if isinstance(values.get("tag"), str) and "tag" not in self._warnings:
+            self._warnings.add("tag")
+            _log.warning(
+                "Warning: checkpoint(tag=...) stores a plain value of that name, and the checkpoint is "
+                f"pruned like any other. To tag it, put the tag first: checkpoint({values['tag']!r}, ...)."
+            )
+        for name in self._from_elsewhere.keys() & values.keys():
+            restored, saved = self._from_elsewhere.pop(name)(), values[name]
+            if (
+                isinstance(saved, torch.nn.Module)
+                and restored is not None
+                and models.are_apart(restored, saved)
+            ):
+                _log.warning(
+                    f"Warning: restore() loaded another run's '{name}' into one model, and another is saved "
+                    "under that name. After a restart, the first would get the weights of the second. Load a "
+                    "teacher or a reference model with load_checkpoint()."
+                )
 
     def _finish_in_thread(self, finish: Callable[[], None], saving: Saving) -> None:
         done: Future[None] = Future()
@@ -190,8 +217,14 @@ class Checkpoints:
         # One rank chooses, so that all read the same checkpoint whatever each would have listed.
         urls, found = self._exchange.run(call, report, choose, opens=True)
         place, restorations = (topology.rank, topology.world_size, topology.device), []
+        randomness = self._randomness if objects else None
         if start and urls:
             history = History(list(map(start.open_store, urls)), which)
+            for name, target in objects.items():
+                if isinstance(target, models.Partly):
+                    randomness = None  # Fine-tuning is a new run, with seeds of its own.
+                if isinstance(model := models.whole(target), torch.nn.Module):
+                    self._from_elsewhere[name] = weakref.ref(model)
         elif start:  # The gang's own checkpoint has the new head too.
             objects = {name: models.whole(each) for name, each in objects.items()}
 
@@ -201,7 +234,7 @@ class Checkpoints:
             ranks_here = nodes_here * topology.local_world_size
             for source, folder in found:
                 restoration = Restoration(history.stores[source], folder, *place)
-                restoration.prepare(objects, self._namer, self._randomness if objects else None, ranks_here)
+                restoration.prepare(objects, self._namer, randomness, ranks_here)
                 restorations.append(restoration)
 
         def apply() -> None:

@@ -7,6 +7,7 @@ survives the destroy_process_group() with which most scripts end.
 import itertools
 import json
 import logging
+import threading
 import time
 import zlib
 from collections import Counter
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
+from ...frameworks.torch.torch_activity import store_calls
 from ...gang.errors import GangError, PeerError
 from ...gang.topology import Topology
 from ..group import shared_store
@@ -21,7 +23,7 @@ from ..group import shared_store
 A = TypeVar("A")
 B = TypeVar("B")
 
-_WARN_AFTER_S = 60.0
+_SHOW_AFTER_S, _WARN_AFTER_S = 1.0, 60.0
 _ARRIVAL_TIMEOUT_S = 1800.0  # as long as a gloo collective waits
 _instances = itertools.count()
 _log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class Exchange:
         call has a deadline: later ones wait for storage, however slow, and a dead rank is the supervisor's to
         notice.
         """
+        store_calls.entered += opens
         with self.guard(call):
             message: dict[str, Any] = {"call": call, "value": report()}
         number = next(self._rounds)
@@ -98,9 +101,8 @@ class Exchange:
             self._store.set(f"{number}/verdict", _encode(verdict))
 
     def _collect(self, call: str, number: int, opens: bool) -> list[dict[str, Any]]:
-        size = self._topology.world_size
-        self._wait(call, number, opens, lambda: self._store.add(f"{number}/count", 0) == size)
-        keys = [f"{number}/{rank}" for rank in range(size)]
+        self._wait(call, number, opens, lambda: self._have_all_arrived(number))
+        keys = [f"{number}/{rank}" for rank in range(self._topology.world_size)]
         messages = [_decode(self._store.get(key)) for key in keys]
         # Every rank is in this round, so none still needs the one before.
         for key in (*keys, f"{number - 1}/count", f"{number - 1}/verdict"):
@@ -111,19 +113,29 @@ class Exchange:
         # Polled, because the store's own wait holds back signal handlers and logs each timeout.
         began = time.monotonic()
         warned = not self._topology.is_main
-        while not ready():
-            waited = time.monotonic() - began
-            if opens and waited > _ARRIVAL_TIMEOUT_S and (absence := self._absence(call, number, waited)):
-                raise GangError(absence)
-            if opens and waited > _WARN_AFTER_S and not warned:
-                warned = True
-                if absence := self._absence(call, number, waited):
-                    _log.warning(absence)
-            time.sleep(min(0.001 + waited / 20, 0.5))
+        is_shown = opens and threading.current_thread() is threading.main_thread()
+        try:
+            while not ready():
+                waited = time.monotonic() - began
+                if is_shown and waited > _SHOW_AFTER_S:
+                    store_calls.waits_in = None if self._have_all_arrived(number) else call
+                if opens and waited > _ARRIVAL_TIMEOUT_S and (absence := self._absence(call, number, waited)):
+                    raise GangError(absence)
+                if opens and waited > _WARN_AFTER_S and not warned:
+                    warned = True
+                    if absence := self._absence(call, number, waited):
+                        _log.warning(absence)
+                time.sleep(min(0.001 + waited / 20, 0.5))
+        finally:
+            if is_shown:
+                store_calls.waits_in = None
+
+    def _have_all_arrived(self, number: int) -> bool:
+        return bool(self._store.add(f"{number}/count", 0) == self._topology.world_size)
 
     def _absence(self, call: str, number: int, waited: float) -> str | None:
         ranks = range(self._topology.world_size)
-        if self._store.add(f"{number}/count", 0) == len(ranks):
+        if self._have_all_arrived(number):
             return None
         missing = (rank for rank in ranks if not self._store.check([f"{number}/{rank}"]))
         return (

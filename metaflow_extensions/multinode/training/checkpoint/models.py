@@ -53,6 +53,11 @@ def whole(target: object) -> object:
     return target.model if isinstance(target, Partly) else target
 
 
+def are_apart(one: nn.Module, other: nn.Module) -> bool:
+    """Whether neither is, wraps or shares a layer with the other."""
+    return set(one.modules()).isdisjoint(other.modules())
+
+
 def _is_within(key: str, path: str) -> bool:
     return f"{key}.".startswith(f"{path}.")
 

@@ -29,12 +29,13 @@ class Pacing:
         self._conferred_at, self._stride, self._calls_left = clock(), 1, 0
         self._is_due, self._names = False, set[str]()  # what it takes to continue training
 
-    def note_save(self, began: float, names: Collection[str]) -> None:
-        """A save of other things, such as the best model, does not put off the next one."""
+    def note_save(self, began: float, names: Collection[str]) -> bool:
+        """Whether it puts off the next one. A save of other things, such as the best model, does not."""
         if self._is_due:
             self._is_due, self._names = False, set(names)
-        if self._names.issubset(names):
+        if counts := bool(self._names) and self._names.issubset(names):
             self._cost, self._safe_at, self._has_saved = self._clock() - began, self._clock(), True
+        return counts
 
     def note_restore(self, began: float, names: Collection[str]) -> None:
         """Until there has been a save, this is the best guess at its cost and its names."""

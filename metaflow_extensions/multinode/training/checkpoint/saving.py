@@ -1,12 +1,17 @@
 """One save, from a rank's values to the manifest."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypedDict
 
+import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from ...gang.errors import GangError
 from ...gang.topology import Topology
+from ..passes import collectives_of
 from . import layout, objects, writing
 from .exchange import Exchange
 from .history import History
@@ -20,6 +25,7 @@ class _Report(TypedDict):
     claims: list[Claim]
     forms: dict[str, str]
     nan: list[str]
+    moments: dict[str, tuple[int, int]]
 
 
 class Saving:
@@ -40,7 +46,7 @@ class Saving:
         # Last in the data files: every restore checks these few bytes, and so notices a file cut short.
         self.pieces.sort(key=lambda piece: piece.key.startswith(layout.RANDOMNESS))
         self._weights, self._may_differ = contents.weights, contents.may_differ
-        self._forms = contents.forms
+        self._forms, self._moments = contents.forms, _moments(contents.tensors.values())
         names = [name for name in values if name.isidentifier()]
         self._models = [name for name in names if isinstance(values[name], nn.Module)]
         self._manifest = layout.Manifest(
@@ -78,12 +84,13 @@ class Saving:
 
     def _report(self) -> _Report:
         nan = [piece.key for piece in self.pieces if piece.key in self._weights and piece.has_nan()]
-        return _Report(claims=writing.claims(self.pieces), forms=self._forms, nan=nan)
+        return _Report(claims=writing.claims(self.pieces), forms=self._forms, nan=nan, moments=self._moments)
 
     def _plan(
         self, call: str, reports: list[_Report], history: History, stock: Stock
     ) -> tuple[str, list[str]] | None:
         """On rank 0: the folder and each rank's duties, or None if nothing is to be stored."""
+        _require_one_moment(reports)
         nan = list(dict.fromkeys(key for report in reports for key in report["nan"]))
         if turned := history.turned_to_nan(nan):
             _log.warning(
@@ -111,3 +118,29 @@ class Saving:
         if text not in self._warnings:
             self._warnings.add(text)
             _log.warning("%s", text)
+
+
+def _moments(tensors: Iterable[torch.Tensor]) -> dict[str, tuple[int, int]]:
+    """By the ranks of each mesh: how often its tensors have been written, and its collectives so far."""
+    writes: Counter[Any] = Counter()
+    for tensor in tensors:
+        if isinstance(tensor, DTensor) and not tensor.is_inference():
+            writes[tensor.device_mesh] += tensor._version
+    return {
+        str(mesh.mesh.tolist()): (count, sum(map(collectives_of, mesh.get_all_groups())))
+        for mesh, count in writes.items()
+        if mesh.get_coordinate() is not None
+    }
+
+
+def _require_one_moment(reports: list[_Report]) -> None:
+    """Shards have no copy to be compared with. Either count alone can differ for harmless reasons."""
+    first: dict[str, tuple[int, tuple[int, int]]] = {}
+    for rank, report in enumerate(reports):
+        for mesh, moment in report["moments"].items():
+            other, others_moment = first.setdefault(mesh, (rank, moment))
+            if moment[0] != others_moment[0] and moment[1] != others_moment[1]:
+                raise GangError(
+                    f"ranks {other} and {rank} called it at different steps, so their shards do not fit "
+                    "together. Save by the step's number or at gang.checkpoint_due(), not by a clock."
+                )
