@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 
 _HUGE_PAGE_BYTES = 2 << 20
+_MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # conda's Python is built with headers from before Linux had it
 
 
 def allocate(size: int) -> memoryview:
@@ -48,9 +49,9 @@ class Staging:
     def release(self) -> None:
         """The copies are not needed any more. The kernel may take their pages whenever it runs short."""
         taken, self._taken, self._idle = self._taken, [], {}
-        with suppress(AttributeError, OSError):  # Where it cannot, they are freed now.
+        with suppress(OSError):  # Where it cannot, they are freed now.
             for memory in taken:
-                cast(mmap.mmap, memory.obj).madvise(mmap.MADV_FREE)
+                cast(mmap.mmap, memory.obj).madvise(_MADV_FREE)
                 self._idle.setdefault(len(memory), []).append(memory)
 
 
