@@ -244,14 +244,19 @@ def test_measuring_on_the_training_loader_moves_no_position(nodes):
     run_ranks(measure_everywhere, nodes=nodes)
 
 
+@torch.no_grad()
+def encoded(batches):
+    yield from batches
+
+
 @pytest.mark.parametrize("has_trained", [False, True])
 def test_a_loop_without_gradients_that_saves_keeps_its_position(has_trained):
     stopped, resumed = (loader(alone(), ROWS, 4) for _ in range(2))
     trained(stopped, 6 * has_trained)
-    with torch.no_grad():
-        before = trained(running := iter(stopped), 2)
-        resumed.load_state_dict(stopped.state_dict())
-        assert read(resumed) == read(running) and len(before) == 8
+    trained(running := encoded(stopped), 2)
+    resumed.load_state_dict(stopped.state_dict())
+    rest = read(encoded(resumed))
+    assert rest == read(running) and len(rest) == 16
 
 
 def test_a_begun_epoch_ends_with_the_seed_that_it_began_with():

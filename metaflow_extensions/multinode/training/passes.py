@@ -153,7 +153,7 @@ class Passes:
     def state(self, rows_in_epoch: int) -> dict[str, Any]:
         doubtful, counted, measuring = self._doubtful, self._counted, self._measuring
         is_inside_a_loop = counted and counted.is_open and counted.batches > 1
-        if measuring and measuring.is_open and not (is_inside_a_loop or torch.is_grad_enabled()):
+        if measuring and measuring.is_open and not is_inside_a_loop:
             doubtful = self._doubtful = measuring  # A loop that saves is the work itself.
         if (
             doubtful
