@@ -1,5 +1,7 @@
 """Ranks that meet in different collectives, in real gangs on gloo."""
 
+import re
+
 import pytest
 from gang_flow import gang_flow
 
@@ -90,9 +92,9 @@ def test_one_call_fewer_in_a_subgroup_of_a_ddp_model(local):
 @slow
 def test_of_two_ranks_neither_is_blamed(local):
     cause = run(local, "gang.gather(1) if gang.rank else gang.barrier()", nodes=2).root_cause
-    assert cause.startswith(
-        "Root cause: no side has a majority: rank 0 called barrier, while rank 1 called all_"
-    )
+    # Releases of torch differ in their name for it: all_gather, or _all_gather_base.
+    expected = "Root cause: no side has a majority: rank 0 called barrier, while rank 1 called _?all_gather"
+    assert re.match(expected, cause), cause
 
 
 @pytest.mark.slow
