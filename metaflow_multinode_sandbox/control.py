@@ -8,11 +8,11 @@ from typing import Any
 from .batch.api import BatchApi
 from .batch.job import BatchJob
 from .batch.scheduler import Scheduler
-from .batch.views import snapshot
+from .batch.views import as_record
 from .clients import Identities
 from .containers.container import Container
 from .containers.image import Images
-from .fault_table import Fault, FaultTable
+from .faults import Fault, FaultTable
 from .gateway import Gateway
 from .records import Json, SandboxError
 from .step_functions.executions import Executions
@@ -32,12 +32,13 @@ class Control:
         self.blocked: list[str] = []
         self._identities = identities
         self._faults = faults
-        self._images = images
         self._scheduler = scheduler
         self._changed = scheduler.changed
         self._batch = batch
         self._gateway = gateway
         self._executions = executions
+        self.define_image, self.time_out = images.define, executions.time_out
+        self.fire_schedule, self.wait_for_execution = executions.fire_schedule, executions.wait
 
     def add_fault(self, **fields: Any) -> None:
         self._faults.add(Fault(**fields))
@@ -68,15 +69,9 @@ class Control:
             job.created_at -= int(seconds * 1000)
             self._changed.notify_all()
 
-    def time_out(self, execution: str) -> None:
-        self._executions.time_out(execution)
-
-    def define_image(self, name: str, without: list[str]) -> None:
-        self._images.define(name, without)
-
     def jobs(self, name: str, multinode: bool | None) -> list[Json]:
         with self._changed:
-            return [snapshot(job) for job in self._select(name, multinode)]
+            return [as_record(job) for job in self._select(name, multinode)]
 
     def job_definitions(self) -> list[Json]:
         with self._changed:
@@ -108,17 +103,11 @@ class Control:
             named = self._scheduler.jobs.get(job)
             self._changed.wait_for(lambda: first() or (named and named.ended), timeout)
             if found := first():
-                return snapshot(found)
+                return as_record(found)
             seen = [f"{each.name} is {each.status} ({each.reason})" for each in self._select(job, multinode)]
             goal = repr(reason or output) if reason or output else " or ".join(statuses)
             message = f"No job {job} reached {goal}: {'; '.join(seen) or 'there is none'}"
             raise SandboxError(message) if named and named.ended else TimeoutError(message)
-
-    def fire_schedule(self, rule: str) -> str:
-        return self._executions.fire_schedule(rule)
-
-    def wait_for_execution(self, execution: str, timeout: float | None) -> Json:
-        return self._executions.wait(execution, timeout)
 
     def calls(self) -> list[Json]:
         return [asdict(call) for call in list(self._gateway.calls)]

@@ -12,7 +12,7 @@ from werkzeug import Request, Response
 from . import account, wire
 from .batch.api import BatchApi
 from .clients import Identities
-from .fault_table import FaultTable
+from .faults import FaultTable
 from .records import Call
 from .step_functions.executions import Executions
 from .wire import AwsError, AwsRequest

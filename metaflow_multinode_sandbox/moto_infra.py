@@ -88,22 +88,23 @@ def _extra(model: object) -> Json:
     return _extra_fields.setdefault(model, {})
 
 
+def _table(backend: Any, error: Any, code: str, message: str) -> dict[str, Json]:
+    """Of things that moto has no model for. On a backend, they belong to one account and region."""
+
+    class Table(dict[str, Json]):
+        def __missing__(self, name: str) -> Json:
+            raise error(code, message.format(name))
+
+    table: dict[str, Json] = vars(backend).setdefault(code, Table())
+    return table
+
+
 # EC2. Stock moto answers every placement group call with HTTP 500.
 
 
 def _placement_groups(request: Any) -> dict[str, Json]:
-    # Kept on the backend: groups belong to one account and region, and a reset of moto clears them.
-    groups: dict[str, Json] = vars(request.ec2_backend).setdefault("placement_groups_by_name", {})
-    return groups
-
-
-def _placement_group(request: Any, name: str) -> Json:
-    try:
-        return _placement_groups(request)[name]
-    except KeyError:
-        raise EC2ClientError(
-            "InvalidPlacementGroup.Unknown", f"The placement group '{name}' is unknown."
-        ) from None
+    message = "The placement group '{}' is unknown."
+    return _table(request.ec2_backend, EC2ClientError, "InvalidPlacementGroup.Unknown", message)
 
 
 def create_placement_group(request: Any) -> ActionResult:
@@ -128,19 +129,19 @@ def create_placement_group(request: Any) -> ActionResult:
 
 def describe_placement_groups(request: Any) -> ActionResult:
     wanted = request._get_param("GroupNames") or _placement_groups(request)
-    return ActionResult({"PlacementGroups": [_placement_group(request, name) for name in wanted]})
+    return ActionResult({"PlacementGroups": [_placement_groups(request)[name] for name in wanted]})
 
 
 def delete_placement_group(request: Any) -> ActionResult:
-    group = _placement_group(request, request._get_param("GroupName"))
+    group = _placement_groups(request)[request._get_param("GroupName")]
     del _placement_groups(request)[group["GroupName"]]
     return EmptyResult()
 
 
 def _reservations(request: Any) -> dict[str, Json]:
     """Stock moto has no capacity reservations."""
-    reservations: dict[str, Json] = vars(request.ec2_backend).setdefault("capacity_reservations_by_id", {})
-    return reservations
+    message = "The capacity reservation ID '{}' was not found"
+    return _table(request.ec2_backend, EC2ClientError, "InvalidCapacityReservationId.NotFound", message)
 
 
 def create_capacity_reservation(request: Any) -> ActionResult:
@@ -153,9 +154,6 @@ def create_capacity_reservation(request: Any) -> ActionResult:
 def describe_capacity_reservations(request: Any) -> ActionResult:
     known = _reservations(request)
     wanted = request._get_param("CapacityReservationIds") or known
-    if unknown := [identifier for identifier in wanted if identifier not in known]:
-        message = f"The capacity reservation ID '{unknown[0]}' was not found"
-        raise EC2ClientError("InvalidCapacityReservationId.NotFound", message)
     return ActionResult({"CapacityReservations": [known[identifier] for identifier in wanted]})
 
 
@@ -176,14 +174,8 @@ def _drop_template_tags(stock: Method, template: Any, data: Json, description: s
 
 
 def _cache_rules(request: Any) -> dict[str, Json]:
-    rules: dict[str, Json] = vars(request.ecr_backend).setdefault("cache_rules_by_prefix", {})
-    return rules
-
-
-def _cache_rule(request: Any, prefix: str) -> Json:
-    if prefix not in _cache_rules(request):
-        raise JsonRESTError("PullThroughCacheRuleNotFoundException", f"No rule has the prefix '{prefix}'.")
-    return _cache_rules(request)[prefix]
+    message = "No rule has the prefix '{}'."
+    return _table(request.ecr_backend, JsonRESTError, "PullThroughCacheRuleNotFoundException", message)
 
 
 def create_pull_through_cache_rule(request: Any) -> ActionResult:
@@ -194,11 +186,11 @@ def create_pull_through_cache_rule(request: Any) -> ActionResult:
 
 def describe_pull_through_cache_rules(request: Any) -> ActionResult:
     wanted = request._get_param("ecrRepositoryPrefixes") or _cache_rules(request)
-    return ActionResult({"pullThroughCacheRules": [_cache_rule(request, prefix) for prefix in wanted]})
+    return ActionResult({"pullThroughCacheRules": [_cache_rules(request)[prefix] for prefix in wanted]})
 
 
 def delete_pull_through_cache_rule(request: Any) -> ActionResult:
-    rule = _cache_rule(request, request._get_param("ecrRepositoryPrefix"))
+    rule = _cache_rules(request)[request._get_param("ecrRepositoryPrefix")]
     return ActionResult(_cache_rules(request).pop(rule["ecrRepositoryPrefix"]))
 
 

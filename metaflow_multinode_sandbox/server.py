@@ -8,26 +8,73 @@ import shutil
 import socket
 import sys
 import threading
+from collections.abc import Collection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from moto.moto_server.werkzeug_app import MotoRequestHandler
-from werkzeug import Request
+from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from . import account, environment, moto_infra
 from .batch.api import BatchApi
 from .batch.scheduler import Scheduler
 from .clients import ClientFactory, Identities
+from .containers.agent import TASK_METADATA_PATH, Agent
 from .containers.image import Images
-from .containers.launcher import Launcher
 from .containers.network import Loopback, Namespaces, Network
 from .control import Control
-from .fault_table import FaultTable
+from .environment import METADATA_PATH
+from .faults import FaultTable
 from .gateway import Gateway
+from .metadata_service import MetadataService
 from .provision import provision
 from .records import SandboxError
-from .router import Router
+from .remote import CONTROL_PATH
 from .step_functions.executions import Executions
+from .wire import json_response
+
+
+class Router:
+    """Sorts the requests: for another host, for the sandbox itself, or for AWS."""
+
+    def __init__(self, hosts: Collection[str], user_key: str, gateway: Gateway, control: Control) -> None:
+        self._hosts = hosts
+        self._user_key = user_key
+        self._gateway = gateway
+        self._control = control
+        self._metadata = MetadataService()
+
+    def __call__(self, request: Request) -> Response:
+        target = request.environ["REQUEST_URI"]
+        if request.method == "CONNECT" or not self._is_ours(target):
+            self._control.blocked.append(f"{request.method} {target}")
+            return Response("Nothing outside the sandbox can be reached from it.\n", 403)
+        if request.path.startswith(CONTROL_PATH):
+            return self._call_control(request)
+        if request.path.startswith(METADATA_PATH):
+            return self._metadata.handle(request, request.path.removeprefix(METADATA_PATH))
+        if request.path.startswith(TASK_METADATA_PATH):
+            region, _, stream = request.path.removeprefix(TASK_METADATA_PATH).partition("/")
+            options = {"awslogs-group": account.LOG_GROUP, "awslogs-region": region, "awslogs-stream": stream}
+            return json_response({"LogDriver": "awslogs", "LogOptions": options})
+        return self._gateway.handle(request)
+
+    def _is_ours(self, target: str) -> bool:
+        # Only a request to a proxy names a host. S3 Control puts the account id in front of ours.
+        host = None if target.startswith("/") else urlsplit(target).hostname
+        return host is None or host.removeprefix(f"{account.ACCOUNT_ID}.") in self._hosts
+
+    def _call_control(self, request: Request) -> Response:
+        if request.headers.get("Authorization") != self._user_key:
+            return Response("These credentials are not this sandbox's.", 403)
+        method = getattr(self._control, request.path.removeprefix(CONTROL_PATH))
+        try:
+            return json_response(method(**json.loads(request.get_data())))
+        except TimeoutError as error:
+            return Response(str(error), 408)
+        except SandboxError as error:
+            return Response(str(error), 400)
 
 
 def main() -> None:
@@ -50,8 +97,8 @@ def main() -> None:
     moto_infra.install()
 
     faults, identities, images = FaultTable(), Identities(user_key), Images(folder / "images")
-    launcher = Launcher(folder / "jobs", images, network, identities)
-    scheduler = Scheduler(launcher, faults, options["stop_wait"])
+    agent = Agent(folder / "jobs", images, network, identities)
+    scheduler = Scheduler(agent, faults, options["stop_wait"])
     batch = BatchApi(scheduler, faults)
     clients = ClientFactory(endpoint)
     executions = Executions(clients, identities)
@@ -65,9 +112,7 @@ def main() -> None:
         provision(lambda service: clients.client(service, user_key))
         gateway.calls.clear()
 
-    print(
-        json.dumps({"endpoint": endpoint, "container_endpoint": launcher.endpoint}), file=report, flush=True
-    )
+    print(json.dumps({"endpoint": endpoint, "container_endpoint": agent.endpoint}), file=report, flush=True)
     sys.stdin.readline()
     control.reset()
     shutil.rmtree(folder, ignore_errors=True)

@@ -33,7 +33,7 @@ def test_entry_point_of_a_deployed_flow_still_starts(local, module, first_variab
         *("plugins.gang.Gang", "gang.figures.Figures", "gang.figures.Curve", "gang.topology.Topology"),
         *("gang.spec.GangSpec", "gang.options.Options", "gang.framework.Framework", "gang.errors.GangError"),
         *("frameworks.pytorch.Torch", "frameworks.torch_activity.CollectiveWatch", "frameworks.ray.Ray"),
-        *("training.loader.GangLoader", "training.loader.GangSampler"),
+        *("training.loader.GangLoader", "training.loader.GangSampler", "training.own_order.OwnOrder"),
     ],
 )
 def test_class_that_a_stored_artifact_names_is_found(name):

@@ -23,6 +23,7 @@ _MOVED = {
     "gang.figures": ".gang.metrics.figures",
     "frameworks.pytorch": ".frameworks.torch.pytorch",
     "frameworks.torch_activity": ".frameworks.torch.torch_activity",
+    "training.own_order": ".training.row_order",  # in a pickled loader
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..fault_table import FaultTable
+from ..faults import FaultTable
 from ..records import Json
 from ..wire import AwsRequest
 from . import capacity, rules, submission, views

@@ -8,7 +8,7 @@ from moto.ec2.models import ec2_backends
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from .. import account
-from ..fault_table import FaultTable
+from ..faults import FaultTable
 from ..moto_infra import launch_template_data
 from ..records import Json
 from .job import BatchJob, Placement

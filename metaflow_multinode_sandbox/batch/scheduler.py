@@ -6,8 +6,8 @@ import traceback
 import uuid
 from collections.abc import Callable
 
-from ..containers.launcher import ContainerSpec, Launcher
-from ..fault_table import FaultTable
+from ..containers.agent import Agent, ContainerSpec
+from ..faults import FaultTable
 from . import capacity, rules, submission
 from .job import WAITING, BatchJob, BatchNode, LogStream, Placement
 
@@ -21,10 +21,10 @@ _FAILED_BOOTSTRAP = ["sh", "-c", "echo 'The sandbox failed the bootstrap of this
 class Scheduler:
     """`changed` guards all jobs, and is notified of every change to them and of their output."""
 
-    def __init__(self, launcher: Launcher, faults: FaultTable, stop_wait: float) -> None:
+    def __init__(self, agent: Agent, faults: FaultTable, stop_wait: float) -> None:
         self.changed = threading.Condition()
         self.jobs: dict[str, BatchJob] = {}
-        self.launcher = launcher
+        self.agent = agent
         self.faults = faults
         self._stop_wait = stop_wait
 
@@ -171,7 +171,7 @@ class _JobRun:
         if job.multinode and self._faults.take("fail_bootstrap", str(node.index), job.name):
             command = _FAILED_BOOTSTRAP
         stream = LogStream(job.region, node.properties, node.log_stream)
-        node.container = self._scheduler.launcher.launch(
+        node.container = self._scheduler.agent.launch(
             ContainerSpec(
                 name=f"{job.id[:8]}-{node.attempt}-{node.index}",
                 image=node.properties["image"],

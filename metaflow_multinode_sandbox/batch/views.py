@@ -43,7 +43,7 @@ def summarise(description: Json) -> Json:
     return summary
 
 
-def snapshot(job: BatchJob) -> Json:
+def as_record(job: BatchJob) -> Json:
     """The fields of `records.Job`."""
     return {
         "id": job.id,
@@ -53,11 +53,11 @@ def snapshot(job: BatchJob) -> Json:
         "request": job.request,
         "definition": job.definition,
         "description": copy.deepcopy(describe_job(job)),
-        "attempts": [[_node_snapshot(node) for node in nodes] for nodes in job.attempts],
+        "attempts": [[_node_record(node) for node in nodes] for nodes in job.attempts],
     }
 
 
-def _node_snapshot(node: BatchNode) -> Json:
+def _node_record(node: BatchNode) -> Json:
     container = node.container
     return {
         "index": node.index,

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from ..records import SandboxError
 
@@ -19,29 +19,6 @@ T = TypeVar("T")
 _SUBNET = ipaddress.ip_network("10.0.0.0/20")
 _CLONE_NEWNS, _CLONE_NEWUTS, _CLONE_NEWNET = 0x20000, 0x4000000, 0x40000000
 _MS_REC, _MS_PRIVATE = 0x4000, 0x40000
-
-
-class Link(Protocol):
-    """One container's place on the network."""
-
-    address: str
-
-    def enter(self, spawn: Callable[[], T]) -> T:
-        """Call `spawn` so that the processes it starts are in that place."""
-
-    def partition(self, cut: bool) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Network(Protocol):
-    """`listener` is where containers reach the sandbox; they reach `direct` without the proxy."""
-
-    listener: socket.socket
-    direct: str
-    variables: dict[str, str]
-
-    def attach(self) -> Link: ...
 
 
 class Loopback:
@@ -54,7 +31,7 @@ class Loopback:
         self.listener = listener
         self.variables = {"METAFLOW_MULTINODE_BIND_ADDRESS": self.address}
 
-    def attach(self) -> Link:
+    def attach(self) -> "Link":
         return self
 
     def enter(self, spawn: Callable[[], T]) -> T:
@@ -90,7 +67,7 @@ class Namespaces:
         )
         self.listener = self._hub.call(lambda: socket.create_server((gateway, 0), backlog=1024))
 
-    def attach(self) -> Link:
+    def attach(self) -> "Link":
         return _Port(self._hub, next(self._numbers))
 
 
@@ -130,6 +107,12 @@ class _Port:
 
     def close(self) -> None:
         self._namespace.close()
+
+
+# `listener` is where containers reach the sandbox, and they reach `direct` without the proxy.
+Network = Loopback | Namespaces
+# One container's place on it. The processes that `enter`'s function starts are in that place.
+Link = Loopback | _Port
 
 
 class _Namespace:

@@ -4,22 +4,20 @@ Run as a script: `reaper.py REPORT_FD COMMAND...`. It writes the first process's
 with that process's status. A line on standard input asks for SIGTERM, and the end of input kills everything.
 """
 
-import ctypes
 import os
 import select
 import signal
 import sys
-from contextlib import suppress
 
-_PR_SET_CHILD_SUBREAPER = 36
+# Python starts without its site-packages, and with the container's variables.
+sys.path.append(os.path.normpath(f"{__file__}/../../.."))
+from metaflow_extensions.multinode.gang.processes import reaping
 
 
 def main() -> int:
     report, command = int(sys.argv[1]), sys.argv[2:]
     os.set_inheritable(report, False)
-    if sys.platform == "linux":
-        # Orphans become our children, whatever session they have moved to.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    reaping.adopt_orphans()
     exits, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
@@ -42,7 +40,8 @@ def main() -> int:
     try:
         return _watch(first, exits)
     finally:
-        _kill_descendants(first)
+        reaping.signal_group(first, signal.SIGKILL)
+        reaping.kill_descendants()
 
 
 def _watch(first: int, exits: int) -> int:
@@ -58,26 +57,6 @@ def _watch(first: int, exits: int) -> int:
                 if exited[0] == first:
                     code = os.waitstatus_to_exitcode(exited[1])
                     return code if code >= 0 else 128 - code
-
-
-def _kill_descendants(first: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(first, signal.SIGKILL)
-    with suppress(ChildProcessError):
-        while True:
-            # Each death hands us the next generation.
-            for child in _children():
-                os.kill(child, signal.SIGKILL)
-            os.wait()
-
-
-def _children() -> list[int]:
-    children = []
-    for entry in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
-        with suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                children.append(int(entry))
-    return children
 
 
 if __name__ == "__main__":

@@ -65,30 +65,28 @@ class Executions:
         )
         return str(started["executionArn"])
 
-    def wait(self, reference: str, timeout: float | None) -> Json:
+    def wait(self, execution: str, timeout: float | None) -> Json:
         """The fields of `records.Execution`, once the newest execution that matches has ended."""
-        execution = self._newest(reference)
+        found = self._newest(execution)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while execution.status == "RUNNING":
+        while found.status == "RUNNING":
             if time.monotonic() > deadline:
-                raise TimeoutError(f"The execution {execution.exec_arn} is still running.")
+                raise TimeoutError(f"The execution {found.exec_arn} is still running.")
             time.sleep(_POLL_SECONDS)
         return {
-            "arn": execution.exec_arn,
-            "name": execution.name,
-            "status": execution.status,
-            "output": execution.output,
-            "error": execution.error,
-            "cause": execution.cause,
+            "arn": found.exec_arn,
+            "name": found.name,
+            "status": found.status,
+            "output": found.output,
+            "error": found.error,
+            "cause": found.cause,
         }
 
-    def time_out(self, reference: str) -> None:
-        execution = self._newest(reference)
-        if execution.status != "RUNNING" or "TimeoutSeconds" not in json.loads(
-            execution.state_machine.definition
-        ):
-            raise SandboxError(f"{execution.exec_arn} is not a running execution with a time limit.")
-        execution.exec_worker.env.set_timed_out()
+    def time_out(self, execution: str) -> None:
+        found = self._newest(execution)
+        if found.status != "RUNNING" or "TimeoutSeconds" not in json.loads(found.state_machine.definition):
+            raise SandboxError(f"{found.exec_arn} is not a running execution with a time limit.")
+        found.exec_worker.env.set_timed_out()
 
     def stop_all(self) -> None:
         """Stop every execution. Later ones get new credentials."""

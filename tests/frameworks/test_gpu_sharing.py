@@ -1,17 +1,13 @@
-import os
-
 import pytest
-import torch
-from frameworks.support import two_listed_gpus
+from frameworks.support import FIRST_GPU, two_listed_gpus
 from gang_flow import gang_flow
 from harness import EXAMPLES
+from training.ranks import needs_gpus
 
 from metaflow_extensions.multinode.frameworks.share import only_own_gpu
 
 WEIGHTS = "found the weights [1.0, 2.0, 3.0]"
 WHY_GLOO = "NCCL refuses two ranks on one GPU"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-FIRST_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
 
 @pytest.mark.slow
@@ -44,16 +40,14 @@ def test_a_library_that_takes_every_gpu_is_shown_one(device, visible, expected):
     assert only_own_gpu(device, environ).get("CUDA_VISIBLE_DEVICES") == expected
 
 
-@pytest.mark.gpu
-@needs_gpu
+@needs_gpus(1)
 def test_three_ranks_train_on_one_gpu(local):
     run = local.run(EXAMPLES / "shared_gpu.py", "run", env=FIRST_GPU)
     assert f"['cuda:0', 'cuda:0', 'cuda:0'] {WEIGHTS}" in run.output
     assert WHY_GLOO in run.output
 
 
-@pytest.mark.gpu
-@needs_gpu
+@needs_gpus(1)
 def test_a_rank_cannot_take_more_than_its_cap(local):
     body = """
         import torch

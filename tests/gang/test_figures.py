@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.gang.machine.placement import Placement
-from metaflow_extensions.multinode.gang.metrics import gpu_use
+from metaflow_extensions.multinode.gang.machine.devices import selector_of, use_of
 from metaflow_extensions.multinode.gang.metrics.figures import MAX_NAMES, MAX_POINTS, Figures
 from metaflow_extensions.multinode.gang.metrics.journal import Journal, stragglers
 from metaflow_extensions.multinode.gang.options import Options
@@ -93,12 +92,12 @@ def test_card_of_8000_ranks_after_many_restarts_is_small_and_shows_the_straggler
     for node in range(1000):
         ranks = [row(rank, seconds=3 if rank == 7777 else 1) for rank in range(node * 8, node * 8 + 8)]
         journal.take(node, {"ranks": ranks, "gpus": 8, "curves": None})
-    snapshot = journal.snapshot()
-    card = components(snapshot)
+    shown = journal.for_card()
+    card = components(shown)
     assert len(json.dumps(card)) < 100_000
     assert [cells[0] for cells in card["ranks"]["data"] if "straggler" in cells] == ["7777"]
-    assert snapshot["phases"][0][0] == "queued"
-    assert snapshot["gpu_hours"] == pytest.approx(8 * snapshot["node_hours"])
+    assert shown["phases"][0][0] == "queued"
+    assert shown["gpu_hours"] == pytest.approx(8 * shown["node_hours"])
 
 
 @pytest.mark.parametrize(
@@ -113,5 +112,6 @@ def test_card_of_8000_ranks_after_many_restarts_is_small_and_shows_the_straggler
 )
 def test_gpu_use_is_that_of_the_ranks_own_device(device, visible, percent):
     listing = "0, GPU-aaaa, 97, 30000\n1, GPU-bbbb, 20, 512\n2, GPU-cccc, [N/A], 0\n"
-    placement = Placement(device, "nccl", {"CUDA_VISIBLE_DEVICES": visible}, None, None)
-    assert gpu_use.use_of(placement, listing).get("gpu_percent") == percent
+    assert (
+        use_of(selector_of(device, {"CUDA_VISIBLE_DEVICES": visible}), listing).get("gpu_percent") == percent
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.storage.folders import download, layout
+from metaflow_extensions.multinode.storage.folders import history, layout
 from metaflow_extensions.multinode.storage.folders.copy import Copy
 from metaflow_extensions.multinode.storage.folders.history import History
 from metaflow_extensions.multinode.storage.folders.layout import Entry, Manifest, StoredFolder
@@ -81,7 +81,7 @@ class Gang:
 
     def download(self):
         (to := self.root / os.urandom(4).hex()).mkdir()
-        download.download(self.stored, to)
+        history.download(self.stored, to)
         return to
 
     def files(self):

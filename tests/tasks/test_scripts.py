@@ -118,7 +118,7 @@ def test_other_exit_status_is_an_error(folder, source, status, text):
     [
         (["trian.py"], "no script 'trian.py' in .* or in /nowhere"),
         (["train.py --lr 1"], "one argument a word"),
-        (["torchrun", "train.py"], "no launcher"),
+        (["torchrun", "train.py"], "script first"),
         (["-m"], "needs the name of a module"),
         (["-m", "no.such"], "no module 'no.such'"),
     ],

@@ -4,8 +4,6 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ..gang.errors import GangError
@@ -14,12 +12,12 @@ from ..internals import click
 COUNT = click.IntRange(min=1)
 
 
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except GangError as error:
-        raise click.ClickException(f"{str(error).rstrip('.')}.") from None
+class _OneLineErrors(click.Group):
+    def invoke(self, context: Any) -> Any:
+        try:
+            return super().invoke(context)
+        except GangError as error:
+            raise click.ClickException(f"{str(error).rstrip('.')}.") from None
 
 
 @click.group()
@@ -27,7 +25,7 @@ def cli() -> None:
     pass
 
 
-@cli.group(help="Rehearse and check multi-node training, and get at its checkpoints.")
+@cli.group(cls=_OneLineErrors, help="Rehearse and check multi-node training, and get at its checkpoints.")
 def multinode() -> None:
     pass
 
@@ -50,9 +48,8 @@ def doctor(queues: tuple[str, ...], nodes: int | None) -> None:
     from ..schedulers import findings
     from ..schedulers.batch.doctor import examination, pool
 
-    with _one_line_errors():
-        setup = pool.profile_setup(pool.profile_targets(queues), nodes)
-        sys.exit(findings.report(examination.examine(setup), click.echo))
+    setup = pool.profile_setup(pool.profile_targets(queues), nodes)
+    sys.exit(findings.report(examination.examine(setup), click.echo))
 
 
 @multinode.command(help="List the checkpoints of a gang. SOURCE is FLOW/RUN/STEP, or one of its tasks.")
@@ -61,8 +58,7 @@ def doctor(queues: tuple[str, ...], nodes: int | None) -> None:
 def checkpoints(source: str, as_json: bool) -> None:
     from ..tasks.stored_checkpoints import list_checkpoints
 
-    with _one_line_errors():
-        found = list_checkpoints(source)
+    found = list_checkpoints(source)
     text = "\n".join(map(str, found)) or f"{source} has no complete checkpoint."
     click.echo(json.dumps(list(map(dataclasses.asdict, found))) if as_json else text)
 
@@ -76,8 +72,7 @@ def checkpoints(source: str, as_json: bool) -> None:
 def export(source: str, to: str, name: str, format: str, which: str | None) -> None:
     from ..tasks.stored_checkpoints import export_checkpoint
 
-    with _one_line_errors():
-        click.echo(f"Wrote '{name}' to {export_checkpoint(source, to, name, format, which=which)}")
+    click.echo(f"Wrote '{name}' to {export_checkpoint(source, to, name, format, which=which)}")
 
 
 @multinode.command(help="Run a small gang that times all-reduce. Its instances are billed.")
@@ -101,13 +96,10 @@ def probe(
 ) -> None:
     from . import probe
 
-    with _one_line_errors():
-        instance_type = options["instance_type"] = options["instance_type"] or probe.default_instance_type(
-            queue
-        )
-        batch = None if local else {"queue": queue, "image": image or probe.default_image(instance_type)}
-        where = "on this machine" if local else f"of {instance_type or 'any type'} on Batch"
-        click.echo(f"Probing {nodes} nodes {where}.", err=True)
-        figures = probe.run(probe.flow_source(nodes, megabytes, options, batch), on_batch=not local)
-        click.echo(json.dumps(figures) if as_json else probe.report(figures))
-        probe.require_efa_in_use(figures)
+    instance_type = options["instance_type"] = options["instance_type"] or probe.default_instance_type(queue)
+    batch = None if local else {"queue": queue, "image": image or probe.default_image(instance_type)}
+    where = "on this machine" if local else f"of {instance_type or 'any type'} on Batch"
+    click.echo(f"Probing {nodes} nodes {where}.", err=True)
+    figures = probe.run(probe.flow_source(nodes, megabytes, options, batch), on_batch=not local)
+    click.echo(json.dumps(figures) if as_json else probe.report(figures))
+    probe.require_efa_in_use(figures)

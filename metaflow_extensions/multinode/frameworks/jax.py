@@ -61,9 +61,7 @@ class Jax(Framework):
         ]
         if ("jax._src.distributed", "initialize") not in calls or (__name__, _join.__name__) in calls:
             return error
-        explained = GangError(INITIALISED_ALREADY)
-        explained.__cause__ = error
-        return explained
+        return GangError(INITIALISED_ALREADY)
 
 
 def _join(topology: Topology) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from ..gang.machine.devices import discover_machine
+from ..gang.machine.devices import discover_machine, selector_of
 from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
 
@@ -21,8 +21,4 @@ def core_count(topology: Topology, placement: Placement) -> int:
 
 def only_own_gpu(device: str, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables under which `device`, as numbered under `environ`, is the only GPU."""
-    if device == "cpu":
-        return {}
-    index = int(device.removeprefix("cuda:"))
-    visible = environ.get("CUDA_VISIBLE_DEVICES")
-    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index].strip() if visible else str(index)}
+    return {} if device == "cpu" else {"CUDA_VISIBLE_DEVICES": selector_of(device, environ)}

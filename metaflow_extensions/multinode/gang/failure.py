@@ -171,3 +171,7 @@ def name_all(noun: str, numbers: Sequence[int] | set[int]) -> str:
             runs.append([number, number])
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
     return f"{noun}{'s' if len(numbers) > 1 else ''} {listed}"
+
+
+def name_some(names: Sequence[str], most: int = 5) -> str:
+    return (", ".join(names[:most]) or "nothing") + f" and {len(names) - most} more" * (len(names) > most)

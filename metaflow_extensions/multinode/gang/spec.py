@@ -6,6 +6,8 @@ from typing import Any
 
 from .options import Options
 
+CARD_TYPE = "multinode"
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -48,7 +50,7 @@ class StepSpec:
     timeout: float | None = None
     retries: int = 0
     catch: dict[str, Any] | None = None  # the attributes of @catch
-    has_card: bool = False  # of our own type
+    has_card: bool = False  # of CARD_TYPE
     terminal: str | None = None  # the device on which a local run was started
 
     @classmethod

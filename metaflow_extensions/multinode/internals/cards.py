@@ -6,6 +6,15 @@ from typing import Any
 from metaflow import current
 
 
+def is_card(decorator: Any, card_type: str) -> bool:
+    return bool(decorator.name == "card" and decorator.attributes["type"] == card_type)
+
+
+def refresh_cards(card_type: str, data: Any) -> None:
+    for card in current.card.get(type=card_type):
+        card.refresh(data)
+
+
 def card_ids() -> list[str]:
     return list(current.card._cards_meta) if "card" in current else []
 

@@ -1,6 +1,7 @@
 """`python flow.py multinode ...`. Other commands import this module too, so it imports the rest late."""
 
 import json
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,10 +46,23 @@ def multinode() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the requests as JSON.")
 @with_batch
 def plan(nodes: int | None, as_json: bool) -> None:
-    from ..schedulers import previews
+    from ..schedulers.interface import previewed_on
+    from ..schedulers.steps import ASSUMED_NODES, blaming, gang_steps
 
-    entries, text = previews.plan(nodes, lambda text: click.echo(f"Warning: {text}", err=True))
-    click.echo(json.dumps(entries, indent=2) if as_json else text)
+    entries, blocks, count = [], [], nodes or ASSUMED_NODES
+    for step, options in gang_steps():
+        planner = pkgutil.resolve_name(previewed_on(step).planner)
+        with blaming(step.__name__):
+            choices = planner.plan_step(
+                step, options, count, lambda text: click.echo(f"Warning: {text}", err=True)
+            )
+        entry = {"step": step.__name__, "nodes": count, "procs_per_node": options.procs_per_node}
+        entry |= {"spare_nodes": options.spare_nodes, "framework": options.framework, "choices": choices}
+        entries.append(entry)
+        blocks += planner.render(entry)
+    if nodes is None:
+        blocks.append(f"{count} nodes are assumed, since only a run knows the foreach. See --nodes.")
+    click.echo(json.dumps(entries, indent=2) if as_json else "\n\n".join(blocks))
 
 
 @multinode.command(help="Check that the AWS account or cluster can run this flow's gangs. Starts nothing.")
@@ -57,9 +71,15 @@ def plan(nodes: int | None, as_json: bool) -> None:
 )
 @with_batch
 def doctor(nodes: int | None) -> None:
-    from ..schedulers import findings, previews
+    from ..schedulers import findings
+    from ..schedulers.interface import previewed_on
+    from ..schedulers.steps import gang_steps
 
-    sys.exit(findings.report(previews.doctor(nodes), click.echo))
+    steps: dict[str, list[Any]] = {}
+    for step, options in gang_steps():
+        steps.setdefault(previewed_on(step).doctor, []).append((step, options))
+    found = (each for name, own in steps.items() for each in pkgutil.resolve_name(name)(own, nodes))
+    sys.exit(findings.report(found, click.echo))
 
 
 @contextmanager

@@ -5,10 +5,11 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from .. import internals
+from ..gang.failure import name_some
 
 STARTS_PROCESSES = re.compile(r"\b(subprocess|os\.system)\b")
 SUFFIXES = (
@@ -18,7 +19,6 @@ SUFFIXES = (
 # Everyone who can read the run can read its code package.
 SECRET = re.compile(r"credential|secret|password|service.?account|(?<![a-z])(token|keys?)(?![a-z])", re.I)
 MAX_FILES, MAX_MIB = 1000, 32
-MAX_NAMED = 5
 
 
 @functools.cache
@@ -36,12 +36,12 @@ def pack_files_of_scripts() -> None:
             return []
         added, left_out = choose_files(Path(directory), packaged, source)
         if added:
-            say(f"Added to the code package, for the gang's scripts: {_some(added)}.", err=True)
+            say(f"Added to the code package, for the gang's scripts: {name_some(added)}.", err=True)
         if left_out:
             suffixes = ",".join(sorted({Path(name).suffix or Path(name).name for name in left_out}))
             say(
-                f"Warning: the nodes will not get {_some(left_out)}. Only small text files are added, and "
-                f"none named like a secret. If a script needs these, put --package-suffixes {suffixes} "
+                f"Warning: the nodes will not get {name_some(left_out)}. Only small text files are added, "
+                f"and none named like a secret. If a script needs these, put --package-suffixes {suffixes} "
                 "after the flow file's name, or keep them in S3 for gang.download.",
                 err=True,
             )
@@ -85,8 +85,3 @@ def _files_below(directory: Path) -> Iterator[Path]:
         seen.add(real)
         folders[:] = [name for name in folders if not name.startswith(".") and name != "node_modules"]
         yield from (Path(folder, name) for name in names if not name.startswith("."))
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(names[:MAX_NAMED]) + more

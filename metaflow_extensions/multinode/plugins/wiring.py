@@ -58,7 +58,7 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
         if command[:2] == ["step", step_name]:
             if role.active is None:
                 raise GangError("a gang's task was started on its own. Use `run`, or Step Functions")
-            role.active.take_over(step)
+            role.active.take_over(flow, step)
         elif command[:2] == ["step", graph[step_name].out_funcs[0]]:
             internals.keep_inputs_in_order(internals.command_state().flow_datastore)
         elif command[:1] == ["resume"]:

@@ -3,14 +3,15 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .. import internals
+from .. import internals, settings
 from ..gang.spec import GangSpec
 from ..storage.s3 import split_s3_url
 from ..tasks.logs.console import Console
-from ..tasks.node_runner import NodeRunner
+from ..tasks.node_runner import NodeRunner, Site
 
 INSTRUCTIONS_VARIABLE = "METAFLOW_MULTINODE_ORDER"
 INSTRUCTIONS_TO_COME = "s3://DATASTORE/INSTRUCTIONS"
@@ -32,18 +33,27 @@ def store_instructions(flow_datastore: Any, instructions: dict[str, Any]) -> str
 
 def own_instructions() -> dict[str, Any]:
     bucket, key = split_s3_url(os.environ.pop(INSTRUCTIONS_VARIABLE))
-    instructions: dict[str, Any] = json.load(internals.s3_client().get_object(Bucket=bucket, Key=key)["Body"])
-    return instructions
+    return dict(json.load(internals.s3_client().get_object(Bucket=bucket, Key=key)["Body"]))
 
 
-def own_setup_log() -> bytes:
-    path = Path(os.environ.pop(SETUP_LOG_VARIABLE))
-    return path.read_bytes() if path.exists() else b""
+def own_spec(instructions: dict[str, Any]) -> GangSpec:
+    spec = GangSpec.from_json(instructions["spec"])
+    return replace(spec, hardware=None) if settings.is_rehearsal() else spec
 
 
-def quieten_nccl() -> None:
-    """AWS's images say INFO in /etc/nccl.conf, which a variable overrides. That is pages for each rank."""
+def set_up_site(machine: int, metadata_variables: dict[str, str], **place: Any) -> Site:
+    """Call once. `metadata_variables` has the variable behind each field of the task's metadata."""
+    # AWS's images say INFO in /etc/nccl.conf, which a variable overrides. That is pages for each rank.
     os.environ.setdefault("NCCL_DEBUG", "WARN")
+    env, setup_log = os.environ, Path(os.environ.pop(SETUP_LOG_VARIABLE))
+    return Site(
+        machines=[machine],
+        in_container=True,
+        ignore_gpus=settings.is_rehearsal(),
+        task_metadata={field: env[name] for field, name in metadata_variables.items() if name in env},
+        log_beginning=setup_log.read_bytes() if setup_log.exists() else b"",
+        **place,
+    )
 
 
 def report_failure(runner: NodeRunner, spec: GangSpec, console: Console) -> None:

@@ -12,8 +12,8 @@ Status = Literal["ok", "warn", "FAIL", "skip"]
 @dataclass(frozen=True)
 class Finding:
     status: Status
-    check: str
     text: str  # what was seen and, unless all is well, the fix
+    check: str = ""
     place: str = ""  # the queue that it is about
 
     @property

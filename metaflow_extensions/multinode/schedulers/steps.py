@@ -12,9 +12,8 @@ from metaflow.exception import MetaflowException
 from .. import internals, settings
 from ..gang.errors import GangError
 from ..gang.options import Options
-from ..gang.spec import GangSpec, StepSpec
+from ..gang.spec import CARD_TYPE, GangSpec, StepSpec
 from ..internals import find_decorator
-from ..tasks.live_card import is_gang_card
 
 # Stand-ins for what only a run has.
 ASSUMED_NODES = 2
@@ -44,7 +43,8 @@ def gang_options(step: Any) -> Options | None:
     return decorator.options if decorator else None
 
 
-def gang_steps(state: Any) -> list[tuple[Any, Options]]:
+def gang_steps() -> list[tuple[Any, Options]]:
+    state = internals.command_state()
     steps = (getattr(state.flow, name) for name in state.graph.sorted_nodes)
     if not (gangs := [(step, options) for step in steps if (options := gang_options(step))]):
         raise MultinodeError(f"*{state.flow.name}* has no @multinode step.")
@@ -79,7 +79,7 @@ def describe_step(
         timeout=internals.timeout_seconds(timeout) if timeout else None,
         retries=max(decorator.step_task_retry_count()[0] or 0 for decorator in step.decorators),
         catch=dict(catch.attributes) if catch else None,
-        has_card=any(map(is_gang_card, step.decorators)),
+        has_card=any(internals.is_card(each, CARD_TYPE) for each in step.decorators),
         terminal=terminal,
     )
 

@@ -155,12 +155,12 @@ def download_folder(source: Any, name: Name = "output", to: Name | None = None) 
     Files go into `to`, where they replace those of the same name. Without it they go into a new directory,
     which stays for a day and for as long as this process runs.
     """
-    from ..storage.folders import disk, download
+    from ..storage.folders import disk, history
     from .stored_checkpoints import checkpoint_urls_of
 
     urls = checkpoint_urls_of(source)
     stored = stored_folder(urls, folder_name(name))
-    if not download.exists(stored):
+    if not (stored.newest() or stored.failed.list()):
         keys = (key for url in urls for key in open_store(_folder_url(url)).list())
         names = {
             unquote(found[1]) for key in keys if (found := re.match(r"\w+/([^/]+)/(snapshots|parts)/", key))
@@ -177,7 +177,7 @@ def download_folder(source: Any, name: Name = "output", to: Name | None = None) 
         if target.exists() and not target.is_dir():
             raise GangError(f"{target} is a file. Give download_folder a directory as `to`.")
         target.mkdir(parents=True, exist_ok=True)
-    download.download(stored, target)
+    history.download(stored, target)
     return target
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from ..gang.node.rank_link import RankLink
     from ..training.checkpoint import Checkpoints
-    from ..training.compression import Compression
+    from ..training.parallel import Compression
     from .folders import RankFolders
     from .preparation import Preparations
 

@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from metaflow.unbounded_foreach import CONTROL_TASK_TAG, UBF_CONTROL
@@ -22,8 +23,8 @@ from ..gang.node.node_round import Node
 from ..gang.node.output import NodeOutput
 from ..gang.node.supervisor import Supervisor
 from ..gang.processes.spawner import Spawner
-from ..gang.spec import GangSpec
-from . import checkpoint_places, live_card, rank
+from ..gang.spec import CARD_TYPE, GangSpec
+from . import checkpoint_places, rank
 from .folders import NodeFolders
 from .inspection import inspect_node
 from .node_runner import LEFT_ITS_TASK
@@ -52,26 +53,17 @@ class NodeRole(Role):
         self._placement = NodePlacement.from_json(arguments["placement"])
         self._may_store = not self.spec.may_be_replaced(self.node_rank)
 
-    def take_over(self, step: Any) -> None:
+    def take_over(self, flow: Any, step: Any) -> None:
         for decorator in step.decorators:
             internals.mute(decorator, MUTED_HOOKS.get(decorator.name, ()))
-            if live_card.is_gang_card(decorator):
+            if internals.is_card(decorator, CARD_TYPE):
                 internals.render_on_failure_too(decorator)
         internals.replace_body(step.decorators, self._supervise)
         internals.drop_user_decorators(step)  # They wrap the body, so they run in the ranks.
-        super().take_over(step)
+        super().take_over(flow, step)
 
-    def task_pre_step(
-        self,
-        step_name: str,
-        task_datastore: Any,
-        metadata: Any,
-        run_id: str,
-        task_id: str,
-        flow: Any,
-        *_: Any,
-    ) -> None:
-        self._metadata, self._flow = metadata, flow
+    def task_pre_step(self, step_name: str, task_datastore: Any, metadata: Any, run_id: str, *_: Any) -> None:
+        self._metadata, flow = metadata, self._flow
         internals.fill_in_local_metadata(metadata, self.spec.task_paths[self.node_rank])
         internals.describe_without_input(flow, f"<flow {flow.name} step {step_name}[{self.node_rank}]>")
         position = internals.gang_position(flow)
@@ -138,14 +130,15 @@ class NodeRole(Role):
             self._records,
             # Nodes are alike, so one warns for all.
             lambda: inspect_node(spec, self._placement, warns=self.node_rank == 0),
-            live_card.show,
+            partial(internals.refresh_cards, CARD_TYPE),
         )
         signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop("the node was sent SIGTERM"))
         outcome = supervisor.run()
         self._may_store = outcome.may_store
         if spec.step.has_card:
-            final = live_card.final_data(outcome.journal, outcome.failure)
-            internals.set_final_card_data(live_card.CARD_TYPE, final)
+            cause = outcome.failure and outcome.failure.report()
+            ending = {"state": "failed", "cause": cause} if cause else {"state": "succeeded"}
+            internals.set_final_card_data(CARD_TYPE, (outcome.journal or {}) | ending)
         if outcome.failure:
             self._failure = outcome.failure
             title = "Root cause" if self._may_store else "Failure"
@@ -156,7 +149,7 @@ class NodeRole(Role):
             raise GangError(outcome.failure.summary)
         for report in outcome.stored:
             internals.adopt_into_flow(self._flow, report["artifacts"])
-        internals.import_cards(outcome.stored[0]["cards"], except_type=live_card.CARD_TYPE)
+        internals.import_cards(outcome.stored[0]["cards"], except_type=CARD_TYPE)
         vars(self._flow).update(internals.transition_to(spec.step.next_step))
 
     def _introduce(self, node: Node) -> None:

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from metaflow import FlowSpec
@@ -27,7 +27,7 @@ from ..gang.framework import Framework
 from ..gang.node.rank_link import RankLink
 from ..gang.topology import Topology
 from ..storage import download
-from . import shared_artifacts
+from . import artifacts
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Preparations:
 
     def load_artifact(self, digest: str, size: int, fetch: Callable[[], Any]) -> Any:
         is_shared = self._topology.local_world_size > 1 and not self._is_alone and "path" in self._scratch
-        if not is_shared or size < shared_artifacts.LARGE_BYTES:
+        if not is_shared or size < artifacts.LARGE_BYTES:
             return fetch()
         with suppress(OSError):  # such as a disk too full even for a lock
             return self._load_shared(self._slot(f"artifact {digest}"), fetch)
@@ -69,12 +69,12 @@ class Preparations:
     def _load_shared(self, slot: Path, fetch: Callable[[], Any]) -> Any:
         with self._turn(slot, then_pause=False):
             if not (slot.exists() or (refused := slot.with_suffix(".refused")).exists()):
-                if not shared_artifacts.publish(value := fetch(), slot):
+                if not artifacts.publish(value := fetch(), slot):
                     with suppress(OSError):
                         refused.touch()
                     return value
                 del value
-        return shared_artifacts.read(slot) if slot.exists() else fetch()
+        return artifacts.read(slot) if slot.exists() else fetch()
 
     def once_per_node(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         if not callable(function):
@@ -171,11 +171,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 def fingerprint(call: object) -> str | None:
     """Equal in a later round if the call has the same inputs. None if they cannot be pickled."""
-    digest = hashlib.sha256()
-    with suppress(Exception):
-        _Describer(SimpleNamespace(write=digest.update), protocol=5).dump(call)
-        return digest.hexdigest()
-    return None
+    return artifacts.hash_pickle(call, _Describer)
 
 
 class _Describer(pickle.Pickler):

@@ -20,7 +20,7 @@ from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from ..training import trainers
-from .artifact_watch import ArtifactWatch
+from .artifacts import ArtifactWatch
 from .folders import RankFolders
 from .gang import Gang
 from .preparation import Preparations
@@ -51,9 +51,8 @@ class RankRole(Role):
         self._has_reported = False
         debugger.take_breakpoints(self.spec.step.terminal, self.topology.rank, self._link.debugging)
 
-    def take_over(self, step: Any) -> None:
+    def take_over(self, flow: Any, step: Any) -> None:
         """The other decorators have acted in the supervisor, whose environment this process inherits."""
-        self._step = step
         state = internals.command_state()
         self._datastore = state.flow_datastore
         internals.leave_no_trace(state)
@@ -63,18 +62,9 @@ class RankRole(Role):
             )
         if self._card_ids:
             internals.share_cards(self._card_ids, may_render=self.topology.local_rank == 0)
-        super().take_over(step)
+        super().take_over(flow, step)
 
-    def task_pre_step(
-        self,
-        step_name: str,
-        task_datastore: Any,
-        metadata: Any,
-        run_id: str,
-        task_id: str,
-        flow: Any,
-        *_: Any,
-    ) -> None:
+    def task_pre_step(self, *_: Any) -> None:
         topology = self.topology
         folders = RankFolders(self._link)
         preparations = Preparations(self._scratch, topology, self._link, self._framework)
@@ -108,8 +98,8 @@ class RankRole(Role):
             subprocesses.warn_of_unseen_scripts(HIDDEN)
         if not self._runs_body:
             internals.drop_user_decorators(self._step)
-        internals.load_artifacts_through(flow, preparations.load_artifact)
-        self._watch = ArtifactWatch(flow)
+        internals.load_artifacts_through(self._flow, preparations.load_artifact)
+        self._watch = ArtifactWatch(self._flow)
 
     def task_decorate(self, step_func: Any, *_: Any) -> Any:
         def run_body() -> None:
@@ -141,7 +131,9 @@ class RankRole(Role):
         sys.exit(0)
 
     def task_exception(self, exception: Exception, *_: Any) -> None:
-        self.fail(self._framework.explain(exception, self.topology))
+        if (explained := self._framework.explain(exception, self.topology)) is not exception:
+            explained.__cause__ = explained.__cause__ or exception
+        self.fail(explained)
 
     def fail(self, error: BaseException, is_setup: bool = False) -> None:
         """Report to the supervisor, which prints one root cause for the gang, and exit in silence."""

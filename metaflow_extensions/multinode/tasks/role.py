@@ -2,13 +2,12 @@
 
 import os
 import sys
-from importlib.machinery import SourceFileLoader
-from types import ModuleType
 from typing import Any
 
 from metaflow.decorators import StepDecorator
 
 from .. import internals
+from .scripts import load_script
 
 active: "Role | None" = None
 
@@ -21,7 +20,8 @@ class Role(StepDecorator):
     def __init__(self) -> None:
         super().__init__(statically_defined=True)
 
-    def take_over(self, step: Any) -> None:
+    def take_over(self, flow: Any, step: Any) -> None:
+        self._flow, self._step = flow, step
         step.decorators.append(self)
 
     def play(self, command: list[str]) -> None:
@@ -33,7 +33,7 @@ class Role(StepDecorator):
         sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
         # Not runpy, whose module is gone at exit: handlers could not pickle the file's classes, and
         # files that it left open would not be flushed.
-        self._main, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
-        vars(self._main).update(internals.planted_in_main(), __file__=path, __loader__=loader)
+        self._main, code = load_script(path)
+        vars(self._main).update(internals.planted_in_main())
         sys.modules["__main__"] = self._main
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(self._main))
+        exec(code, vars(self._main))

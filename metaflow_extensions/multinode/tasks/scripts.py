@@ -36,7 +36,7 @@ def run_script(command: Sequence[object], flow_directory: str, exit_grace: float
         sys_argv = [path := _find_script(name, flow_directory), *words[1:]]
         directory = os.path.realpath(path if os.path.isdir(path) else os.path.dirname(os.path.realpath(path)))
     with _own_process_state(sys_argv, directory), _own_modules(directory), _own_end(directory, exit_grace):
-        main, code = _load_module(name) if is_module else _load_script(sys_argv[0])
+        main, code = _load_module(name) if is_module else load_script(sys_argv[0])
         sys.modules.update(dict.fromkeys(MAIN_NAMES, main))
         try:
             exec(code, vars(main))
@@ -62,7 +62,7 @@ def _find_script(name: str, flow_directory: str) -> str:
         if os.path.isfile(candidate) or os.path.isfile(os.path.join(candidate, "__main__.py")):
             return candidate
     if name.startswith("-") or " " in name or name in ("python", "python3", "torchrun"):
-        raise GangError(f"There is no script {name!r}. {USAGE}: one argument a word, and no launcher.")
+        raise GangError(f"There is no script {name!r}. {USAGE}: one argument a word, script first.")
     places = " or in ".join(dict.fromkeys((os.getcwd(), flow_directory)))
     raise GangError(
         f"There is no script {name!r}{'' if os.path.isabs(path) else f' in {places}'}. A remote node gets "
@@ -70,7 +70,7 @@ def _find_script(name: str, flow_directory: str) -> str:
     )
 
 
-def _load_script(path: str) -> tuple[ModuleType, CodeType]:
+def load_script(path: str) -> tuple[ModuleType, CodeType]:
     path = os.path.abspath(os.path.join(path, "__main__.py") if os.path.isdir(path) else path)
     main, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __loader__=loader, __cached__=None)

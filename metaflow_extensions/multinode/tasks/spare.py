@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from ..gang.control.board import reach_main_node
 from ..gang.control.wire import ChannelClosed, serialise
 from ..gang.errors import GangError
 from ..gang.failure import Failure, from_setup_error
 from ..gang.machine.placement import NodePlacement
-from ..gang.node.dialling import reach_main_node
 from ..gang.node.lines import write_all
 from ..gang.spec import GangSpec
 from .inspection import inspect_node

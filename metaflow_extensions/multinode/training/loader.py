@@ -17,8 +17,8 @@ from ..gang.errors import GangError
 from ..gang.topology import Topology
 from . import row_order
 from .group import gather
-from .own_order import OwnOrder
 from .passes import Passes, Peers
+from .row_order import OwnOrder
 from .streams import Share, StreamLoader
 
 T = TypeVar("T")

@@ -5,24 +5,26 @@ import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from ..frameworks.torch import torch_build
 from ..gang.errors import GangError
 from ..gang.topology import Topology
-from .compression import Compression, add_compression, check_compression
 from .group import ensure_process_group
 
 # FSDP and DTensor are imported where they are used: they would slow the start of every DDP rank.
 
 M = TypeVar("M", bound=nn.Module)
+Compression = Literal["fp16", "bf16", "powersgd"]
 Blocks = type[nn.Module] | tuple[type[nn.Module], ...]
 
 
@@ -37,7 +39,13 @@ def ddp(
 ) -> DistributedDataParallel:
     """Move `model` to the rank's device and wrap it. All ranks start from rank 0's weights."""
     _check_model("ddp", model)
-    check_compression(compress, powersgd_rank, powersgd_start)
+    if compress not in (None, "fp16", "bf16", "powersgd"):
+        raise GangError(f"Unknown compress={compress!r}. Use 'fp16', 'bf16', 'powersgd' or None.")
+    if powersgd_rank < 1 or powersgd_start < 2:
+        raise GangError(
+            "PowerSGD needs powersgd_rank of at least 1 and, since DDP rearranges its buckets after the "
+            f"first step, powersgd_start of at least 2. Got {powersgd_rank} and {powersgd_start}."
+        )
     ensure_process_group(topology)
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
     given_mesh = ddp_kwargs.get("device_mesh")
@@ -49,8 +57,40 @@ def ddp(
         ddp_kwargs.setdefault("device_ids", [device])
     wrapped = DistributedDataParallel(model.to(device), **ddp_kwargs)
     if compress:
-        add_compression(wrapped, compress, powersgd_rank, powersgd_start)
+        _add_compression(wrapped, compress, powersgd_rank, powersgd_start)
     return wrapped
+
+
+def _add_compression(
+    model: DistributedDataParallel, compress: Compression, powersgd_rank: int, powersgd_start: int
+) -> None:
+    group = model.process_group
+    nccl = model.device_type == "cuda" and "nccl" in dist.get_backend_config(group)
+    hook: Callable[[Any, GradBucket], torch.futures.Future[torch.Tensor]]
+    state: object = group
+    if compress == "fp16":
+        hook = default_hooks.fp16_compress_hook
+    elif compress == "bf16":
+        hook = default_hooks.bf16_compress_hook if nccl else _bf16_on_gloo
+    else:
+        hook = powerSGD_hook.powerSGD_hook if nccl else _powersgd_on_gloo
+        state = powerSGD_hook.PowerSGDState(group, powersgd_rank, start_powerSGD_iter=powersgd_start)
+    model.register_comm_hook(state, hook)
+
+
+def _bf16_on_gloo(group: dist.ProcessGroup, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    # DDP refuses torch's hook by its name when NCCL is missing, although gloo reduces bfloat16 too.
+    return default_hooks.bf16_compress_hook(group, bucket)
+
+
+def _powersgd_on_gloo(
+    state: powerSGD_hook.PowerSGDState, bucket: GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    # The hook starts collectives from callbacks. With two buckets in flight, gloo's threads start them in
+    # a different order on each rank and hang or crash, so each bucket finishes before the next begins.
+    future = powerSGD_hook.powerSGD_hook(state, bucket)
+    future.wait()
+    return future
 
 
 def mesh(topology: Topology, **sizes: int) -> DeviceMesh:

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Route:
     """One pass of one rank. `seeds` and `places` have an entry for each worker."""
 
     part: int
@@ -52,10 +52,10 @@ class Plan:
 class Reader(IterableDataset[Step | None]):
     """Has the data set's attributes, since a worker_init_fn reaches for them through get_worker_info()."""
 
-    _reads: tuple[Any, Plan]
+    _reads: tuple[Any, Route]
 
-    def __init__(self, dataset: Any, plan: Plan) -> None:
-        vars(self)["_reads"] = dataset, plan
+    def __init__(self, dataset: Any, route: Route) -> None:
+        vars(self)["_reads"] = dataset, route
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # pickle asks for these before there is a data set
@@ -66,19 +66,19 @@ class Reader(IterableDataset[Step | None]):
         setattr(self._reads[0], name, value)
 
     def __iter__(self) -> Iterator[Step | None]:
-        (dataset, plan), info = self._reads, get_worker_info()
+        (dataset, route), info = self._reads, get_worker_info()
         worker = info.id if info else 0
-        place, size = plan.places[worker], (plan.batch_size or 1) * plan.parts
-        if worker < plan.turn:
+        place, size = route.places[worker], (route.batch_size or 1) * route.parts
+        if worker < route.turn:
             yield None  # A DataLoader always begins with worker 0.
         # The stream has the global generators to itself, so that it shuffles alike on all ranks that share
         # it, and when it is read again. What the training loop or the collate_fn draws must not move them.
         randomness = GlobalRandomness()
         if info:
-            randomness.seed(plan.seeds[worker] + 1 + plan.part)
+            randomness.seed(route.seeds[worker] + 1 + route.part)
         with randomness.kept():
-            randomness.seed(plan.seeds[worker])
-            rows = _resume(dataset, place, plan.checks)
+            randomness.seed(route.seeds[worker])
+            rows = _resume(dataset, place, route.checks)
             generators = randomness.state_dict()
         while not place.has_ended:
             with randomness.kept():
@@ -87,12 +87,12 @@ class Reader(IterableDataset[Step | None]):
                 generators = randomness.state_dict()
             if not taken:
                 return
-            state = pickle.dumps((dataset.state_dict(), generators)) if plan.keeps_state else b""
-            last_row = digest(taken[-1]) if plan.checks else ""
+            state = pickle.dumps((dataset.state_dict(), generators)) if route.keeps_state else b""
+            last_row = digest(taken[-1]) if route.checks else ""
             place = Place(place.rows + len(taken), last_row, len(taken) < size, state)
-            own = taken[plan.part :: plan.parts]
-            is_batch = bool(own) and len(taken) >= plan.fewest_rows
-            batch = plan.collate(own if plan.batch_size else own[0]) if is_batch else None
+            own = taken[route.part :: route.parts]
+            is_batch = bool(own) and len(taken) >= route.fewest_rows
+            batch = route.collate(own if route.batch_size else own[0]) if is_batch else None
             yield Step(worker, place, len(own), is_batch, batch)
 
 

@@ -19,7 +19,7 @@ from ..gang.topology import Topology
 from .group import ensure_process_group
 from .passes import Pass, Passes, Peers, collectives
 from .row_order import SAMPLE_ROWS, Witness, digest
-from .stream_reader import Place, Plan, Reader, Step, load_state
+from .stream_reader import Place, Reader, Route, Step, load_state
 
 # What is left of a longer stream may have no end, so it is counted only this far.
 COUNTED_BATCHES = 100
@@ -213,26 +213,26 @@ class StreamLoader(DataLoader[Any]):
             int(digest(f"{self._seed}/{epoch}/{self._share.stream}/{worker}")[:15], 16)
             for worker in range(len(places))
         ]
-        plan = Plan(
+        route = Route(
             *(self._share.part, self._share.parts, self.batch_size, self._fewest_rows, self.collate_fn),
             *(seeds, [Place(*place) for place in places], turn, self._keeps_state, self._checks),
         )
-        for step in self._read(plan, self._workers):
+        for step in self._read(route, self._workers):
             tally.rows_read = digest(tally.rows_read + step.place.last_row) if self._checks else ""
             if step.is_batch:
                 yield step
             elif not self.drop_last:
                 tally.dropped += step.own_rows
 
-    def _read(self, plan: Plan, workers: int) -> Iterator[Step]:
+    def _read(self, route: Route, workers: int) -> Iterator[Step]:
         names = ("timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor") if workers else ()
         steps: DataLoader[Any] = DataLoader(
-            Reader(self._stream, plan),
+            Reader(self._stream, route),
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=workers,
             pin_memory=self.pin_memory,
-            generator=torch.Generator().manual_seed(plan.seeds[0]),
+            generator=torch.Generator().manual_seed(route.seeds[0]),
             **{name: getattr(self, name) for name in names},
         )
         return filter(None, steps)
@@ -240,8 +240,8 @@ class StreamLoader(DataLoader[Any]):
     def _first_rows(self, workers: int) -> list[list[str]]:
         """The digests of some rows of each worker, all with the same random numbers."""
         count, found = max(workers, 1), dict[int, list[str]]()
-        plan = Plan(0, 1, SAMPLE_ROWS, 1, _digests, [0] * count, [Place()] * count)
-        for step in islice(self._read(plan, workers), count):
+        route = Route(0, 1, SAMPLE_ROWS, 1, _digests, [0] * count, [Place()] * count)
+        for step in islice(self._read(route, workers), count):
             found.setdefault(step.worker, step.batch)
         return list(found.values())
 

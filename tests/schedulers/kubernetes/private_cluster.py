@@ -5,6 +5,7 @@ programs come from .ci/install-cluster. Without cgroups, the cluster enforces no
 """
 
 import hashlib
+import inspect
 import json
 import os
 import platform
@@ -17,6 +18,8 @@ import time
 import venv
 from contextlib import contextmanager
 from pathlib import Path
+
+from metaflow_multinode_sandbox.containers import quick_start
 
 PROGRAMS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metaflow-multinode/cluster"
 KUBECTL = PROGRAMS / "conda/bin/kubectl"
@@ -63,6 +66,11 @@ def _build_image(folder):
     for entry in packages.iterdir():
         if not entry.name.startswith(NOT_IN_THE_IMAGE):
             (python / packages.relative_to(sys.prefix) / entry.name).symlink_to(entry)
+    # As in the sandbox's containers, or each pod would compile Metaflow anew.
+    site = python / packages.relative_to(sys.prefix)
+    (site / "quick_start.py").write_text(inspect.getsource(quick_start))
+    (site / "quick_start.pth").write_text("import quick_start; quick_start.install()\n")
+    (bytecode := python / "bytecode").mkdir()
     for name in ("etc", "root", "tmp", "usr", "var/tmp"):
         (root / name).mkdir(parents=True)
     for name in ("bin", "lib", "lib64", "sbin"):
@@ -94,6 +102,9 @@ def _build_image(folder):
         spec["mounts"].append(
             {"type": "bind", "source": path, "destination": path, "options": ["bind", "ro"]}
         )
+    spec["mounts"].append(
+        {"type": "bind", "source": str(bytecode), "destination": str(bytecode), "options": ["bind"]}
+    )
     _write(folder / "container.json", **spec)
     # Only as "rootless" does runc go without cgroups.
     (folder / "bin").mkdir()

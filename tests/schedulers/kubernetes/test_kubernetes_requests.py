@@ -92,7 +92,7 @@ PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "Preemption
     ids=["memory", "its own disk limit", "preempted"],
 )
 def test_end_of_a_pod_is_named(status, words, is_replaced):
-    metadata = {"name": "job-3-abcde", "annotations": {INDEX: "3"}}
+    metadata = {"name": "job-3-abcde", "uid": "1", "labels": {"job-name": "job"}, "annotations": {INDEX: "3"}}
     pod = Pod({"metadata": metadata, "spec": {"nodeName": "host"}, "status": {"phase": "Failed"} | status})
     assert pod.end().report().startswith("Root cause: node 3, host host: its pod job-3-abcde")
     assert words in pod.end().summary and pod.is_taken_away == is_replaced

@@ -9,13 +9,12 @@ from types import FrameType
 from typing import Any
 
 from ...gang.control.collectives import Trail
-from ...gang.control.stalls import Activity
-from ...gang.errors import GangError
+from ...gang.control.stalls import JOINING, Activity
 from ...gang.framework import Framework
 from ...gang.machine.placement import Placement
 from ...gang.topology import Topology
-from . import lightning, torch_artifacts, torch_build, torch_health, torch_scripts, torch_store
-from .torch_activity import CollectiveWatch, recorder_environment
+from . import torch_artifacts, torch_build, torch_health, torch_store
+from .torch_activity import C10D, CollectiveWatch, recorder_environment
 
 NEVER_SYNCED = (
     "Warning: this gang of {} ranks never had a process group, so each rank worked alone and no gradients "
@@ -35,14 +34,6 @@ READ_AT_IMPORT = re.compile(
 )
 # Of those, the ones to warn of. Libraries set others for torch to read later, as does torch itself.
 READ_ONLY_ONCE = re.compile(r"TORCHINDUCTOR_(?!CACHE_DIR)|TORCHDYNAMO_|TORCH_LOGS$|PYTORCH_\w*ALLOC_CONF$")
-# Libraries that a body imports on top of torch, and the extra that brings each.
-EXTRAS = {
-    "lightning": "lightning",
-    "transformers": "huggingface",
-    "accelerate": "huggingface",
-    "peft": "huggingface",
-    "deepspeed": "deepspeed",
-}
 _groups_of_ddp: list[Any] = []
 
 
@@ -140,12 +131,39 @@ class Torch(Framework):
 
     @contextmanager
     def around_script(self, topology: Topology) -> Iterator[None]:
-        def start_afresh() -> None:
-            self.shut_down()
-            torch_store.renew(topology)
+        """A script expects no process group at its start, and a store that nobody has used.
 
-        with torch_scripts.own_process_group(start_afresh):
+        One that makes no group leaves the step's alone, so one rank may run it while the others wait.
+        """
+        import torch.distributed as dist
+
+        had_group, hook, tracer, must_give_way = dist.is_initialized(), sys.excepthook, sys.gettrace(), False
+
+        def watch_calls(frame: FrameType, *_: object) -> None:
+            nonlocal must_give_way
+            called = frame.f_globals.get("__name__"), frame.f_code.co_name
+            # Tracing slows Python down, and a script that has begun to train has its group.
+            if called in ((C10D, JOINING), ("torch.autograd", "backward")):
+                sys.settrace(tracer)
+            if called == (C10D, JOINING):
+                must_give_way = True
+                self._start_afresh(topology)
+
+        if had_group:
+            sys.settrace(watch_calls)
+        try:
             yield
+        finally:
+            sys.settrace(tracer)
+            # The hook that init_process_group sets is all that is left of a destroyed group.
+            has_joined = sys.excepthook is not hook and JOINING in getattr(sys.excepthook, "__qualname__", "")
+            sys.excepthook = hook
+        if has_joined or must_give_way or had_group != dist.is_initialized():
+            self._start_afresh(topology)
+
+    def _start_afresh(self, topology: Topology) -> None:
+        self.shut_down()
+        torch_store.renew(topology)
 
     def activity(self, frame: FrameType | None) -> Activity:
         return self._watch.activity(frame)
@@ -154,14 +172,7 @@ class Torch(Framework):
         return self._watch.trails()
 
     def explain(self, error: Exception, topology: Topology) -> Exception:
-        if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
-            missing = GangError(
-                f"{error.name} is not installed where the step runs. Install the extra "
-                f"metaflow-multinode[{EXTRAS[error.name]}], or add {error.name} to the step's image or @pypi."
-            )
-            missing.__cause__ = error
-            return missing
-        return lightning.explain(error, topology)
+        return torch_health.explain(error, topology)
 
     def shut_down(self) -> None:
         # A process that exits with its group alive can abort in C++.

@@ -1,12 +1,25 @@
-"""Whether this torch can use the GPU that a rank was given."""
+"""Says why torch, or a library on top of it, cannot work in this rank."""
 
 import ctypes
 import re
+import traceback
 import warnings
 from collections.abc import Sequence
+from types import FrameType
+from typing import Any
 
 from ...gang.errors import GangError
 from ...gang.topology import Topology
+
+# Libraries that a body imports on top of torch, and the extra that brings each.
+EXTRAS = {
+    "lightning": "lightning",
+    "transformers": "huggingface",
+    "accelerate": "huggingface",
+    "peft": "huggingface",
+    "deepspeed": "deepspeed",
+}
+LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
 def check_device(topology: Topology) -> None:
@@ -64,3 +77,36 @@ def driver_cuda_version() -> tuple[int, int] | None:
     except OSError:
         return None
     return None if failed else (version.value // 1000, version.value % 1000 // 10)
+
+
+def explain(error: Exception, topology: Topology) -> Exception:
+    if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
+        return GangError(
+            f"{error.name} is not installed where the step runs. Install the extra "
+            f"metaflow-multinode[{EXTRAS[error.name]}], or add {error.name} to the step's image or @pypi."
+        )
+    # Lightning says little when its shape is not the gang's.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames or not _is_lightnings(frames[-1]):
+        return error
+    shapes = (_shape(frame.f_locals.get("self")) for frame in frames if _is_lightnings(frame))
+    nodes, devices = next(filter(None, shapes), (topology.num_nodes, topology.local_world_size))
+    # Where the product is right and each local rank has a device, Lightning works.
+    if nodes * devices == topology.world_size and devices >= topology.local_world_size:
+        return error
+    return GangError(
+        f"Lightning has num_nodes={nodes} and devices={devices}, but the gang is {topology.num_nodes} "
+        f"node(s) x {topology.local_world_size} rank(s). "
+        "Pass num_nodes=gang.num_nodes, devices=gang.local_world_size."
+    )
+
+
+def _is_lightnings(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith(LIGHTNING))
+
+
+def _shape(owner: Any) -> tuple[int, int] | None:
+    """The nodes and devices of a parallel strategy, or of the Trainer or Fabric that holds one."""
+    strategy = getattr(owner, "strategy", owner)
+    nodes, devices = getattr(strategy, "num_nodes", None), getattr(strategy, "parallel_devices", None)
+    return (nodes, len(devices)) if isinstance(nodes, int) and isinstance(devices, list) else None

@@ -89,7 +89,7 @@ class Coordinator:
         self._verdict = {
             "regroups": bool(failure and regroups),
             "failure": asdict(failure) if failure else None,
-            "journal": self.journal.snapshot() if self._step.has_card else None,
+            "journal": self.journal.for_card() if self._step.has_card else None,
         }
         # A node that was lost a moment ago has still not stored its task.
         self._failures = [late for late in self._failures if late.kind == "lost" and not failure]

@@ -11,6 +11,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Protocol
 
 from ..errors import GangError
@@ -47,7 +48,7 @@ class Snapshots:
     ) -> None:
         self._on_stored = on_stored
         self._tuning, self._num_nodes, self._roster = spec.step.tuning, spec.num_nodes, roster
-        self._history_of, self._say, self._until, self._wake = history_of, say, until, wake
+        self._history_of, self._until, self._wake = history_of, until, wake
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._newest: dict[str, str | None] = {}  # of the open folders
         self._states: dict[str, dict[int, Message]] = {}
@@ -55,7 +56,7 @@ class Snapshots:
         self._calls: dict[int, Message] = {}
         self._called_at: dict[int, float] = {}  # by rank
         self._saves = 0
-        self._warned: set[str] = set()
+        self._warn = cache(lambda text: say(f"Warning: {text}."))
         self._is_last = self._is_stopped = False
         self._failure: Failure | None = None
 
@@ -248,8 +249,3 @@ class Snapshots:
 
     def _ranks(self, doing: str) -> list[int]:
         return [rank for calls in self._calls.values() for rank in calls[doing]]
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self._say(f"Warning: {text}.")

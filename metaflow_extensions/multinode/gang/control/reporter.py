@@ -56,7 +56,7 @@ class Reporter:
         started = time.monotonic()
         while self._step.has_card:
             await asyncio.sleep(min(CARD_SECONDS[0] + (time.monotonic() - started) / 10, CARD_SECONDS[1]))
-            await asyncio.to_thread(self._show, self._journal.snapshot())
+            await asyncio.to_thread(self._show, self._journal.for_card())
 
     async def _serve_commands(
         self, stacks: Callable[[], Awaitable[str]], stop: Callable[[Failure], None]

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ..errors import GangError
 # Without persistence mode, the first call on a node with eight GPUs takes tens of seconds.
 _SMI_TIMEOUT_S = 60.0
 _RELEVANT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS")
+_USE = "index,uuid,utilization.gpu,memory.used"
 _GPU_LINE = re.compile(r"GPU (?P<index>\d+): .*\(UUID: (?P<uuid>[^)]+)\)")
 _MIG_LINE = re.compile(r"MIG \S*?(?P<gb>\d+)gb\S*\s+Device\s+\d+: \(UUID: (?P<uuid>[^)]+)\)")
 
@@ -129,6 +131,27 @@ def _select(cards: Mapping[Gpu, Sequence[Gpu]], entry: str) -> Sequence[Gpu]:
     if len(matches) != 1:
         return []
     return cards.get(matches[0]) or [replace(matches[0], selector=entry)]
+
+
+def selector_of(device: str, environ: Mapping[str, str]) -> str:
+    """What picks a device, as it is numbered under `environ`, in CUDA_VISIBLE_DEVICES. Empty for the CPU."""
+    index, visible = device.partition(":")[2], environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[int(index)].strip() if index and visible else index
+
+
+def measure_use(selectors: Sequence[str]) -> list[dict[str, int]]:
+    listing = ""
+    with suppress(_NoDriver, GangError):
+        listing = _ask("nvidia-smi", os.environ, f"--query-gpu={_USE}", "--format=csv,noheader,nounits")
+    return [use_of(selector, listing) for selector in selectors]
+
+
+def use_of(selector: str, listing: str) -> dict[str, int]:
+    """Empty where nvidia-smi does not say, as for a MIG slice."""
+    for index, uuid, percent, mib in re.findall(r"^(\d+), (\S+), (\d+), (\d+)$", listing, re.MULTILINE):
+        if selector and (selector == index or uuid.startswith(selector)):
+            return {"gpu_percent": int(percent), "gpu_memory": int(mib) << 20}
+    return {}
 
 
 def _ask(program: str, environ: Mapping[str, str], *arguments: str) -> str:

@@ -92,8 +92,7 @@ class Journal:
             "node_hours": seconds / 3600,
         }
 
-    def snapshot(self) -> dict[str, Any]:
-        """For the card."""
+    def for_card(self) -> dict[str, Any]:
         summary, rows = self.summary(), [row for _, row in sorted(self._rows.items())]
         slow = stragglers(rows)
         shown = sorted(rows, key=lambda row: row["rank"] not in slow)[:MAX_ROWS]

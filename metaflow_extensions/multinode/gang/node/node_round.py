@@ -11,9 +11,8 @@ from typing import Any
 from ..control.wire import Channel, Message
 from ..failure import Failure, describe_exit, name_all
 from ..framework import Framework
-from ..machine import network
+from ..machine import devices, network
 from ..machine.placement import NodePlacement
-from ..metrics import gpu_use
 from ..processes.spawner import Child, Spawner
 from ..spec import GangSpec
 from ..topology import Topology
@@ -199,7 +198,7 @@ class NodeRound:
             )
 
         async def watch() -> None:
-            with service.lease:
+            with service.lifeline:
                 status = await exit_status(service)
             if not self._is_over:
                 summary = f"the process that serves the gang's main port {describe_exit(status)}"
@@ -284,8 +283,9 @@ class NodeRound:
             self._report_progress()
 
     async def _measure_gpus_periodically(self) -> None:
+        gpus = [devices.selector_of(its.device, os.environ | its.env) for its in self._node.placement.ranks]
         while True:
-            self._gpu_use = await asyncio.to_thread(gpu_use.measure, self._node.placement.ranks)
+            self._gpu_use = await asyncio.to_thread(devices.measure_use, gpus)
             await asyncio.sleep(GPU_USE_SECONDS)
 
     def _report_waiting(self) -> None:

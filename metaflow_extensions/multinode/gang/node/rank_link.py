@@ -1,5 +1,6 @@
 """A rank's side of the link to its supervisor."""
 
+import ctypes
 import faulthandler
 import itertools
 import json
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
@@ -22,12 +23,12 @@ from ..failure import Failure, format_stack, from_exception
 from ..framework import Framework
 from ..machine import memory
 from ..metrics.figures import Figures
-from ..processes import last_words
 from . import subprocesses
 from .stop_switch import StopSwitch
 
 STATUS_INTERVAL = 0.5
 REPORTS_BETWEEN_CURVES = 10
+TerminateHandler = ctypes.CFUNCTYPE(None)
 
 
 class RankLink:
@@ -113,7 +114,7 @@ class RankLink:
 
     def watch_for_aborts(self) -> None:
         """Call once the framework is loaded."""
-        self._abort_watch.enter_context(last_words.before_abort(self._send_account))
+        self._abort_watch.enter_context(_before_abort(self._send_account))
 
     def report_return(self, artifacts: Sequence[str]) -> None:
         self._stop_reporting()
@@ -227,3 +228,32 @@ def _exception_in_flight(thread: int) -> BaseException | None:
     handled: Any = sys._current_exceptions().get(thread)
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
     return error if isinstance(error, Exception) else None
+
+
+@contextmanager
+def _before_abort(report: Callable[[], None]) -> Iterator[None]:
+    """gloo answers a message that is larger than the rank's own tensor with an uncaught C++ exception.
+
+    The rank's record of its calls would die with it, and with that the one way to tell whose was the odd one.
+    """
+    try:
+        set_terminate = ctypes.CDLL("libstdc++.so.6", mode=os.RTLD_NOLOAD)["_ZSt13set_terminatePFvvE"]
+    except OSError:  # The process has no C++ in it.
+        yield
+        return
+    set_terminate.restype, pid = TerminateHandler, os.getpid()
+
+    def terminate() -> None:
+        try:
+            if os.getpid() == pid:
+                report()
+                faulthandler.disable()  # It would show this function, and the report has the step's stack.
+        finally:
+            previous()  # It prints the exception and aborts.
+
+    handler = TerminateHandler(terminate)
+    previous = set_terminate(handler)
+    try:
+        yield
+    finally:
+        set_terminate(previous)

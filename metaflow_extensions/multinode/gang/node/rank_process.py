@@ -36,17 +36,17 @@ EXITS = (subprocesses.CALLED_PROCESS_ERROR, "builtins.SystemExit", f"{ScriptErro
 
 
 async def exit_status(child: Child) -> int:
-    await _readable(child.lease)
+    await _readable(child.lifeline)
     return child.wait()
 
 
-async def _readable(lease: socket.socket) -> None:
+async def _readable(lifeline: socket.socket) -> None:
     loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(lease, is_readable.set)
+    loop.add_reader(lifeline, is_readable.set)
     try:
         await is_readable.wait()
     finally:
-        loop.remove_reader(lease)
+        loop.remove_reader(lifeline)
 
 
 class RankProcess:
@@ -222,9 +222,9 @@ class RankProcess:
         self.status = status
         self._answered.set()
         self._on_change()
-        # Its forked workers keep its GPU memory taken until they are gone too, which closes the lease.
-        with self.child.lease:
-            await _readable(self.child.lease)
+        # Its forked workers keep its GPU memory taken until they are gone too, which closes the lifeline.
+        with self.child.lifeline:
+            await _readable(self.child.lifeline)
 
     def _fail_if_unheard(self, listening: "asyncio.Task[None]") -> None:
         """Otherwise the gang would wait for ever for a rank to which nobody listens."""

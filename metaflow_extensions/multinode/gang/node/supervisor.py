@@ -9,13 +9,12 @@ from concurrent import futures
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-from ..control.board import Invitation, Noticeboard
+from ..control.board import Invitation, Noticeboard, reach_main_node
 from ..control.coordinator import Coordinator
 from ..control.wire import Channel, ChannelClosed, Message
 from ..errors import GangError
 from ..failure import Failure, from_setup_error
 from ..machine import network
-from .dialling import reach_main_node
 from .node_round import Node, NodeRound
 
 T = TypeVar("T")
@@ -111,7 +110,7 @@ class Supervisor:
             failure = await self._follow(self._channel)
             if coordinating:
                 failure = await coordinating
-                self._verdict["journal"] = self._coordinator.journal.snapshot()
+                self._verdict["journal"] = self._coordinator.journal.for_card()
         except ChannelClosed as closed:
             failure = Failure("lost", f"the main node was lost: {closed}", node=0)
             await self._stop_round()

@@ -1,7 +1,7 @@
 """The fork server: it imports the framework once, and every supervisor and rank on a machine is its child.
 
 It never runs the flow file and holds no client, store or thread of ours, which makes forking safe.
-A child lives only while whoever asked for it holds its lease, and all children only while standard
+A child lives only while whoever asked for it holds its lifeline, and all children only while standard
 input stays open.
 
 Run as `python -m ...fork_server REQUESTS_FD SETTINGS_JSON`; `spawner.py` is the other side.
@@ -34,8 +34,8 @@ NOTHING_TO_FINISH = {"builtins", "asyncio", "_asyncio", "socket", "subprocess", 
 class _Server:
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
-        self._leases: dict[int, socket.socket] = {}
-        self._ended: list[socket.socket] = []  # leases that stay open until what their child left is gone
+        self._lifelines: dict[int, socket.socket] = {}
+        self._ended: list[socket.socket] = []  # lifelines that stay open until what their child left is gone
         self._child_exits, self._wakeup = socket.socketpair()
         self._selector = selectors.DefaultSelector()
 
@@ -49,7 +49,7 @@ class _Server:
         while True:
             for key, _ in self._selector.select():
                 if key.fileobj is sys.stdin:
-                    for pid in self._leases:
+                    for pid in self._lifelines:
                         reaping.signal_group(pid, signal.SIGKILL)
                     return None
                 if key.fileobj is self._child_exits:
@@ -58,12 +58,12 @@ class _Server:
                 elif key.fileobj is self._requests:
                     if (files := self._fork()) is not None:
                         return files
-                elif key.data in self._leases:
+                elif key.data in self._lifelines:
                     self._obey(key.data)
 
     def _fork(self) -> list[int] | None:
-        lease_fd, *files = socket.recv_fds(self._requests, 1, MAX_FDS)[1]
-        lease = socket.socket(fileno=lease_fd)
+        lifeline_fd, *files = socket.recv_fds(self._requests, 1, MAX_FDS)[1]
+        lifeline = socket.socket(fileno=lifeline_fd)
         has_session, tell_parent = os.pipe()
         pid = os.fork()
         if pid == 0:
@@ -72,8 +72,8 @@ class _Server:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._selector.close()
-            leases = (lease, *self._leases.values(), *self._ended)
-            for held in (*leases, self._requests, self._child_exits, self._wakeup):
+            lifelines = (lifeline, *self._lifelines.values(), *self._ended)
+            for held in (*lifelines, self._requests, self._child_exits, self._wakeup):
                 held.close()
             os.close(has_session)
             os.close(tell_parent)
@@ -83,18 +83,18 @@ class _Server:
         os.read(has_session, 1)
         for fd in (has_session, *files):
             os.close(fd)
-        self._leases[pid] = lease
-        self._selector.register(lease, selectors.EVENT_READ, pid)
+        self._lifelines[pid] = lifeline
+        self._selector.register(lifeline, selectors.EVENT_READ, pid)
         return None
 
     def _obey(self, pid: int) -> None:
-        lease = self._leases[pid]
+        lifeline = self._lifelines[pid]
         try:
-            signal_numbers = lease.recv(64)
+            signal_numbers = lifeline.recv(64)
         except ConnectionError:
             signal_numbers = b""
         if not signal_numbers:
-            self._selector.unregister(lease)
+            self._selector.unregister(lifeline)
         for number in signal_numbers or [signal.SIGKILL]:
             # A rank that is asked to stop may need its loader's workers in order to save.
             (reaping.signal_group if number == signal.SIGKILL else os.kill)(pid, number)
@@ -103,15 +103,15 @@ class _Server:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
-                if lease := self._leases.pop(pid, None):
+                if lifeline := self._lifelines.pop(pid, None):
                     reaping.signal_group(pid, signal.SIGKILL)
                     with contextlib.suppress(KeyError):
-                        self._selector.unregister(lease)
-                    self._ended.append(lease)
+                        self._selector.unregister(lifeline)
+                    self._ended.append(lifeline)
                     with contextlib.suppress(OSError):
-                        lease.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
+                        lifeline.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
         # Children adopt their own orphans while they live, so any other child of ours was left behind.
-        if not reaping.kill_children(spared=self._leases):
+        if not reaping.kill_children(spared=self._lifelines):
             while self._ended:
                 self._ended.pop().close()
 

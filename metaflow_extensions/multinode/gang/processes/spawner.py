@@ -16,20 +16,20 @@ from . import fork_server
 
 
 class Child:
-    """The lease on a process and its group. They are killed when it closes, as it does when we die."""
+    """The lifeline of a process and its group. They are killed when it closes, as it does when we die."""
 
-    def __init__(self, lease: socket.socket) -> None:
-        self.lease = lease
+    def __init__(self, lifeline: socket.socket) -> None:
+        self.lifeline = lifeline
 
     def send_signal(self, signal_number: int) -> None:
         """SIGKILL goes to the whole group, and any other signal to the process alone."""
         with contextlib.suppress(OSError):
-            self.lease.send(bytes([signal_number]))
+            self.lifeline.send(bytes([signal_number]))
 
     def wait(self) -> int:
         """The exit status; a signal's number is negative."""
         try:
-            report = self.lease.recv(16)
+            report = self.lifeline.recv(16)
         except ConnectionError:
             report = b""
         # With no report the fork server is gone, and its children with it.
@@ -52,15 +52,15 @@ class Spawner:
         cores: Sequence[int] | None = None,
     ) -> Child:
         """Run `module:function(arguments, files)` in a new session. The caller closes its own files."""
-        lease, far_end = socket.socketpair()
+        lifeline, far_end = socket.socketpair()
         with far_end, _anonymous_file() as request:
             call = {"entry": entry, "arguments": arguments}
             json.dump(call | {"role": role, "env": dict(env), "cores": cores}, request)
             request.flush()
-            # If the fork server is gone, the lease ends at once and says so.
+            # If the fork server is gone, the lifeline ends at once and says so.
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(self.requests, [b"+"], [far_end.fileno(), request.fileno(), *streams, *files])
-        return Child(lease)
+        return Child(lifeline)
 
 
 def _anonymous_file() -> IO[str]:

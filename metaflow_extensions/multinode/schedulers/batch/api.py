@@ -96,6 +96,15 @@ def connect(service: str, tries: int = 8) -> Any:
         return internals.aws_client(service, retries=retries, connect_timeout=10, read_timeout=30)
 
 
+def ask(client: Any, operation: str, key: str, **query: Any) -> Any:
+    """One field of a call's reply, from all of its pages."""
+    meta = client.meta
+    with aws_errors(f"{meta.service_model.signing_name}:{meta.method_to_api_mapping[operation]}"):
+        if client.can_paginate(operation):
+            return [each for page in client.get_paginator(operation).paginate(**query) for each in page[key]]
+        return getattr(client, operation)(**query)[key]
+
+
 class BatchApi:
     def __init__(self) -> None:
         self.client = connect("batch")
@@ -104,10 +113,9 @@ class BatchApi:
     def register(self, definition: dict[str, Any]) -> str:
         """The ARN of the definition. Its name comes from its content, so one of that name will do."""
         query = {"jobDefinitionName": definition["jobDefinitionName"], "status": "ACTIVE"}
-        for existing in self._pages("describe_job_definitions", "jobDefinitions", **query):
+        for existing in ask(self.client, "describe_job_definitions", "jobDefinitions", **query):
             return str(existing["jobDefinitionArn"])
-        with aws_errors("batch:RegisterJobDefinition"):
-            return str(self.client.register_job_definition(**definition)["jobDefinitionArn"])
+        return str(ask(self.client, "register_job_definition", "jobDefinitionArn", **definition))
 
     def submit(self, request: dict[str, Any]) -> str:
         """SubmitJob has no idempotency token, so after an unanswered call we look before we try again."""
@@ -133,18 +141,16 @@ class BatchApi:
     def find(self, queue: str, name: str) -> list[Job]:
         """Jobs in any state, oldest first. A name that ends in * is a prefix."""
         filters = [{"name": "JOB_NAME", "values": [name]}]
-        jobs = self._pages("list_jobs", "jobSummaryList", jobQueue=queue, filters=filters)
+        jobs = ask(self.client, "list_jobs", "jobSummaryList", jobQueue=queue, filters=filters)
         return sorted(jobs, key=lambda job: job.get("createdAt", 0))
 
     def describe(self, job_id: str) -> Job | None:
         """None when Batch does not know the job yet, which happens just after submitting."""
-        with aws_errors("batch:DescribeJobs"):
-            jobs = self.client.describe_jobs(jobs=[job_id])["jobs"]
-        return jobs[0] if jobs else None
+        return next(iter(ask(self.client, "describe_jobs", "jobs", jobs=[job_id])), None)
 
     def failed_nodes(self, job_id: str) -> tuple[int, ...]:
         """One call while all is well, however many nodes the job has."""
-        nodes = self._pages("list_jobs", "jobSummaryList", multiNodeJobId=job_id, jobStatus="FAILED")
+        nodes = ask(self.client, "list_jobs", "jobSummaryList", multiNodeJobId=job_id, jobStatus="FAILED")
         # AWS promises the filter for the jobs of a queue, and not for the nodes of a job.
         failed = tuple(int(n["jobId"].rpartition("#")[2]) for n in nodes if n.get("status") == "FAILED")
         # The main node's success stops the others, and the job's own status may follow later.
@@ -157,7 +163,6 @@ class BatchApi:
         with aws_errors("batch:TerminateJob"):
             self.client.terminate_job(jobId=job_id, reason=(OUR_REASON + reason)[:1000])
 
-    def _pages(self, operation: str, key: str, **query: Any) -> Iterator[dict[str, Any]]:
-        with aws_errors(f"batch:{self.client.meta.method_to_api_mapping[operation]}"):
-            for page in self.client.get_paginator(operation).paginate(**query):
-                yield from page[key]
+
+def why_unchecked(error: GangError) -> str:
+    return f"AWS denied {error.permission}" if isinstance(error, AccessDenied) else str(error)

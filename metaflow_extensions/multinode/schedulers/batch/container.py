@@ -14,7 +14,6 @@ from ... import settings
 from ...gang.errors import GangError
 from ...gang.machine.network import LOOPBACK
 from ...gang.processes.title import show_role
-from ...gang.spec import GangSpec
 from ...tasks.logs.console import Console
 from ...tasks.node_runner import NodeRunner, Site
 from .. import containers, interrupts
@@ -36,15 +35,12 @@ def describe_site() -> Site:
     env = os.environ
     bind_address = settings.setting("BIND_ADDRESS", "0.0.0.0")
     own_address = LOOPBACK if bind_address == "0.0.0.0" else bind_address
-    return Site(
-        machines=[int(env["AWS_BATCH_JOB_NODE_INDEX"])],
+    return containers.set_up_site(
+        int(env["AWS_BATCH_JOB_NODE_INDEX"]),
+        METADATA_VARIABLES,
         launch_id=env["AWS_BATCH_JOB_ID"].partition("#")[0],
         main_ip=env.get("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS", own_address),
         bind_address=bind_address,
-        in_container=True,
-        ignore_gpus=settings.is_rehearsal(),
-        task_metadata={field: env[name] for field, name in METADATA_VARIABLES.items() if name in env},
-        log_beginning=containers.own_setup_log(),
     )
 
 
@@ -92,15 +88,12 @@ def main() -> int:
     interrupts.on_signals(lambda reason: sys.exit(reason))
     instructions, site, console = containers.own_instructions(), describe_site(), Console()
     (machine,) = site.machines
-    spec = GangSpec.from_json(instructions["spec"])
+    spec = containers.own_spec(instructions)
     spec = replace(spec, job_time_limit=(time.time() - own_age(), instructions["time_limit"]))
-    if settings.is_rehearsal():
-        spec = replace(spec, hardware=None)
     tuning, host_disk = spec.step.tuning, spec.hardware.scratch if spec.hardware else None
     if directory := scratch_directory(tuning.scratch_directory, host_disk, console):
         spec = replace(spec, step=replace(spec.step, tuning=replace(tuning, scratch_directory=directory)))
         os.environ["METAFLOW_MULTINODE_SCRATCH_DIRECTORY"] = directory  # for download_folder
-    containers.quieten_nccl()
     runner = NodeRunner(spec, site, console)
     interrupts.on_signals(runner.request_stop)
     if machine == 0 and instructions["launcher_job_id"]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...gang.errors import GangError
 from ..instance_types import KNOWN, InstanceType
-from .api import aws_errors, connect
+from .api import ask, connect
 
 # EC2's quotas for running on-demand instances, by the letters that start a type's name.
 QUOTAS = {
@@ -32,9 +32,7 @@ def is_too_new_for(image: str, instance_type: str | None) -> bool:
 def look_up(name: str) -> InstanceType:
     ec2 = connect("ec2", tries=3)
     try:
-        with aws_errors("ec2:DescribeInstanceTypes"):
-            found = ec2.describe_instance_types(InstanceTypes=[name])["InstanceTypes"]
-        if not found:
+        if not (found := ask(ec2, "describe_instance_types", "InstanceTypes", InstanceTypes=[name])):
             raise GangError("EC2 does not know it in this region. Check its spelling")
     except GangError as error:
         if name in KNOWN:

@@ -8,9 +8,9 @@ from ...gang.errors import GangError
 from ..instance_types import InstanceType
 from ..interface import Unavailable
 from . import instances
-from .api import AccessDenied, StaleCredentials
+from .api import AccessDenied, StaleCredentials, why_unchecked
 from .definition import Container
-from .queues import Catalogue, Environment, Queue, efa_interfaces, is_capacity_block
+from .queues import Catalogue, Environment, efa_interfaces, is_capacity_block
 from .request import Limit, excess
 
 # The kernel's page bookkeeping alone takes 1.56% of a machine's memory, so more can never be had.
@@ -54,9 +54,8 @@ class Preflight:
             self._note_missed_check(error)
 
     def _note_missed_check(self, error: GangError) -> None:
-        cause = f"AWS denied {error.permission}" if isinstance(error, AccessDenied) else error
         if not self._has_missed_a_check:
-            self._warn(f"The gang's queue was not fully checked, because {cause}.")
+            self._warn(f"The gang's queue was not fully checked, because {why_unchecked(error)}.")
         self._has_missed_a_check = True
 
     def _limits(self, queue_name: str, container: Container) -> list[Limit]:
@@ -197,7 +196,15 @@ def shortfall(instance: InstanceType, container: Container) -> list[str]:
 
 
 def check_launcher_queue(catalogue: Catalogue, name: str, cpu: float, warn: Callable[[str], None]) -> None:
-    queue = _open_queue(catalogue, name)
+    try:
+        queue = catalogue.queue(name)
+        queue.require_open()
+    except (AccessDenied, Unavailable):
+        raise
+    except GangError as error:
+        raise GangError(
+            f"the gang's launcher cannot run: {error}. METAFLOW_MULTINODE_LAUNCHER_QUEUE sets its queue"
+        ) from None
     if any(each.kind.startswith("FARGATE") for each in queue.environments):
         return
     if cpu % 1:
@@ -214,16 +221,3 @@ def check_launcher_queue(catalogue: Catalogue, name: str, cpu: float, warn: Call
             f"the gang waits and runs. {CHOOSE_A_QUEUE}"
         )
     warn(f"On queue {name!r}, the gang's launcher may hold a {min(with_gpus)}. {CHOOSE_A_QUEUE}.")
-
-
-def _open_queue(catalogue: Catalogue, name: str) -> Queue:
-    try:
-        queue = catalogue.queue(name)
-        queue.require_open()
-    except (AccessDenied, Unavailable):
-        raise
-    except GangError as error:
-        raise GangError(
-            f"the gang's launcher cannot run: {error}. METAFLOW_MULTINODE_LAUNCHER_QUEUE sets its queue"
-        ) from None
-    return queue

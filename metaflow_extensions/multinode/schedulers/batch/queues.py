@@ -1,10 +1,9 @@
 """A Batch queue, its compute environments, and the instance types that those can start."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 from ... import settings
@@ -12,24 +11,22 @@ from ...gang.errors import GangError
 from ..instance_types import KNOWN, InstanceType
 from ..interface import Json
 from . import instances
-from .api import AccessDenied, aws_errors, connect
+from .api import AccessDenied, ask, connect
 
 BROKEN_STATUSES = ("INVALID", "DELETING", "DELETED")
 # Batch picks general-purpose families for these, by region and year. None has a GPU.
 ALIASES = ("optimal", "default_x86_64", "default_arm64")
 
 
-@dataclass(frozen=True)
 class Environment:
-    described: Json
-
-    @property
-    def name(self) -> str:
-        return str(self.described["computeEnvironmentName"])
-
-    @property
-    def resources(self) -> Json:
-        return dict(self.described.get("computeResources", {}))
+    def __init__(self, described: Json) -> None:
+        self.described = described
+        self.name: str = described["computeEnvironmentName"]
+        self.resources: Json = described.get("computeResources", {})
+        listed = self.resources.get("instanceTypes", [])
+        self.has_alias = any(entry in ALIASES for entry in listed)
+        # The types and families that it names, as EC2's filters take them.
+        self.patterns = [entry if "." in entry else f"{entry}.*" for entry in listed if entry not in ALIASES]
 
     @property
     def kind(self) -> str:
@@ -37,16 +34,6 @@ class Environment:
         if self.described.get("type") == "UNMANAGED":
             return "UNMANAGED"
         return "EKS" if self.described.get("eksConfiguration") else str(self.resources.get("type"))
-
-    @property
-    def has_alias(self) -> bool:
-        return any(entry in ALIASES for entry in self.resources.get("instanceTypes", []))
-
-    @property
-    def patterns(self) -> list[str]:
-        """The types and families that it names, as EC2's filters take them."""
-        named = [entry for entry in self.resources.get("instanceTypes", []) if entry not in ALIASES]
-        return [entry if "." in entry else f"{entry}.*" for entry in named]
 
     def quota_code(self, types: list[str]) -> str | None:
         """The quota on these of its types, and on those that Batch may choose for an alias."""
@@ -101,78 +88,66 @@ def _trouble(described: Json) -> str | None:
 class Catalogue:
     """Reads what an account has. Clients are made on first use, since each takes a tenth of a second."""
 
-    @cached_property
-    def batch(self) -> Any:
-        return connect("batch", tries=3)
+    def __init__(self) -> None:
+        self.client = cache(partial(connect, tries=3))
 
-    @cached_property
-    def ec2(self) -> Any:
-        return connect("ec2", tries=3)
+    def ec2(self, operation: str, key: str, **query: Any) -> list[Json]:
+        return list(ask(self.client("ec2"), operation, key, **query))
 
-    @cached_property
-    def quotas(self) -> Any:
-        return connect("service-quotas", tries=2)
+    def batch(self, operation: str, key: str, **query: Any) -> list[Json]:
+        return list(ask(self.client("batch"), operation, key, **query))
 
     def queue(self, name: str) -> Queue:
         if not (found := self._describe_queue(name)):
             raise GangError(
-                f"there is no Batch queue {name!r} in {self.batch.meta.region_name}. "
+                f"there is no Batch queue {name!r} in {self.client('batch').meta.region_name}. "
                 "Check the region, @batch(queue=...) and METAFLOW_MULTINODE_QUEUES"
             )
         # An empty list would describe every environment of the account.
         if not (names := [entry["computeEnvironment"] for entry in found[0]["computeEnvironmentOrder"]]):
             return Queue(name, found[0], [])
-        with aws_errors("batch:DescribeComputeEnvironments"):
-            reply = self.batch.describe_compute_environments(computeEnvironments=names)
-        return Queue(name, found[0], [Environment(each) for each in reply["computeEnvironments"]])
+        listed = self.batch("describe_compute_environments", "computeEnvironments", computeEnvironments=names)
+        return Queue(name, found[0], list(map(Environment, listed)))
 
     def share(self, queue: str) -> Json:
         """What a job on this queue must carry. Batch refuses a share on any but a fair-share queue."""
-        if not (share := settings.share()):
-            return {}
-        try:
-            return (
-                share if any(each.get("schedulingPolicyArn") for each in self._describe_queue(queue)) else {}
-            )
-        except AccessDenied:
-            return share
+        if share := settings.share():
+            with suppress(AccessDenied):
+                if not any(each.get("schedulingPolicyArn") for each in self._describe_queue(queue)):
+                    return {}
+        return share
 
     def _describe_queue(self, name: str) -> list[Json]:
-        with aws_errors("batch:DescribeJobQueues"):
-            return list(self.batch.describe_job_queues(jobQueues=[name])["jobQueues"])
+        return self.batch("describe_job_queues", "jobQueues", jobQueues=[name])
 
     def vcpu_quota(self, code: str) -> int:
-        with aws_errors("servicequotas:GetServiceQuota"):
-            return int(self.quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"])
+        quotas = self.client("service-quotas", tries=2)
+        return int(ask(quotas, "get_service_quota", "Quota", ServiceCode="ec2", QuotaCode=code)["Value"])
 
     def capacity_block(self, queue: str, instance_type: str | None) -> str | None:
         """The id of the one that the queue launches into. The preflight has warned of what cannot be read."""
         with suppress(GangError):
             for environment in self.queue(queue).gang_environments():
                 is_offered = not instance_type or environment.may_offer(instance_type)
-                if is_offered and is_capacity_block(
-                    template := self.launch_template(environment, instance_type)
-                ):
-                    reservation = template.get("CapacityReservationSpecification", {})
-                    found: str | None = reservation.get("CapacityReservationTarget", {}).get(
-                        "CapacityReservationId"
-                    )
-                    return found
+                template = self.launch_template(environment, instance_type) if is_offered else {}
+                if is_capacity_block(template):
+                    return reservation_target(template).get("CapacityReservationId")
         return None
 
     def end_of_reservation(self, identifier: str) -> float:
-        with aws_errors("ec2:DescribeCapacityReservations"):
-            reply = self.ec2.describe_capacity_reservations(CapacityReservationIds=[identifier])
-        return float(reply["CapacityReservations"][0]["EndDate"].timestamp())
+        query = {"CapacityReservationIds": [identifier]}
+        found = self.ec2("describe_capacity_reservations", "CapacityReservations", **query)
+        return float(found[0]["EndDate"].timestamp())
 
     def instance_types(self, patterns: list[str]) -> list[InstanceType]:
         if not patterns:
             return []
         filters = [{"Name": "instance-type", "Values": patterns}]
-        with aws_errors("ec2:DescribeInstanceTypes"):
-            pages = self.ec2.get_paginator("describe_instance_types").paginate(Filters=filters)
-            found = [instances.from_description(each) for page in pages for each in page["InstanceTypes"]]
-        return list({each.name: each for each in (*known_types(patterns), *found)}.values())
+        described = self.ec2("describe_instance_types", "InstanceTypes", Filters=filters)
+        known = {name: each for name, each in KNOWN.items() if any(fnmatchcase(name, p) for p in patterns)}
+        return list(
+            (known | {each.name: each for each in map(instances.from_description, described)}).values()
+        )
 
     def launch_template(self, environment: Environment, instance_type: str | None) -> Json:
         """The data of the template that instances of this type start from, or {}."""
@@ -187,20 +162,18 @@ class Catalogue:
             query = {"LaunchTemplateName": name}
         else:
             return {}
-        with aws_errors("ec2:DescribeLaunchTemplateVersions"):
-            versions = self.ec2.describe_launch_template_versions(
-                Versions=[reference.get("version") or "$Default"], **query
-            )["LaunchTemplateVersions"]
+        query["Versions"] = [reference.get("version") or "$Default"]
+        versions = self.ec2("describe_launch_template_versions", "LaunchTemplateVersions", **query)
         return dict(versions[0]["LaunchTemplateData"]) if versions else {}
-
-
-def known_types(patterns: Iterable[str]) -> list[InstanceType]:
-    return [each for p in patterns for name, each in KNOWN.items() if fnmatchcase(name, p)]
 
 
 def is_capacity_block(template: Json) -> bool:
     """Its instances count against no on-demand quota. The block's own quota applied when it was bought."""
     return bool(template.get("InstanceMarketOptions", {}).get("MarketType") == "capacity-block")
+
+
+def reservation_target(template: Json) -> dict[str, str]:
+    return dict(template.get("CapacityReservationSpecification", {}).get("CapacityReservationTarget", {}))
 
 
 def efa_interfaces(template: Json) -> list[Json]:

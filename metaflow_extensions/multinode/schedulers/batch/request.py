@@ -1,6 +1,5 @@
 """What is known of a gang's job before a run, and the SubmitJob request that it becomes. Pure."""
 
-import copy
 import hashlib
 import json
 import re
@@ -158,14 +157,6 @@ def submit_request(
     fix = "Move large values out of @environment, into a Config or @secrets"
     check_overrides(overrides, fix, MAX_GANG_OVERRIDES_CHARACTERS)
     _check_request(request, environment)
-    return request
-
-
-def with_instructions(request: dict[str, Any], url: str) -> dict[str, Any]:
-    request = copy.deepcopy(request)
-    for variable in request["nodeOverrides"]["nodePropertyOverrides"][0]["containerOverrides"]["environment"]:
-        if variable["name"] == INSTRUCTIONS_VARIABLE:
-            variable["value"] = url
     return request
 
 

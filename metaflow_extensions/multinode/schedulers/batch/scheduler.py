@@ -21,7 +21,7 @@ from ..steps import retry_delay
 from . import endings, job_template
 from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job
 from .queues import Catalogue
-from .request import JobTemplate, job_name_prefix, submit_request, usable_choices, with_instructions
+from .request import JobTemplate, job_name_prefix, submit_request, usable_choices
 from .status_line import StatusLine
 from .step_preflight import require_aws
 
@@ -145,7 +145,8 @@ class BatchScheduler(Scheduler):
             "launcher_job_id": self.config.get("launcher_job_id"),
             "time_limit": self._template.timeout,
         }
-        body = with_instructions(self._request.body, store_instructions(records.datastore, instructions))
+        url = store_instructions(records.datastore, instructions)
+        body = submit_request(self._template, self.spec, self._request.choice, url)
         self.before_sending(body)
         self.stop_request.pause(0)
         self._job_id = self.api.submit(body)

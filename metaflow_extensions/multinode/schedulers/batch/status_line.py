@@ -55,33 +55,23 @@ class StatusLine:
         self._started = self._changed_at = self._said_at = time.monotonic()
         self._state: tuple[str, str] | None = None
 
-    @property
-    def seconds_in_state(self) -> float:
-        return time.monotonic() - self._changed_at
-
     def update(self, job: Job) -> None:
         state, now = (job["status"], job.get("statusReason", "")), time.monotonic()
+        # A wait of hours should not fill the log.
+        pause = min(max(REPEAT_SECONDS, (now - self._changed_at) / 10), MAX_REPEAT_SECONDS)
         if state != self._state:
             self._state, self._changed_at = state, now
-        elif job["status"] == "RUNNING" or now - self._said_at < self._repeat_seconds:
+        elif job["status"] == "RUNNING" or now - self._said_at < pause:
             return
         status, reason = state
         if meaning := explain(reason):
             reason = f"{meaning} Batch says: {reason}"
-        elif status == "RUNNABLE" and not reason and self.seconds_in_state > USUAL_WAIT_SECONDS:
+        elif status == "RUNNABLE" and not reason and now - self._changed_at > USUAL_WAIT_SECONDS:
             reason = LONG_WAIT
         facts = [status, describe_duration(now - self._started)]
         # Once the main node runs, it counts the nodes itself.
         if status != "RUNNING" and (nodes := job.get("nodeProperties", {}).get("numNodes")):
             facts.append(f"0 of {nodes} nodes have checked in")
         head = f"{STATES.get(status, 'Batch has the job')} ({', '.join(facts)})"
-        self._say(f"{head}: {reason}" if reason else head)
-
-    @property
-    def _repeat_seconds(self) -> float:
-        """A wait of hours should not fill the log."""
-        return min(max(REPEAT_SECONDS, self.seconds_in_state / 10), MAX_REPEAT_SECONDS)
-
-    def _say(self, text: str) -> None:
-        self._said_at = time.monotonic()
-        self._console.say(text)
+        self._said_at = now
+        self._console.say(f"{head}: {reason}" if reason else head)

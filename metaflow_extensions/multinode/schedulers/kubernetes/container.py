@@ -7,11 +7,9 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import replace
 
-from ... import settings
 from ...gang.processes.title import show_role
-from ...gang.spec import GangSpec
 from ...tasks.logs.console import Console
-from ...tasks.node_runner import NodeRunner, Site
+from ...tasks.node_runner import NodeRunner
 from ...tasks.records import Records
 from .. import containers, interrupts
 from .lineup import Lineup, current_lineup, report_waiting
@@ -64,24 +62,15 @@ def main() -> int:
         runner.request_stop(reason)
 
     interrupts.on_signals(stop)
-    spec, console = GangSpec.from_json(containers.own_instructions()["spec"]), Console()
-    if settings.is_rehearsal():
-        spec = replace(spec, hardware=None)
+    spec, console = containers.own_spec(containers.own_instructions()), Console()
     machine, uid = int(os.environ["JOB_COMPLETION_INDEX"]), os.environ["METAFLOW_KUBERNETES_POD_ID"]
-    records, lineup, setup_log = Records(spec), None, containers.own_setup_log()
-    containers.quieten_nccl()
+    records, lineup = Records(spec), None
+    site = containers.set_up_site(
+        machine, METADATA_VARIABLES, launch_id="", main_ip="", bind_address="0.0.0.0"
+    )
     while not signals:
         lineup = wait_for_lineup(records, machine, uid, lineup)
-        site = Site(
-            machines=[machine],
-            launch_id=lineup.launch_id,
-            main_ip=lineup.main_ip,
-            bind_address="0.0.0.0",
-            in_container=True,
-            ignore_gpus=settings.is_rehearsal(),
-            task_metadata={field: os.environ[name] for field, name in METADATA_VARIABLES.items()},
-            log_beginning=setup_log,
-        )
+        site = replace(site, launch_id=lineup.launch_id, main_ip=lineup.main_ip)
         spec = replace(
             spec, first_restart=lineup.restarts, began_at=lineup.began_at, replacements=lineup.replacements
         )
@@ -91,7 +80,7 @@ def main() -> int:
             if not has_succeeded:
                 containers.report_failure(runner, spec, console)
             return int(not has_succeeded)
-        runner, setup_log = None, b""
+        runner, site = None, replace(site, log_beginning=b"")
     return 1
 
 

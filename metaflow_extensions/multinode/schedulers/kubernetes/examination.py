@@ -28,8 +28,7 @@ def render(entry: Json) -> Iterator[str]:
 
 
 def refuse_what_cannot_run(step: Any, options: Options) -> None:
-    for _ in _required(plan_step(step, options, ASSUMED_NODES)):
-        pass
+    list(_required(plan_step(step, options, ASSUMED_NODES)))
 
 
 def examine(steps: list[tuple[Any, Options]], nodes: int | None) -> Iterator[Finding]:
@@ -39,7 +38,7 @@ def examine(steps: list[tuple[Any, Options]], nodes: int | None) -> Iterator[Fin
             yield from _required(choices)
             yield from map(_room_for, choices)
         except GangError as error:
-            yield failure(f"step {step.__name__}", str(error))
+            yield failure(str(error), f"step {step.__name__}")
 
 
 def _required(choices: list[Json]) -> Iterator[Finding]:
@@ -48,16 +47,16 @@ def _required(choices: list[Json]) -> Iterator[Finding]:
     version = api.call("GET", "/version")["gitVersion"]
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
         raise GangError(f"the cluster runs Kubernetes {version}, and a gang needs 1.{OLDEST[1]} or newer")
-    yield ok("cluster", f"{api.server} runs Kubernetes {version}")
+    yield ok(f"{api.server} runs Kubernetes {version}", "cluster")
     if missing := api.missing_permissions():
         raise GangError(
             f"you may not {', '.join(missing)} in namespace {api.namespace}. Ask for the Role in "
             "infra/kubernetes/role.yaml, or choose another with @kubernetes(namespace=...)"
         )
-    yield ok("your permissions", f"you may run gangs in namespace {api.namespace}")
+    yield ok(f"you may run gangs in namespace {api.namespace}", "your permissions")
     for choice in choices:
         api.create(choice["manifest"], dryRun="All")
-        yield ok("manifest", f"the cluster accepts a Job for {choice['machines']}")
+        yield ok(f"the cluster accepts a Job for {choice['machines']}", "manifest")
 
 
 def _room_for(choice: Json) -> Finding:
@@ -68,7 +67,7 @@ def _room_for(choice: Json) -> Finding:
     try:
         nodes = KubernetesApi("").call("GET", "/api/v1/nodes", labelSelector=selector)["items"]
     except Refused:
-        return Finding("skip", "nodes", "not checked, because you may not list nodes")
+        return Finding("skip", "not checked, because you may not list nodes", "nodes")
     limits = pod["containers"][0]["resources"].get("limits", {})
     devices = {name: int(count) for name, count in limits.items() if "/" in name and int(count)}
     room = sum(
@@ -79,6 +78,6 @@ def _room_for(choice: Json) -> Finding:
         for node in nodes
     )
     if room >= wanted:
-        return ok("nodes", f"{len(nodes)} nodes match, and have the devices for {wanted} pods")
+        return ok(f"{len(nodes)} nodes match, and have the devices for {wanted} pods", "nodes")
     text = f"{len(nodes)} nodes match, with the devices for {room} of {wanted} pods. The gang will wait"
-    return warning("nodes", text)
+    return warning(text, "nodes")

@@ -1,7 +1,5 @@
 """Reads a pod's status: what it waits for, and how it ended."""
 
-from dataclasses import dataclass
-
 from ...gang.failure import Failure, describe_exit
 from ..interface import Json
 
@@ -9,37 +7,20 @@ INDEX = "batch.kubernetes.io/job-completion-index"
 ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 
 
-@dataclass(frozen=True)
 class Pod:
-    described: Json
-
-    @property
-    def name(self) -> str:
-        return str(self.described["metadata"]["name"])
-
-    @property
-    def uid(self) -> str:
-        return str(self.described["metadata"]["uid"])
-
-    @property
-    def machine(self) -> int:
-        return int(self.described["metadata"]["annotations"][INDEX])
-
-    @property
-    def job(self) -> str:
-        return str(self.described["metadata"]["labels"]["job-name"])
-
-    @property
-    def ip(self) -> str | None:
-        return self._status.get("podIP")
-
-    @property
-    def phase(self) -> str:
-        return str(self._status["phase"])
-
-    @property
-    def has_ended(self) -> bool:
-        return self.phase in ("Succeeded", "Failed")
+    def __init__(self, described: Json) -> None:
+        self.described, metadata = described, described["metadata"]
+        self._status: Json = described["status"]
+        self.name: str = metadata["name"]
+        self.uid: str = metadata["uid"]
+        self.job: str = metadata["labels"]["job-name"]
+        self.machine = int(metadata["annotations"][INDEX])
+        self.ip: str | None = self._status.get("podIP")
+        self.phase: str = self._status["phase"]
+        self.has_ended = self.phase in ("Succeeded", "Failed")
+        # Of our container. A cluster may add others.
+        containers = self._status.get("containerStatuses", ())
+        self._state: Json = next((each["state"] for each in containers if each["name"] == "node"), {})
 
     @property
     def is_cut_off(self) -> bool:
@@ -84,16 +65,6 @@ class Pod:
             details = f"The end of its log:\n{ended['message']}" if ended.get("message") else ""
         host = self.described["spec"].get("nodeName")
         return Failure("lost", f"its pod {self.name} {how}", details, node=self.machine, host=host)
-
-    @property
-    def _status(self) -> Json:
-        return dict(self.described["status"])
-
-    @property
-    def _state(self) -> Json:
-        """Of our container. A cluster may add others."""
-        containers = self._status.get("containerStatuses", ())
-        return next((each["state"] for each in containers if each["name"] == "node"), {})
 
     def _condition(self, kind: str) -> Json:
         return next((each for each in self._status.get("conditions", ()) if each["type"] == kind), {})

@@ -45,7 +45,7 @@ INHERITED_VARIABLES = (
     "SFN_STATE_MACHINE",
     "USER",
 )
-# Leaves room for the plan's URL, and for the values that an execution fills in.
+# Leaves room for the instructions' URL, and for the values that an execution fills in.
 MAX_CARRYING_CHARACTERS = MAX_GANG_OVERRIDES_CHARACTERS - 300
 LONGEST_RUN_ID = "sfn-" + "x" * 80
 LONGEST_JOB_ID = "x" * 36
@@ -103,7 +103,7 @@ def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callabl
 def _carry_variables(overrides: dict[str, Any], variables: dict[str, str]) -> list[str]:
     """Put the nodes' variables into the launcher's job, and return the names of those that are there.
 
-    Any of them may hold a credential, which all readers of the datastore would see in the stored plan.
+    Any of them may hold a credential, which all readers of the datastore would see in the instructions.
     """
     own, carried = {each["name"]: each.get("value") for each in overrides["environment"]}, []
     for name, value in sorted(variables.items(), key=lambda item: len(item[1])):
@@ -136,8 +136,8 @@ def _store_instructions(
     )
     (parent_step,) = node.in_funcs
     rest = {name: value for name, value in template.environment.items() if name not in carried}
-    plan = asdict(replace(template, environment=rest))
-    instructions = {"step": asdict(spec), "plan": plan, "carried": carried, "parent_step": parent_step}
+    stored = asdict(replace(template, environment=rest))
+    instructions = {"step": asdict(spec), "template": stored, "carried": carried, "parent_step": parent_step}
     url = store_instructions(compiler.flow_datastore, instructions)
     # Build the largest request that any execution can lead to, so that it is refused now and not then.
     submit_request(template, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)

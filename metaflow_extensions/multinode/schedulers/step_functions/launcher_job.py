@@ -131,10 +131,10 @@ def launch(console: Console, stop: interrupts.StopRequest) -> bool:
     with aws_errors("dynamodb:UpdateItem"):
         foreach_task_id = os.environ["METAFLOW_SPLIT_PARENT_TASK_ID_FOR_FOREACH_JOIN"]
         internals.record_join_inputs(foreach_task_id, spec.task_ids)
-    plan, env = instructions["plan"], os.environ
+    template, env = instructions["template"], os.environ
     for name in instructions["carried"]:
-        plan["environment"][name] = env.get(FOR_NODES + name, env.get(name, ""))
-    return run_attempts(spec, plan, console, stop)
+        template["environment"][name] = env.get(FOR_NODES + name, env.get(name, ""))
+    return run_attempts(spec, template, console, stop)
 
 
 def main() -> int:

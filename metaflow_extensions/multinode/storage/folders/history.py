@@ -1,19 +1,21 @@
-"""The main node's work on a folder: it merges the nodes' parts into snapshots, and prunes old ones."""
+"""A folder's snapshots: the main node merges the nodes' parts into them and prunes, and anyone fetches."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from ...gang.errors import GangError
-from ...gang.failure import name_all
-from . import layout
-from .layout import Manifest, StoredFolder, Tree
+from ...gang.failure import name_all, name_some
+from . import layout, transfer
+from .layout import Damaged, Manifest, StoredFolder, Tree
 from .transfer import Pool
 from .union import Conflicts, Union, unfinished
 
 KEPT_SNAPSHOTS = 2
-MAX_NAMED_PATHS = 5
+_log = logging.getLogger(__name__)
 
 
 class History:
@@ -103,9 +105,39 @@ class History:
         if paths := sorted(conflicts.keys() - self._warned):
             self._warned.update(paths)
             nodes = set().union(*(conflicts[path] for path in paths))
-            more = f" and {len(paths) - MAX_NAMED_PATHS} more" if len(paths) > MAX_NAMED_PATHS else ""
             self._say(
                 f"Warning: {name_all('node', nodes)} wrote different bytes to the same path in folder "
-                f"{self._stored.name!r}: {', '.join(map(repr, paths[:MAX_NAMED_PATHS]))}{more}. The lowest "
+                f"{self._stored.name!r}: {name_some(list(map(repr, paths)))}. The lowest "
                 "node's version is kept. Write such a file on one rank, or put the rank in its name."
             )
+
+
+def download(stored: StoredFolder, to: Path) -> None:
+    """The newest snapshot. If the gang failed after it, also what its nodes had written since."""
+    newest = stored.newest()
+    while True:
+        try:
+            return _download(stored, newest, to)
+        except Damaged:
+            # A gang that still runs prunes its old snapshots.
+            if newest == (newest := stored.newest()):
+                raise
+
+
+def _download(stored: StoredFolder, newest: str | None, to: Path) -> None:
+    tree = stored.snapshot(newest).entries
+    # Keys sort by time, so each node's last part stays.
+    keys = {int(key.split("-")[-2]): key for key in sorted(stored.failed.list())}
+    parts = {node: layout.read_manifest(stored.failed, key) for node, key in keys.items()}
+    later, _ = Union({}).update({node: part for node, part in parts.items() if part.follows == newest})
+    # Nothing leaves the snapshot: the checkpoint that was to take an old one's place may be unfinished.
+    later = {path: entry for path, entry in later.items() if tree.get(path, entry).kind == entry.kind}
+    later = {path: entry for path, entry in later.items() if all(map(later.get, layout.parents(path)))}
+    if any(path not in tree or tree[path].content != entry.content for path, entry in later.items()):
+        _log.warning(
+            "The gang failed, and folder %r has files from after its last snapshot. A checkpoint among "
+            "them may be incomplete.",
+            stored.name,
+        )
+    tree = tree | later
+    transfer.fetch(stored, tree, to, to, threading.Event())

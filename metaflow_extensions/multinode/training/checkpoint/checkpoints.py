@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +89,7 @@ class Checkpoints:
         self._stocks: dict[str | None, Stock] = defaultdict(Stock)
         self._namer, self._staging = Namer(), Staging()
         self._awaited: set[str] = set()
-        self._warnings: set[str] = set()
+        self._warn_once, self._has_warned_of_tag = cache(_log.warning), False
         self._exchange = Exchange(topology)
         self._randomness = GlobalRandomness(topology.device)
         self._pending: Future[None] | None = None
@@ -119,7 +120,7 @@ class Checkpoints:
         call = f"checkpoint({f'{tag!r}, ' if tag else ''}{', '.join(values)})"
         with self._exchange.guard(call):
             values[layout.RANDOMNESS] = self._randomness
-            saving = Saving(self._topology, values, self._namer, self._awaited, self._warnings)
+            saving = Saving(self._topology, values, self._namer, self._awaited, self._warn_once)
             self._settle_gpu()
             for piece in saving.pieces if background else ():
                 piece.data = self._staging.copy(piece.data)  # which training cannot change
@@ -137,8 +138,8 @@ class Checkpoints:
             self._warn_of_names(values)
 
     def _warn_of_names(self, values: Mapping[str, Any]) -> None:
-        if isinstance(values.get("tag"), str) and "tag" not in self._warnings:
-            self._warnings.add("tag")
+        if isinstance(values.get("tag"), str) and not self._has_warned_of_tag:
+            self._has_warned_of_tag = True
             _log.warning(
                 "Warning: checkpoint(tag=...) stores a plain value of that name, and the checkpoint is "
                 f"pruned like any other. To tag it, put the tag first: checkpoint({values['tag']!r}, ...)."
@@ -164,7 +165,7 @@ class Checkpoints:
                 try:
                     finish()
                 finally:
-                    # Before wait() returns, or the next snapshot could be taken beside this one.
+                    # Before wait() returns, or the next save's copies could be made beside these.
                     saving.pieces.clear()
                     self._staging.release()
             except BaseException as error:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ...gang.errors import GangError
+from ...gang.failure import name_some
 from ...gang.machine import memory
 from ...storage.store import BlobStore
 from . import layout, matching, models, objects, optimizers, reading
@@ -160,8 +161,8 @@ class Restoration:
             del state[key]
         if self._rank == 0:
             print(
-                f"'{name}' takes {len(taken)} tensors from the checkpoint. Not loaded: {_some(kept)}. "
-                f"Saved and not used: {_some(unused)}.",
+                f"'{name}' takes {len(taken)} tensors from the checkpoint. Not loaded: {name_some(kept, 6)}. "
+                f"Saved and not used: {name_some(unused, 6)}.",
                 flush=True,
             )
         return state
@@ -294,10 +295,6 @@ class Restoration:
 
 def _like(entry: layout.StoredTensor) -> torch.Tensor:
     return torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="meta")
-
-
-def _some(keys: Sequence[str]) -> str:
-    return (", ".join(keys[:6]) or "nothing") + (f" and {len(keys) - 6} more" if len(keys) > 6 else "")
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypedDict
 
 import torch
@@ -37,10 +37,9 @@ class Saving:
         values: Mapping[str, Any],
         namer: Namer,
         awaited: Collection[str],
-        warnings: set[str],
+        warn_once: Callable[[str], None],
     ) -> None:
-        self._topology = topology
-        self._warnings = warnings  # those that earlier saves have given
+        self._topology, self._warn_once = topology, warn_once
         contents = objects.collect(values, namer)
         self.pieces = list(writing.cut(topology.rank, contents.tensors))
         # Last in the data files: every restore checks these few bytes, and so notices a file cut short.
@@ -63,12 +62,12 @@ class Saving:
     def finish(self, call: str, exchange: Exchange, history: History, stock: Stock, keep: int) -> bool:
         """Whether anything was stored."""
         rank, store = self._topology.rank, history.stores[0]
-        plan = exchange.run(
-            call, self._report, lambda reports: self._plan(call, reports, history, stock), opens=True
+        decision = exchange.run(
+            call, self._report, lambda reports: self._decide(call, reports, history, stock), opens=True
         )
-        if plan is None:
+        if decision is None:
             return False
-        folder, duties = plan
+        folder, duties = decision
         self.pieces[:] = (piece for piece, duty in zip(self.pieces, duties[rank], strict=True) if duty == "1")
 
         def commit(reports: list[list[tuple[int, list[str]]]]) -> None:
@@ -86,7 +85,7 @@ class Saving:
         nan = [piece.key for piece in self.pieces if piece.key in self._weights and piece.has_nan()]
         return _Report(claims=writing.claims(self.pieces), forms=self._forms, nan=nan, moments=self._moments)
 
-    def _plan(
+    def _decide(
         self, call: str, reports: list[_Report], history: History, stock: Stock
     ) -> tuple[str, list[str]] | None:
         """On rank 0: the folder and each rank's duties, or None if nothing is to be stored."""
@@ -113,11 +112,6 @@ class Saving:
                 "ranks can restore it, each its own. To load it anywhere, average or gather it before saving."
             )
         return folder, self._shares.duties()
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            _log.warning("%s", text)
 
 
 def _moments(tensors: Iterable[torch.Tensor]) -> dict[str, tuple[int, int]]:

@@ -10,7 +10,7 @@ from ....gang.errors import GangError
 from ....storage.s3 import split_s3_url
 from ...findings import Finding, failure, ok, warning
 from ...interface import Unavailable
-from ..api import AccessDenied, aws_errors, connect
+from ..api import AccessDenied, ask, aws_errors, connect
 from ..preflight import check_launcher_queue
 from ..queues import Catalogue, Queue
 from .pool import Setup
@@ -22,19 +22,17 @@ NO_JOB = "00000000-0000-0000-0000-000000000000"
 def check_credentials() -> Finding:
     try:
         region = connect("batch").meta.region_name
-        with aws_errors("sts:GetCallerIdentity"):
-            arn = connect("sts", tries=2).get_caller_identity()["Arn"]
+        arn = ask(connect("sts", tries=2), "get_caller_identity", "Arn")
     except GangError as error:
-        return failure("credentials", str(error))
-    return ok("credentials", f"{arn} in {region}")
+        return failure(str(error))
+    return ok(f"{arn} in {region}")
 
 
-def datastore(setup: Setup, check: str) -> Finding:
+def datastore(setup: Setup) -> Finding:
     if not setup.datastore_root:
         return failure(
-            check,
             "gangs on Batch need an S3 datastore. Set METAFLOW_PROFILE to your AWS profile for Metaflow, or "
-            "set METAFLOW_DEFAULT_DATASTORE=s3 and METAFLOW_DATASTORE_SYSROOT_S3",
+            "set METAFLOW_DEFAULT_DATASTORE=s3 and METAFLOW_DATASTORE_SYSROOT_S3"
         )
     bucket, key = _probe_object(setup.datastore_root)
     encryption = config.S3_SERVER_SIDE_ENCRYPTION
@@ -48,33 +46,31 @@ def datastore(setup: Setup, check: str) -> Finding:
             s3.get_object(Bucket=bucket, Key=key)["Body"].read()
     except GangError as error:
         fix = "" if isinstance(error, AccessDenied) else ". Check METAFLOW_DATASTORE_SYSROOT_S3"
-        return failure(check, f"{setup.datastore_root} cannot be used: {str(error).rstrip('.')}{fix}")
+        return failure(f"{setup.datastore_root} cannot be used: {str(error).rstrip('.')}{fix}")
     # Metaflow itself never deletes, so a user need not be allowed to.
     with contextlib.suppress(GangError), aws_errors("s3:DeleteObject"):
         s3.delete_object(Bucket=bucket, Key=key)
-    return ok(check, f"{setup.datastore_root} can be written and read")
+    return ok(f"{setup.datastore_root} can be written and read")
 
 
-def own_permissions(catalogue: Catalogue, queues: Sequence[Queue], check: str) -> Finding:
+def own_permissions(catalogue: Catalogue, queues: Sequence[Queue]) -> Finding:
     """Under `run`, the user is the launcher. Only its calls that change nothing can be tried."""
     try:
-        with aws_errors("batch:DescribeJobDefinitions"):
-            catalogue.batch.describe_job_definitions(jobDefinitionName=PROBE_KEY)
-        with aws_errors("batch:DescribeJobs"):
-            catalogue.batch.describe_jobs(jobs=[NO_JOB])
+        catalogue.batch("describe_job_definitions", "jobDefinitions", jobDefinitionName=PROBE_KEY)
+        catalogue.batch("describe_jobs", "jobs", jobs=[NO_JOB])
         for queue in queues[:1]:
             with aws_errors("batch:ListJobs"):
-                catalogue.batch.list_jobs(jobQueue=queue.name, maxResults=1)
+                catalogue.client("batch").list_jobs(jobQueue=queue.name, maxResults=1)
     except AccessDenied as denied:
-        return failure(check, str(denied))
-    return ok(check, "you may find and watch jobs")
+        return failure(str(denied))
+    return ok("you may find and watch jobs")
 
 
-def job_role(setup: Setup, role: str, check: str) -> Finding:
-    return _simulate(role, _datastore_calls(setup), check, "may use the datastore")
+def job_role(setup: Setup, role: str) -> Finding:
+    return _simulate(role, _datastore_calls(setup), "may use the datastore")
 
 
-def launcher_role(setup: Setup, queues: Sequence[Queue], check: str) -> Finding:
+def launcher_role(setup: Setup, queues: Sequence[Queue]) -> Finding:
     assert setup.launcher_role
     arns = [queue.described["jobQueueArn"] for queue in queues]
     batch = arns[0].rpartition(":")[0]
@@ -90,10 +86,10 @@ def launcher_role(setup: Setup, queues: Sequence[Queue], check: str) -> Finding:
         calls.append(
             (["dynamodb:UpdateItem"], f"{batch.replace(':batch:', ':dynamodb:')}:table/{setup.table}")
         )
-    return _simulate(setup.launcher_role, calls, check, "may start, watch and stop a deployed gang")
+    return _simulate(setup.launcher_role, calls, "may start, watch and stop a deployed gang")
 
 
-def launcher_queue(setup: Setup, catalogue: Catalogue, check: str) -> Finding:
+def launcher_queue(setup: Setup, catalogue: Catalogue) -> Finding:
     assert setup.launcher_queue
     cpu, doubts = settings.launcher_cpu(), list[str]()
     try:
@@ -101,8 +97,8 @@ def launcher_queue(setup: Setup, catalogue: Catalogue, check: str) -> Finding:
     except (AccessDenied, Unavailable):
         raise
     except GangError as error:
-        return failure(check, str(error))
-    return warning(check, doubts[0]) if doubts else ok(check, f"{setup.launcher_queue} takes jobs")
+        return failure(str(error))
+    return warning(doubts[0]) if doubts else ok(f"{setup.launcher_queue} takes jobs")
 
 
 def _probe_object(datastore_root: str) -> tuple[str, str]:
@@ -118,7 +114,7 @@ def _datastore_calls(setup: Setup) -> list[tuple[list[str], str]]:
     return [(["s3:GetObject", "s3:PutObject"], f"{arn}/{key}"), (["s3:ListBucket"], arn)]
 
 
-def _simulate(role: str, calls: Sequence[tuple[list[str], str]], check: str, success: str) -> Finding:
+def _simulate(role: str, calls: Sequence[tuple[list[str], str]], success: str) -> Finding:
     iam, name = connect("iam", tries=2), role.rpartition("/")[2]
     denied: dict[str, bool] = {}  # and whether that is certain
     for actions, resource in calls:
@@ -128,7 +124,7 @@ def _simulate(role: str, calls: Sequence[tuple[list[str], str]], check: str, suc
                     PolicySourceArn=role, ActionNames=actions, ResourceArns=[resource]
                 )["EvaluationResults"]
             except iam.exceptions.NoSuchEntityException:
-                return failure(check, f"there is no role {role}. Correct it in the Metaflow profile")
+                return failure(f"there is no role {role}. Correct it in the Metaflow profile")
         for result in (each for each in results if each["EvalDecision"] != "allowed"):
             action = result["EvalActionName"]
             # The simulator knows neither the values for conditions nor a bucket's or table's own policy.
@@ -136,8 +132,8 @@ def _simulate(role: str, calls: Sequence[tuple[list[str], str]], check: str, suc
             by_organisation = result.get("OrganizationsDecisionDetail", {}).get("AllowedByOrganizations")
             denied[action] = denied.get(action, False) or (is_certain and by_organisation is not False)
     if not denied:
-        return ok(check, f"{name} {success}")
+        return ok(f"{name} {success}")
     text = f"{name} is not allowed {', '.join(denied)}. Add that to its policy"
     if any(denied.values()):
-        return failure(check, text)
-    return warning(check, f"{text}, unless a condition or the resource's own policy allows it")
+        return failure(text)
+    return warning(f"{text}, unless a condition or the resource's own policy allows it")

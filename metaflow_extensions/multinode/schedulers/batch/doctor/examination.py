@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from .... import internals
@@ -11,7 +10,7 @@ from ....gang.options import Options
 from ...findings import Finding, failure, ok, warning
 from ...interface import Unavailable
 from .. import plan
-from ..api import AccessDenied
+from ..api import AccessDenied, why_unchecked
 from ..queues import Catalogue, Queue
 from . import access, capacity, groups, network
 from .pool import Pool, Setup, Target, profile_setup
@@ -28,37 +27,30 @@ POOL_CHECKS = {
 }
 
 
-def skipped(check: str, error: GangError) -> Finding:
-    """A check that could not be made says nothing against the set-up."""
-    cause = f"AWS denied {error.permission}" if isinstance(error, AccessDenied) else str(error)
-    return Finding("skip", check, f"not checked, because {cause}")
-
-
 def examine(setup: Setup) -> Iterator[Finding]:
-    credentials = access.check_credentials()
-    yield credentials
+    yield (credentials := _attempt("credentials", access.check_credentials))
     if credentials.is_failure:
         return
     if not setup.job_roles:
-        yield failure("job role", "no job role is set. Set METAFLOW_ECS_S3_ACCESS_IAM_ROLE")
+        yield failure("no job role is set. Set METAFLOW_ECS_S3_ACCESS_IAM_ROLE", "job role")
     if not setup.targets:
-        yield failure("queue", "no Batch queue is set. Set METAFLOW_MULTINODE_QUEUES, or give --queue")
+        yield failure("no Batch queue is set. Set METAFLOW_MULTINODE_QUEUES, or give --queue", "queue")
     yield from _examine_resources(setup)
 
 
 def _examine_resources(setup: Setup) -> Iterator[Finding]:
     catalogue = Catalogue()
     queues: list[Queue] = []
-    yield access.datastore(setup, "datastore")
+    yield _attempt("datastore", access.datastore, setup)
     for target in setup.targets:
         yield from _examine_target(setup, target, catalogue, queues)
-    yield _attempt("your permissions", partial(access.own_permissions, catalogue, queues))
+    yield _attempt("your permissions", access.own_permissions, catalogue, queues)
     for role in setup.job_roles if setup.datastore_root else ():
-        yield _attempt("job role", partial(access.job_role, setup, role))
+        yield _attempt("job role", access.job_role, setup, role)
     if setup.launcher_role and queues:
-        yield _attempt("launcher role", partial(access.launcher_role, setup, queues))
+        yield _attempt("launcher role", access.launcher_role, setup, queues)
     if setup.launcher_queue:
-        yield _attempt("launcher queue", partial(access.launcher_queue, setup, catalogue))
+        yield _attempt("launcher queue", access.launcher_queue, setup, catalogue)
 
 
 def _examine_target(
@@ -72,36 +64,40 @@ def _examine_target(
         if not environments:
             raise GangError(f"it does not offer {wanted}. Correct METAFLOW_MULTINODE_QUEUES")
     except (AccessDenied, Unavailable) as error:
-        yield replace(skipped("queue", error), place=place)
+        yield _skipped(error, "queue", place)
         return
     except GangError as error:
-        yield replace(failure("queue", str(error)), place=place)
+        yield failure(str(error), "queue", place)
         return
     for environment in environments:
         pool = Pool(setup, target, environment, catalogue)
         where = f"{place}, environment {environment.name}" if len(environments) > 1 else place
         types = ", ".join(environment.resources["instanceTypes"])
-        yield replace(ok("queue", f"takes multi-node jobs, on {types}"), place=where)
+        yield ok(f"takes multi-node jobs, on {types}", "queue", where)
         for name, check in POOL_CHECKS.items():
-            yield replace(_attempt(name, partial(check, pool)), place=where)
+            yield replace(_attempt(name, check, pool), place=where)
 
 
-def _attempt(name: str, check: Callable[[str], Finding]) -> Finding:
+def _attempt(name: str, check: Callable[..., Finding], *arguments: Any) -> Finding:
     try:
-        return check(name)
+        return replace(check(*arguments), check=name)
     except GangError as error:
         # EC2's words for a subnet, group or template that the environment names and someone has deleted.
         if "ec2:" in str(error) and "not exist" in str(error):
-            return failure(name, f"{str(error).rstrip('.')}. Correct the compute environment")
-        return skipped(name, error)
+            return failure(f"{str(error).rstrip('.')}. Correct the compute environment", name)
+        return _skipped(error, name)
+
+
+def _skipped(error: GangError, check: str, place: str = "") -> Finding:
+    """A check that could not be made says nothing against the set-up."""
+    return Finding("skip", f"not checked, because {why_unchecked(error)}", check, place)
 
 
 def examine_steps(steps: list[tuple[Any, Options]], nodes: int | None) -> Iterator[Finding]:
     """For the queues and containers of one flow."""
     state = internals.command_state()
     store = state.flow_datastore
-    credentials = access.check_credentials()
-    yield credentials
+    yield (credentials := _attempt("credentials", access.check_credentials))
     if credentials.is_failure:
         return
     targets: list[Target] = []
@@ -126,11 +122,11 @@ def _check_step(
         wanted = plan.batch_candidates(state, step, options)
         choices = plan.batch_choices(step, options, wanted, nodes or 1, warnings.append)
     except GangError as error:
-        yield failure(name, str(error))
+        yield failure(str(error), name)
         return
-    yield from (warning(name, text) for text in warnings)
+    yield from (warning(text, name) for text in warnings)
     if not warnings:
-        yield ok(name, "its image, its request and the size of its nodes suit its queue")
+        yield ok("its image, its request and the size of its nodes suit its queue", name)
     usable = {(choice["queue"], choice["instance_type"]) for choice in choices}
     for candidate in wanted:
         target = Target(candidate.queue, candidate.container.instance_type, candidate.container)

@@ -11,14 +11,14 @@ DIRECTIONS = {"IpPermissions": "inbound from", "IpPermissionsEgress": "outbound 
 EPHEMERAL_PORTS = (32768, 60999)
 
 
-def security_groups(pool: Pool, check: str) -> Finding:
+def security_groups(pool: Pool) -> Finding:
     if own := pool.environment.resources.get("securityGroupIds"):
-        groups = pool.ask("describe_security_groups", "SecurityGroups", GroupIds=own)
+        groups = pool.catalogue.ec2("describe_security_groups", "SecurityGroups", GroupIds=own)
         subject = _names(groups)
     else:
         default = [*pool.in_vpc, {"Name": "group-name", "Values": ["default"]}]
-        if not (groups := pool.ask("describe_security_groups", "SecurityGroups", Filters=default)):
-            return warning(check, "nodes get the VPC's default group, which this account cannot see")
+        if not (groups := pool.catalogue.ec2("describe_security_groups", "SecurityGroups", Filters=default)):
+            return warning("nodes get the VPC's default group, which this account cannot see")
         subject = (
             f"the environment names no group, so nodes get the VPC's default group, {_names(groups)}, which"
         )
@@ -27,17 +27,17 @@ def security_groups(pool: Pool, check: str) -> Finding:
         if not all(any(_admits(rule, groups, subnet) for rule in rules) for subnet in pool.subnets):
             found = warning if any(rule.get("PrefixListIds") for rule in rules) else failure
             fix = f"Allow all traffic {direction} the group itself"
-            return found(check, f"{subject} does not let nodes reach each other. {fix}")
+            return found(f"{subject} does not let nodes reach each other. {fix}")
     outbound = [rule for group in groups for rule in group.get("IpPermissionsEgress", [])]
     if not any(rule.get("IpRanges") or rule.get("PrefixListIds") for rule in outbound):
-        return warning(check, f"{subject} lets nodes reach no address outside. Allow outbound HTTPS, for S3")
-    return ok(check, f"{subject} lets nodes reach each other")
+        return warning(f"{subject} lets nodes reach no address outside. Allow outbound HTTPS, for S3")
+    return ok(f"{subject} lets nodes reach each other")
 
 
 def efa_groups_trouble(pool: Pool) -> str | None:
     """EFA traffic is not IP, so only a rule that names the group matches it."""
     for ids in {tuple(sorted(interface.get("Groups", []))) for interface in pool.efa_interfaces} - {()}:
-        groups = pool.ask("describe_security_groups", "SecurityGroups", GroupIds=list(ids))
+        groups = pool.catalogue.ec2("describe_security_groups", "SecurityGroups", GroupIds=list(ids))
         for key, direction in DIRECTIONS.items():
             rules = [rule for group in groups for rule in group.get(key, []) if rule["IpProtocol"] == "-1"]
             if not any(_names_one_of(rule, groups) for rule in rules):

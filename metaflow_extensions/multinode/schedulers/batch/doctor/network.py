@@ -12,7 +12,7 @@ ANYWHERE = "0.0.0.0/0"
 HIDDEN_ROUTES = "this account cannot see the routes of {}. Ask the VPC's owner about them"
 
 
-def subnets(pool: Pool, check: str) -> Finding:
+def subnets(pool: Pool) -> Finding:
     doubts = []
     for subnet in pool.subnets:
         name, routes = subnet["SubnetId"], pool.routes(subnet)
@@ -28,40 +28,40 @@ def subnets(pool: Pool, check: str) -> Finding:
             else f"{name} has no way out"
         )
         # A gateway endpoint for S3 alone is in most VPCs, and does not bring an image or take logs.
-        endpoints = pool.ask("describe_vpc_endpoints", "VpcEndpoints", Filters=pool.in_vpc)
+        endpoints = pool.catalogue.ec2("describe_vpc_endpoints", "VpcEndpoints", Filters=pool.in_vpc)
         has_interfaces = any(each.get("VpcEndpointType") == "Interface" for each in endpoints)
         if not has_interfaces and not any(_leads_to_another_network(route) for route in routes):
-            return failure(check, f"{problem}. Use private subnets with a route to a NAT gateway")
+            return failure(f"{problem}. Use private subnets with a route to a NAT gateway")
         doubts.append(
             f"{problem}. That works only if endpoints or a proxy serve S3, ECR, ECS, Logs and Batch"
         )
     if doubts:
-        return warning(check, doubts[0])
-    return ok(check, f"private, with a way out: {', '.join(each['SubnetId'] for each in pool.subnets)}")
+        return warning(doubts[0])
+    return ok(f"private, with a way out: {', '.join(each['SubnetId'] for each in pool.subnets)}")
 
 
-def metadata_service(pool: Pool, check: str) -> Finding:
+def metadata_service(pool: Pool) -> Finding:
     """Judged from routes. Whether this machine reaches the service says nothing about the nodes."""
     if not pool.setup.uses_service:
-        return ok(check, "none is used")
+        return ok("none is used")
     fix = "Set METAFLOW_SERVICE_INTERNAL_URL to an address that nodes can reach"
     try:
         host = urlsplit(pool.setup.service_url or "").hostname
     except ValueError:
         host = None
     if not host:
-        return failure(check, f"nodes are given no URL for the service. {fix}")
+        return failure(f"nodes are given no URL for the service. {fix}")
     try:
         address = ipaddress.IPv4Address(socket.gethostbyname(host))
     except (OSError, UnicodeError):
-        return warning(check, f"{host} does not resolve from here. See that it does inside the nodes' VPC")
+        return warning(f"{host} does not resolve from here. See that it does inside the nodes' VPC")
     if address.is_loopback or address.is_unspecified:
         if pool.setup.is_rehearsal:
-            return ok(check, "the sandbox's own")
-        return failure(check, f"{host} is this machine, which nodes cannot reach. {fix}")
+            return ok("the sandbox's own")
+        return failure(f"{host} is this machine, which nodes cannot reach. {fix}")
     for subnet in pool.subnets:
         if (routes := pool.routes(subnet)) is None:
-            return warning(check, HIDDEN_ROUTES.format(subnet["SubnetId"]))
+            return warning(HIDDEN_ROUTES.format(subnet["SubnetId"]))
         route = _route_to(address, routes)
         hop = _hop(route) if route else ""
         if hop and not hop.startswith("igw-") and (address.is_global or not hop.startswith("nat-")):
@@ -69,11 +69,11 @@ def metadata_service(pool: Pool, check: str) -> Finding:
         problem = f"{subnet['SubnetId']} has no route to {host} ({address})"
         onward = [_route_to(address, table["Routes"]) for table in pool.route_tables]
         if hop.startswith("nat-") and any(each and _leads_to_another_network(each) for each in onward):
-            return warning(check, f"{problem}, unless its NAT gateway passes the traffic on")
+            return warning(f"{problem}, unless its NAT gateway passes the traffic on")
         if address.is_global:
-            return warning(check, f"{problem}, unless an endpoint in the VPC answers to that name")
-        return failure(check, f"{problem}. Put the pool in the service's VPC, or peer the two VPCs")
-    return ok(check, f"nodes have a route to {host}, whose own firewall must admit them")
+            return warning(f"{problem}, unless an endpoint in the VPC answers to that name")
+        return failure(f"{problem}. Put the pool in the service's VPC, or peer the two VPCs")
+    return ok(f"nodes have a route to {host}, whose own firewall must admit them")
 
 
 def _route_to(address: ipaddress.IPv4Address, routes: list[Json]) -> Json | None:

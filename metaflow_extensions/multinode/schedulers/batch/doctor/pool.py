@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from metaflow import metaflow_config as config
 
 from .... import settings
 from ...instance_types import InstanceType
 from ...interface import Json
-from ..api import aws_errors
 from ..definition import Container
 from ..preflight import shortfall
 from ..queues import Catalogue, Environment, efa_interfaces
@@ -74,13 +72,6 @@ class Pool:
     environment: Environment
     catalogue: Catalogue
 
-    def ask(self, operation: str, key: str, **query: Any) -> list[Json]:
-        ec2 = self.catalogue.ec2
-        with aws_errors(f"ec2:{ec2.meta.method_to_api_mapping[operation]}"):
-            if not ec2.can_paginate(operation):
-                return list(getattr(ec2, operation)(**query)[key])
-            return [each for page in ec2.get_paginator(operation).paginate(**query) for each in page[key]]
-
     @cached_property
     def types(self) -> list[InstanceType]:
         """Those that a gang could get here, smallest first. Empty if Batch chooses the families."""
@@ -99,7 +90,9 @@ class Pool:
 
     @cached_property
     def subnets(self) -> list[Json]:
-        return self.ask("describe_subnets", "Subnets", SubnetIds=self.environment.resources["subnets"])
+        return self.catalogue.ec2(
+            "describe_subnets", "Subnets", SubnetIds=self.environment.resources["subnets"]
+        )
 
     @property
     def zones(self) -> list[str]:
@@ -111,7 +104,7 @@ class Pool:
 
     @cached_property
     def route_tables(self) -> list[Json]:
-        return self.ask("describe_route_tables", "RouteTables", Filters=self.in_vpc)
+        return self.catalogue.ec2("describe_route_tables", "RouteTables", Filters=self.in_vpc)
 
     def routes(self, subnet: Json) -> list[Json] | None:
         """The working routes of a subnet. None if its table is hidden, as in a VPC of another account."""

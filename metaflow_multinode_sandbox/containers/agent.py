@@ -1,4 +1,4 @@
-"""Gives a container its folder, image, network and credentials."""
+"""Stands in for ECS's agent: gives a container its folder, image, network and credentials."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ class ContainerSpec:
     log_stream: str
 
 
-class Launcher:
+class Agent:
     def __init__(self, folder: Path, images: Images, network: Network, identities: Identities) -> None:
         self.endpoint = "http://{}:{}".format(*network.listener.getsockname())
         self._folder = folder
