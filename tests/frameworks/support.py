@@ -1,6 +1,5 @@
 """What the workload tests share: the artifacts of a run, and one process to compare with."""
 
-import os
 import pickle
 
 import torch
@@ -8,7 +7,6 @@ from sklearn.datasets import load_digits
 
 # No library may report home or look for a cloud. The gang itself sees to Ray.
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "1"}
-FIRST_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
 NVIDIA_SMI = """#!/bin/sh
 if [ "$1" = -L ]; then

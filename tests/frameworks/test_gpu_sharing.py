@@ -1,5 +1,7 @@
+import os
+
 import pytest
-from frameworks.support import FIRST_GPU, two_listed_gpus
+from frameworks.support import two_listed_gpus
 from gang_flow import gang_flow
 from harness import EXAMPLES
 from training.ranks import needs_gpus
@@ -8,6 +10,7 @@ from metaflow_extensions.multinode.frameworks.share import only_own_gpu
 
 WEIGHTS = "found the weights [1.0, 2.0, 3.0]"
 WHY_GLOO = "NCCL refuses two ranks on one GPU"
+FIRST_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
 
 @pytest.mark.slow

@@ -118,7 +118,7 @@ def test_a_value_that_fits_the_nodes_and_not_the_launcher_is_stored_with_a_warni
     assert re.findall(r"no room for (\w+), so its value is stored", output) == ["BULK"]
     key = re.search(rf'MULTINODE_ORDER",\s+"Value": "s3://{account.BUCKET}/(.*)"', output)[1]
     stored = json.load(aws.client("s3").get_object(Bucket=account.BUCKET, Key=key)["Body"])
-    assert stored["template"]["environment"] == {"BULK": "x" * 3500}
+    assert stored["plan"]["environment"] == {"BULK": "x" * 3500}
 
 
 def lint(machine):

@@ -137,7 +137,7 @@ def _store_instructions(
     (parent_step,) = node.in_funcs
     rest = {name: value for name, value in template.environment.items() if name not in carried}
     stored = asdict(replace(template, environment=rest))
-    instructions = {"step": asdict(spec), "template": stored, "carried": carried, "parent_step": parent_step}
+    instructions = {"step": asdict(spec), "plan": stored, "carried": carried, "parent_step": parent_step}
     url = store_instructions(compiler.flow_datastore, instructions)
     # Build the largest request that any execution can lead to, so that it is refused now and not then.
     submit_request(template, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)

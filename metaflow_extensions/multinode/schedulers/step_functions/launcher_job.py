@@ -131,7 +131,7 @@ def launch(console: Console, stop: interrupts.StopRequest) -> bool:
     with aws_errors("dynamodb:UpdateItem"):
         foreach_task_id = os.environ["METAFLOW_SPLIT_PARENT_TASK_ID_FOR_FOREACH_JOIN"]
         internals.record_join_inputs(foreach_task_id, spec.task_ids)
-    template, env = instructions["template"], os.environ
+    template, env = instructions["plan"], os.environ
     for name in instructions["carried"]:
         template["environment"][name] = env.get(FOR_NODES + name, env.get(name, ""))
     return run_attempts(spec, template, console, stop)
