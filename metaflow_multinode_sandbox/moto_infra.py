@@ -25,6 +25,7 @@ from moto.iam.aws_managed_policies import aws_managed_policies_data
 from moto.iam.models import AWSManagedPolicy, IAMBackend
 from moto.iam.responses import IamResponse
 from moto.moto_api._internal import mock_random
+from moto.moto_server.werkzeug_app import MotoRequestHandler
 from moto.s3.responses import S3Response
 
 from .records import Json
@@ -65,6 +66,10 @@ def install() -> None:
     wrap(BatchBackend, "describe_compute_environments", _describe_environments)
     wrap(IAMBackend, "attach_role_policy", _load_managed_policy)
     wrap(S3Response, "_bucket_response_put", _tag_new_bucket)
+    # Terraform's HTTP client may hang up between a reply's headers and its body. It then repeats the call,
+    # and fails because the thing exists. A buffer sends both at once.
+    MotoRequestHandler.wbufsize = -1
+    wrap(MotoRequestHandler, "handle_expect_100", _flush_continue)
 
 
 def wrap(owner: type, name: str, repair: Method) -> None:
@@ -97,6 +102,13 @@ def _table(backend: Any, error: Any, code: str, message: str) -> dict[str, Json]
 
     table: dict[str, Json] = vars(backend).setdefault(code, Table())
     return table
+
+
+def _flush_continue(stock: Method, handler: MotoRequestHandler) -> Any:
+    """An upload waits for "100 Continue", which would stay in the buffer."""
+    proceeds = stock(handler)
+    handler.wfile.flush()
+    return proceeds
 
 
 # EC2. Stock moto answers every placement group call with HTTP 500.
