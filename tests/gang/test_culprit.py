@@ -105,7 +105,7 @@ INSIDE = {
     "nothing but consequences": ([raised(1, CLOSED), raised(0, CLOSED)], [], ("raised", 0, "closed")),
     "torch's timeout": (
         [raised(0, LATE)],
-        [failed(0, "a b"), running(1, "a b"), running(2, "a", logged_ago=1)],
+        [failed(0, "a b"), running(1, "a b"), running(2, "a", alive_ago=1)],
         ("hang", 2, "until torch's timeout"),
     ),
     "an early return": (
@@ -216,22 +216,57 @@ INSIDE = {
         ("hang", 2, "rank 0 waited in a, while rank 1 waited in b"),
     ),
     "a wait within the limit": ([], [waiting(0, "a", 59), running(1)], None),
-    "an absent rank that logs": ([], [waiting(0, "a"), running(1, logged_ago=1)], None),
+    "an absent rank that logs": ([], [waiting(0, "a"), running(1, alive_ago=1)], None),
     "one that logs, beside a quiet outsider": (
         [],
-        [running(0), waiting(1, "a", members=[1, 2]), running(2, logged_ago=1)],
+        [running(0), waiting(1, "a", members=[1, 2]), running(2, alive_ago=1)],
         None,
     ),
-    "one that has logged and just arrived": ([], [waiting(0, "a"), waiting(1, "a", 1, logged_ago=2)], None),
+    "one that has logged and just arrived": ([], [waiting(0, "a"), waiting(1, "a", 1, alive_ago=2)], None),
     "one that has stopped logging": (
         [],
-        [waiting(0, "a"), running(1, logged_ago=61)],
+        [waiting(0, "a"), running(1, alive_ago=61)],
         ("hang", 1, "is 60 s"),
     ),
     "one that logs and one that does not": (
         [],
-        [waiting(0, "a"), running(1, logged_ago=1), running(2)],
+        [waiting(0, "a"), running(1, alive_ago=1), running(2)],
         ("hang", 2, "rank 2 has not arrived"),
+    ),
+    "a wait that ended between the ranks' answers": (
+        [],
+        [running(0, "a", alive_ago=1), running(1, "a"), waiting(2, "a")],
+        None,
+    ),
+    "one that has logged, arrived and returned": (
+        [],
+        [returned(0, "a", alive_ago=1), running(1, "a"), waiting(2, "a")],
+        None,
+    ),
+    "one that has logged and just arrived, beside a quiet outsider": (
+        [],
+        [waiting(0, "a", 1, members=[0, 2], alive_ago=2), running(1), waiting(2, "a", members=[0, 2])],
+        None,
+    ),
+    "one that logs, beside a short wait in another group": (
+        [],
+        [
+            running(0, alive_ago=1),
+            waiting(1, "a", members=[0, 1]),
+            waiting(2, "b", 1, members=[2, 3]),
+            running(3),
+        ],
+        None,
+    ),
+    "a chain of waits whose last is short, beside a quiet outsider": (
+        [],
+        [running(0), waiting(1, "a", members=[1, 2]), waiting(2, "b", 1, members=[2, 3]), running(3)],
+        ("hang", 3, "rank 3 has not arrived"),
+    ),
+    "one that froze in the call, where all have stopped logging": (
+        [],
+        [waiting(0, "a", alive_ago=100), waiting(1, "a", alive_ago=100, silent_for=99)],
+        ("hang", 1, "no answer"),
     ),
 }
 HOST_GONE, EXITED = "Host EC2 terminated", "exit code 1"

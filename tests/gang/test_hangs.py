@@ -94,6 +94,30 @@ def test_rank_that_logs_while_the_others_wait_is_no_hang_until_it_stops(local):
 
 
 @pytest.mark.slow
+def test_rank_is_not_late_for_the_time_in_which_it_waited_itself(local):
+    body = """
+        import torch.distributed as dist
+        gang.barrier()
+        pair = dist.new_group([0, 1])
+        for _ in range(70 * gang.is_main):
+            gang.log(evaluated=1)
+            time.sleep(0.1)
+        if gang.rank < 2:
+            dist.barrier(pair)
+        if gang.rank == 1:
+            time.sleep(2)  # work, while rank 2 has waited for longer than hang_timeout
+        gang.barrier()
+        print("PASSED")
+        if gang.rank == 1:
+            wait_for_ever()
+        gang.barrier()
+    """
+    run = local.run(gang_flow(local, body, framework="torch", nodes=3, hang_timeout=5), "run", ok=False)
+    assert run.output.count("] PASSED") == 3
+    assert "rank 1 has not arrived; ranks 0, 2 waited in barrier" in run.root_cause
+
+
+@pytest.mark.slow
 def test_a_shutdown_that_blocks_as_nccls_can_costs_no_artifact(local):
     body = """
         import torch.distributed as dist

@@ -39,7 +39,7 @@ class RankState:
     activity: Activity = field(default_factory=Activity)
     waited: float = 0.0
     silent_for: float = 0.0
-    logged_ago: float | None = None  # seconds since it called gang.log
+    alive_ago: float | None = None  # seconds since it called gang.log, prepared data or came out of a wait
     returned: bool = False
     failed: bool = False
     stack: str = ""
@@ -63,7 +63,7 @@ class RankState:
 
     @property
     def quiet_for(self) -> float:
-        return math.inf if self.logged_ago is None else self.logged_ago
+        return math.inf if self.alive_ago is None else self.alive_ago
 
     @property
     def current(self) -> Trail | None:
@@ -102,12 +102,15 @@ def awaited(waiters: Sequence[RankState], states: Sequence[RankState]) -> list[R
 def explain_hang(states: Sequence[RankState], patience: float) -> Failure | None:
     """A wait that has lasted for `patience` seconds, with no sign of life from the rank that it needs."""
     waiting = [state for state in states if state.is_waiting]
-    longest = max(waiting, key=lambda state: state.waited, default=None)
-    if longest is None or longest.waited < patience:
+    if not (overdue := [state for state in waiting if state.waited >= patience]):
         return None
-    behind, elsewhere = awaited(waiting, states), [state for state in states if not state.is_waiting]
+    behind, elsewhere = _holding_up(overdue, states), [state for state in states if not state.is_waiting]
+    needed = [state for state in behind if not state.is_waiting]
+    # The rank that was needed may have just come: ranks leave a call, and answer, at different moments.
+    if not needed and any(state.quiet_for < patience for state in states):
+        return None
     absent = (
-        [state for state in behind if not state.is_waiting]
+        needed
         or [state for state in elsewhere if not state.returned and not _await_each_other(waiting)]
         or [state for state in elsewhere if state.returned and not behind]
     )
@@ -119,9 +122,17 @@ def explain_hang(states: Sequence[RankState], patience: float) -> Failure | None
     waits = collectives.sides_of({state.rank: state.activity.waits_in or "" for state in waiting})
     summary = (
         f"{_ranks(absent)} {'have' if len(absent) > 1 else 'has'} not arrived; "
-        f"{collectives.describe(waits, 'waited in')} for {longest.waited:.0f} s"
+        f"{collectives.describe(waits, 'waited in')} for {max(s.waited for s in overdue):.0f} s"
     )
     return absent[0].blame("hang", summary, group_stacks(states))
+
+
+def _holding_up(waiters: Sequence[RankState], states: Sequence[RankState]) -> list[RankState]:
+    """The ranks that `waiters` await, and those that these await in turn."""
+    behind: list[RankState] = []
+    while len(more := awaited([*waiters, *(s for s in behind if s.is_waiting)], states)) > len(behind):
+        behind = more
+    return behind
 
 
 def _await_each_other(waiting: Sequence[RankState]) -> bool:

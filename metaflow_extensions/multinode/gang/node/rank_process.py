@@ -59,7 +59,7 @@ class RankProcess:
         self._stderr_tail: collections.deque[bytes] = collections.deque(maxlen=STDERR_KEPT_LINES)
         self._crash_stack = ""
         self._preparations = 0  # calls of gang.download and gang.once_per_node that are under way
-        self._prepared_at = 0.0
+        self._alive_at = 0.0  # when it last prepared data, or came out of a wait
         self._last_wait: Message = {}
         self._trails: list[Any] = []
         self._answered = asyncio.Event()
@@ -168,16 +168,16 @@ class RankProcess:
         # The timeout that fails a rank has also ended its wait.
         wait = self._last_wait if self.has_failed and "returned" not in self.said else status
         if self._preparations:
-            self._prepared_at = time.monotonic()
+            self._alive_at = time.monotonic()
         quiet = [status["logged_ago"] + silent_for] if status.get("logged_ago") is not None else []
-        quiet += [time.monotonic() - self._prepared_at] if self._prepared_at else []
+        quiet += [time.monotonic() - self._alive_at] if self._alive_at else []
         return RankState.from_json(
             {
                 "rank": self.topology.rank,
                 "node": self.topology.node_rank,
                 "host": self._host,
                 "silent_for": silent_for,
-                "logged_ago": min(quiet, default=None),
+                "alive_ago": min(quiet, default=None),
                 "returned": "returned" in self.said,
                 "failed": self.has_failed,
                 "trails": self._trails,
@@ -236,12 +236,14 @@ class RankProcess:
         with contextlib.suppress(ConnectionError):
             while (line := await reader.readline()).endswith(b"\n"):
                 message = json.loads(line)
-                self.said[message["type"]] = message
                 if message.get("activity", {}).get("waits_in"):
                     self._last_wait = message
+                elif message["type"] == "status" and self.said.get("status") is self._last_wait:
+                    self._alive_at = time.monotonic()
+                self.said[message["type"]] = message
                 if message["type"] == "preparing":
                     self._preparations += message["change"]
-                    self._prepared_at = time.monotonic()
+                    self._alive_at = time.monotonic()
                 if "trails" in message:
                     self._trails = message["trails"]
                     self._answered.set()
