@@ -65,7 +65,8 @@ class Checkpoints:
     The newest `keep` checkpoints of each set of names stay in `store`. `fallbacks` are the stores of the runs
     that this one resumes, newest first, and are only read. `runs` names the run of `store` and of each
     fallback, for the line that a restore prints. `began` is the time at which the gang did. No process group
-    is needed or created.
+    is needed or created. Each save calls `alongside`, which starts what must be stored with it, and returns a
+    function that waits for that.
     """
 
     def __init__(
@@ -78,13 +79,14 @@ class Checkpoints:
         runs: Sequence[str] = (),
         on_stored: Callable[[], None] | None = None,
         began: float | None = None,
+        alongside: Callable[[], Callable[[], None]] = lambda: lambda: None,
     ) -> None:
         if type(keep) is not int or keep < 1:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
         self._topology = topology
         self._sources = (store, *fallbacks)
         self._keep = keep
-        self._runs, self._on_stored = runs, on_stored
+        self._runs, self._on_stored, self._alongside = runs, on_stored, alongside
         self._history = History(self._sources)
         self._stocks: dict[str | None, Stock] = defaultdict(Stock)
         self._namer, self._staging = Namer(), Staging()
@@ -121,12 +123,14 @@ class Checkpoints:
         with self._exchange.guard(call):
             values[layout.RANDOMNESS] = self._randomness
             saving = Saving(self._topology, values, self._namer, self._awaited, self._warn_once)
+            await_alongside = self._alongside()
             self._settle_gpu()
             for piece in saving.pieces if background else ():
                 piece.data = self._staging.copy(piece.data)  # which training cannot change
 
         def finish() -> None:
-            if saving.finish(call, self._exchange, history, self._stocks[tag], keep) and self._on_stored:
+            is_stored = saving.finish(call, self._exchange, history, self._stocks[tag], keep, await_alongside)
+            if is_stored and self._on_stored:
                 self._on_stored()
 
         if background:

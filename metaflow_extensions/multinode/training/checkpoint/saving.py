@@ -59,7 +59,15 @@ class Saving:
             tables={},
         )
 
-    def finish(self, call: str, exchange: Exchange, history: History, stock: Stock, keep: int) -> bool:
+    def finish(
+        self,
+        call: str,
+        exchange: Exchange,
+        history: History,
+        stock: Stock,
+        keep: int,
+        before_commit: Callable[[], None],
+    ) -> bool:
         """Whether anything was stored."""
         rank, store = self._topology.rank, history.stores[0]
         decision = exchange.run(
@@ -78,7 +86,12 @@ class Saving:
             for claims, chunks in zip(self._claims, self._shares.chunks, strict=True):
                 stock.add(folder, claims, chunks)
 
-        exchange.run(call, lambda: writing.write(store, folder, rank, self.pieces), commit, opens=False)
+        def write() -> list[tuple[int, list[str]]]:
+            written = writing.write(store, folder, rank, self.pieces)
+            before_commit()
+            return written
+
+        exchange.run(call, write, commit, opens=False)
         return True
 
     def _report(self) -> _Report:
