@@ -32,6 +32,7 @@ CONTRACTS = {
         "runtime:CLIArgs": ["self.entrypoint", "self.top_level_options", "self.task", "self.env"],
         "runtime:Task": ["self.ubf_context", "self.retries", "self.user_code_retries", "self.clone_run_id"],
     },
+    "before_internal_error": {"runtime:NativeRuntime.execute": ["raise MetaflowInternalError("]},
     "render_options": {
         "runtime:CLIArgs.get_args": ["self.commands", "self.command_args", "self.command_options"]
     },

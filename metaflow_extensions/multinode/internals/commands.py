@@ -68,6 +68,23 @@ def replace_task_command(cli_args: Any, build: Callable[[list[str], dict[str, An
     cli_args.get_args = lambda: build(list(cli_args.entrypoint), dict(cli_args.top_level_options))
 
 
+def before_internal_error(explain: Callable[[], None]) -> None:
+    """The runtime calls it an internal error when a task forbids its retry. `explain` may raise instead."""
+    from metaflow.exception import MetaflowInternalError
+    from metaflow.runtime import NativeRuntime
+
+    execute = NativeRuntime.execute
+
+    def execute_and_explain(runtime: Any) -> None:
+        try:
+            execute(runtime)
+        except MetaflowInternalError:
+            explain()
+            raise
+
+    NativeRuntime.execute = execute_and_explain
+
+
 def render_options(options: Mapping[str, Any]) -> list[str]:
     """Options as arguments, unquoted, in the way that the runtime passes them to a task."""
     from metaflow.runtime import CLIArgs

@@ -16,9 +16,14 @@ from ..gang.spec import GangSpec
 from ..schedulers import launcher
 from ..schedulers.interface import Json, scheduler_class, scheduler_name
 from ..schedulers.interrupts import StopRequest
-from ..schedulers.steps import blaming, describe_step
+from ..schedulers.listing import read_entries
+from ..schedulers.steps import MultinodeError, blaming, describe_step
 from ..tasks.checkpoint_places import record_origin
 from ..tasks.logs.console import Console
+
+
+class RunStopped(MultinodeError):
+    headline = "Run stopped"
 
 
 class GangStep:
@@ -46,6 +51,7 @@ class GangStep:
             if self._origin:
                 self._record_continued_gangs(str(run_id), *self._origin)
         internals.leave_items_unread(name)
+        internals.before_internal_error(lambda: self._explain_end(str(run_id)))
         self._directory = tempfile.TemporaryDirectory(prefix="multinode-")
 
     def redirect(self, cli_args: Any) -> None:
@@ -61,6 +67,15 @@ class GangStep:
             self._stop(task_id, "the run has ended")
         if self._directory:
             self._directory.cleanup()
+
+    def _explain_end(self, run_id: str) -> None:
+        for entry in read_entries(self._state.flow_datastore, {run_id}):
+            if entry.state in ("stopped", "failed"):
+                error = RunStopped if entry.state == "stopped" else MultinodeError
+                raise error(
+                    f"The gang of step *{entry.step}* {entry.state}: {entry.reason.rstrip('.')}. "
+                    f"`resume --origin-run-id {run_id}` carries on from what it saved."
+                )
 
     def _record_continued_gangs(self, run_id: str, origin_run_id: str, tasks: list[Any]) -> None:
         """A gang keeps its checkpoints unless its inputs are computed anew, or it finished and runs again."""

@@ -33,7 +33,7 @@ def find_root_cause(
     return root_cause(evidence) or UNEXPLAINED
 
 
-def announce(records: Records, failure: Failure, console: Console) -> None:
+def announce(records: Records, failure: Failure, ending: str, console: Console) -> None:
     spec = records.spec
     is_in_task = failure == records.failure()
     try:
@@ -45,7 +45,7 @@ def announce(records: Records, failure: Failure, console: Console) -> None:
             internals.register_metadata(records.metadata, spec.task_paths[0], spec.attempt, fields)
     finally:
         console.flush()  # The runtime reads the two streams in any order.
-        report = f"The gang of step {spec.step.name} failed.\n{failure.report()}"
+        report = f"The gang of step {spec.step.name} {ending}.\n{failure.report()}"
         (console.repeat if is_in_task else console.say)(report)
 
 

@@ -15,7 +15,7 @@ from .listing import REFRESH_SECONDS, Entry, read_entries
 MOST_GANGS = 200  # that are read when no run is named
 STALE_SECONDS = 4 * REFRESH_SECONDS
 ANSWER_SECONDS = 12.0
-ENDED = ("succeeded", "failed")
+ENDED = ("succeeded", "stopped", "failed")
 
 
 class ListedGang:
@@ -129,7 +129,7 @@ def stacks(gangs: list[ListedGang]) -> Iterator[str]:
 def stop(gangs: list[ListedGang], user: str) -> Iterator[str]:
     for gang in _not_ended(gangs):
         gang.records.request_stop(f"{user} asked the gang to stop, with `multinode stop`")
-        yield f"Asked gang {gang.name} to stop. If its code calls gang.should_stop(), it saves first."
+        yield f"Asked gang {gang.name} to stop. Code that handles SIGTERM or calls should_stop() saves first."
 
 
 def _not_ended(gangs: list[ListedGang]) -> list[ListedGang]:

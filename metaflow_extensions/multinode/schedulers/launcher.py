@@ -61,7 +61,7 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
             )
         except (interrupts.Stopped, GangError) as error:
             # Under Step Functions another launcher may follow, whose entry then counts.
-            listing.close("failed", str(error), patience=1.0)
+            listing.close("failed" if isinstance(error, GangError) else "stopped", str(error), patience=1.0)
             raise
         if not status.found_no_capacity:
             break
@@ -86,12 +86,13 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
         return end if end is None or end.node in (None, 0) else replace(end, node=node)
 
     failure = conclusion.find_root_cause(records, end_of, first_end, interruption)
-    conclusion.announce(records, failure, console)
     may_retry = status.may_retry and not asked_to_stop
+    ending = "stopped" if failure.kind == "stopped" and (stop.reason or not may_retry) else "failed"
+    conclusion.announce(records, failure, ending, console)
     if may_retry and spec.attempt < spec.step.retries and not stop.reason:
         listing.close("waiting", f"for a retry, after this failure: {failure.summary}")
     else:
-        listing.close("failed", failure.summary)
+        listing.close(ending, failure.summary)
     return Result(failure, may_retry)
 
 

@@ -30,7 +30,7 @@ class Entry:
     attempt: int
     nodes: int
     spare_nodes: int
-    state: str  # waiting, running, succeeded or failed
+    state: str  # waiting, running, succeeded, stopped or failed
     reason: str
     since: float
     updated_at: float

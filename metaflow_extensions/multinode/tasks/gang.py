@@ -13,6 +13,7 @@ from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.framework import Framework
 from ..gang.metrics.figures import Figures
+from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from . import scripts
@@ -186,6 +187,8 @@ class Gang:
         """
         with self._framework.around_script(self._topology):
             scripts.run_script([path, *args], self._flow_directory, self._spec.step.tuning.exit_grace)
+        if self._link.was_signalled:
+            raise StepStopped  # The script's work is half done, and what follows must not build on it.
         if isinstance(self._framework, Torch):
             self.main_port = int(os.environ["MASTER_PORT"])
 

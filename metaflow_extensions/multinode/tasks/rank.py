@@ -93,7 +93,7 @@ class RankRole(Role):
         self._runs_body = self._around_body.enter_context(
             self._framework.around_body(topology, self._placement)
         )
-        self._link.watch_for_aborts()
+        self._link.begin_body()
         if topology.is_main and self.spec.step.options.hang_timeout:
             subprocesses.warn_of_unseen_scripts(HIDDEN)
         if not self._runs_body:

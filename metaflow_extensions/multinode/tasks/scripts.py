@@ -6,6 +6,7 @@ import importlib
 import io
 import os
 import pkgutil
+import signal
 import sys
 import threading
 import time
@@ -110,6 +111,7 @@ def _flush_files(main: ModuleType) -> None:
 def _own_process_state(argv: list[str], directory: str) -> Iterator[None]:
     saved = {name: getattr(sys, name) for name in ("argv", "path", "stdout", "stderr")}
     environ, cwd, step_main = os.environ.copy(), os.getcwd(), sys.modules["__main__"]
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     sys.argv, sys.path = argv, [directory, *sys.path]
     importlib.invalidate_caches()
     try:
@@ -120,6 +122,8 @@ def _own_process_state(argv: list[str], directory: str) -> Iterator[None]:
         vars(sys).update(saved)
         sys.modules.update(dict.fromkeys(MAIN_NAMES, step_main))
         os.chdir(cwd)
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:
+            signal.signal(signal.SIGTERM, on_sigterm)
         for name in os.environ.keys() - environ.keys():
             del os.environ[name]
         os.environ.update(environ)

@@ -1,8 +1,8 @@
 """Runs on the main node and decides for the gang: when to start, stop and restart, and the verdict.
 
-To the nodes:   prepare, start, go, met, resume, survey, hold, stop_at, exit, stop, verdict
+To the nodes:   prepare, start, go, met, resume, survey, hold, stop_at, signal_handlers, exit, stop, verdict
 From the nodes: ready, loaded, meet, occupations, failed, signalled, returned, waiting, progress, states,
-                stop_heeded, stop_held, debugging, finished, exited, stopped, stored
+                stop_heeded, stop_held, stop_saving, debugging, finished, exited, stopped, stored
 """
 
 import asyncio
@@ -140,7 +140,7 @@ class Coordinator:
         elif kind.startswith("folder_"):
             self._snapshots.handle(node, message)
         elif kind.startswith("stop_"):
-            self._stopping.take(node, message)
+            self._note_stop(self._stopping.take(node, message))
         elif kind == "occupations":
             self._pauses.take(node, message["occupations"])
         elif kind == "joined":
@@ -164,7 +164,10 @@ class Coordinator:
             self._roster.members[node].channel.send("verdict", **self._verdict, artifacts=artifacts)
 
     def _ask_to_stop(self, reason: Failure) -> None:
-        if failure := self._stopping.ask(reason):
+        self._note_stop(self._stopping.ask(reason))
+
+    def _note_stop(self, failure: Failure | None) -> None:
+        if failure and failure not in self._failures:
             self._failures.append(failure)
             self._changed.set()
 
@@ -227,6 +230,8 @@ class Coordinator:
         restarts, budget = self.journal.restarts, self._step.options.max_restarts
         while True:
             has_succeeded = await self._run_round(restarts)
+            if not has_succeeded:
+                await self._stopping.let_handlers_save(self._until)
             self._stopping.end_round()
             if has_succeeded:
                 has_stopped = any(reply["has_stopped"] for reply in self._replies["finished"].values())
@@ -276,6 +281,7 @@ class Coordinator:
             return False
         self._roster.broadcast("go")
         self.journal.begin_training()
+        self._stopping.begin_training()
         if not await self._supervise_until("finished"):
             return False
         # Collectives that do not fit together can end without an error.

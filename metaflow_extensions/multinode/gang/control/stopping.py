@@ -1,15 +1,18 @@
-"""The gang's time limits, and the coordinator's side of `gang.should_stop()`.
+"""The gang's time limits, and the coordinator's side of a planned stop.
 
-Ranks count their calls and send nothing. To stop them, the coordinator has all of them hold their next call
-and say their count. The call after the highest count is the first that none has made, so that one is true.
+Ranks count their calls of `gang.should_stop()` and send nothing. To stop them, the coordinator has all of
+them hold their next call and say their count. The call after the highest count is the first that none has
+made, so that one is true.
+
+Ranks with a SIGTERM handler get that signal. The round has then failed, but goes on until they have ended.
 """
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from ..failure import TIMEOUT_EXCEPTION, Failure
+from ..failure import TIMEOUT_EXCEPTION, Failure, name_all
 from ..spec import GangSpec
 from .roster import Roster
 from .wire import Message
@@ -28,6 +31,10 @@ class Stopping:
         self._times_out_at = self._cut_off_at = math.inf
         self._counts: dict[int, int] | None = None  # by node, once the ranks have been told to hold
         self._is_heeded = False  # whether a rank of this round has called should_stop
+        self._is_running = False
+        self._saving: dict[int, list[int] | None] = {}  # by node: its signalled ranks, or no answer yet
+        self._signalled_for: Failure | None = None  # until a rank has a handler
+        self._signalled_at = 0.0
 
     def start_clock(self) -> None:
         spec, step, now = self._spec, self._spec.step, time.monotonic()
@@ -52,16 +59,19 @@ class Stopping:
         self._times_out_at += seconds
         self._notices = [(at + seconds, failure) for at, failure in self._notices]
 
+    def begin_training(self) -> None:
+        self._is_running = True
+
     def end_round(self) -> None:
-        self._is_heeded, self._counts = False, None
+        self._is_running, self._is_heeded, self._counts, self._saving = False, False, None, {}
 
     def ask(self, failure: Failure) -> Failure | None:
         """Stop within the grace. Returns the failure if no rank would hear of it: it then counts at once."""
+        self._signal_handlers(failure)
         if not self._is_heeded:
             return failure
         if not self.is_final:
-            summary = failure.summary.replace("the node", f"node {failure.node}")
-            self._reason = Failure("stopped", summary)
+            self._reason = Failure("stopped", _in_gang(failure))
             self._cut_off_at = time.monotonic() + self._grace
         self._hold()
         return None
@@ -79,6 +89,8 @@ class Stopping:
         """Call often. A failure, once ranks that were asked to stop have had their time."""
         now = time.monotonic()
         self._reason = self._reason or next((why for at, why in self._notices if at <= now), None)
+        if self._reason:
+            self._signal_handlers(self._reason)
         self._hold()
         if self._reason and now > self._cut_off_at:
             note = (
@@ -88,20 +100,55 @@ class Stopping:
             return replace(self._reason, details=note)
         return None
 
-    def take(self, node: int, message: Message) -> None:
+    def take(self, node: int, message: Message) -> Failure | None:
+        """The reason to stop, once a rank is signalled for it."""
         if message["type"] == "stop_heeded":
             self._is_heeded = True
+        elif message["type"] == "stop_saving":
+            return self._note_saving(node, message["ranks"])
         elif self._counts is not None:
             self._counts[node] = message["calls"]
             if len(self._counts) == self._roster.num_nodes:
                 self._roster.broadcast("stop_at", call=max(self._counts.values()) + 1)
+        return None
+
+    async def let_handlers_save(self, until: Callable[..., Awaitable[bool]]) -> None:
+        def unfinished() -> list[list[int] | None]:
+            return [ranks for node in self._roster.present if (ranks := self._saving.get(node, [])) != []]
+
+        deadline = min(self._signalled_at + self._grace, self._times_out_at)
+        await until(lambda: not unfinished(), deadline - time.monotonic())
+        if late := [rank for ranks in unfinished() for rank in ranks or ()]:
+            self._say(
+                f"Ending {name_all('rank', late)}, still running {deadline - self._signalled_at:.0f} s after "
+                "SIGTERM. Exit once you have saved, or raise METAFLOW_MULTINODE_SAVE_GRACE."
+            )
 
     def after_return(self) -> Failure:
         assert self._reason
         return replace(self._reason, details=SAVED)
+
+    def _signal_handlers(self, reason: Failure) -> None:
+        if self._is_running and not self._saving:
+            self._saving = dict.fromkeys(self._roster.present)
+            self._signalled_for, self._signalled_at = reason, time.monotonic()
+            self._roster.broadcast("signal_handlers")
+
+    def _note_saving(self, node: int, ranks: list[int]) -> Failure | None:
+        if node in self._saving:
+            self._saving[node] = ranks
+            if ranks and (reason := self._signalled_for):
+                self._signalled_for = None
+                self._say(f"Sending SIGTERM to the ranks that handle it: {_in_gang(reason)}.")
+                return reason
+        return None
 
     def _hold(self) -> None:
         if self._reason and self._is_heeded and self._counts is None:
             self._counts = {}
             self._say(f"Asking the ranks to save and stop: {self._reason.summary}.")
             self._roster.broadcast("hold")
+
+
+def _in_gang(failure: Failure) -> str:
+    return failure.summary.replace("the node", f"node {failure.node}")

@@ -19,6 +19,7 @@ from ..topology import Topology
 from .folders import Folders, RoundFolders
 from .output import STDERR, NodeOutput
 from .rank_process import RankProcess, exit_status
+from .saving_ranks import SavingRanks
 
 # A process stuck in a driver can survive SIGKILL; the gang must end all the same.
 KILL_SECONDS = 30.0
@@ -53,6 +54,7 @@ class NodeRound:
         self.ranks: list[RankProcess] = []
         self.folders = RoundFolders(node.index, self.ranks, channel, node.folders, node.spec.step.tuning)
         self._announced: set[str] = set()
+        self.saving = SavingRanks(self.ranks, channel)
         self._failed: list[RankProcess] = []
         self._waiting: Message = {}
         self._occupations: list[str] = []
@@ -209,6 +211,7 @@ class NodeRound:
 
     def _review(self) -> None:
         """Tell the coordinator what has changed, whenever a rank speaks or ends."""
+        self.saving.review()
         if self._is_over or len(self.ranks) < len(self._node.placement.ranks):
             return
         for rank in self.ranks:

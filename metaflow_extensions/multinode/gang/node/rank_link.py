@@ -51,6 +51,7 @@ class RankLink:
         self._was_debugged = False
         self._progress, self._progress_at = "", time.monotonic()
         self._stop_switch = StopSwitch(lambda: self.send("stop_heeded"))
+        self._has_handler = self._is_signal_wanted = False
         self.send("hidden", directories=self._hidden)
         faulthandler.enable(crash_fd, all_threads=False)
         faulthandler.register(signal.SIGTERM, crash_fd, all_threads=False, chain=True)
@@ -112,9 +113,14 @@ class RankLink:
             raise GangError("Only a rank can call gang.should_stop(), and this is another process.")
         return self._stop_switch.is_on()
 
-    def watch_for_aborts(self) -> None:
-        """Call once the framework is loaded."""
+    @property
+    def was_signalled(self) -> bool:
+        return self._stop_switch.was_signalled
+
+    def begin_body(self) -> None:
+        """Call once the framework is loaded. A SIGTERM handler of the framework's own saves nothing."""
         self._abort_watch.enter_context(_before_abort(self._send_account))
+        self._stop_switch.pass_over_handler()
 
     def report_return(self, artifacts: Sequence[str]) -> None:
         self._stop_reporting()
@@ -123,7 +129,7 @@ class RankLink:
             "status", activity=asdict(self._framework.activity(None)), waited=0.0, trails=self._trails()
         )
         # A gang that was stopped keeps no artifacts, and may have little time left.
-        has_stopped, calls = self._stop_switch.was_seen_on, self._stop_switch.calls
+        has_stopped, calls = self._stop_switch.was_seen_on or self.was_signalled, self._stop_switch.calls
         self.send(
             "returned", artifacts=[] if has_stopped else artifacts, has_stopped=has_stopped, calls=calls
         )
@@ -161,6 +167,7 @@ class RankLink:
                     if not (heard := self._questions.recv(4096)):
                         return
                 except TimeoutError:
+                    self._review_handler()
                     status = self._status()
                     self._figures.sample(status["activity"]["in_collective"])
                     self.send("status", **status)
@@ -176,7 +183,16 @@ class RankLink:
         elif message["type"] == "stop_at":
             self._stop_switch.turn_on_at(message["call"])
         else:
+            self._is_signal_wanted |= message["type"] == "signal_handlers"
+            self._review_handler()
             self._send_account()
+
+    def _review_handler(self) -> None:
+        if (is_set := self._stop_switch.has_handler) != self._has_handler:
+            self._has_handler = is_set
+            self.send("handler", is_set=is_set)
+        if is_set and self._is_signal_wanted:
+            self._stop_switch.signal_handler()
 
     def _send_account(self) -> None:
         self.send("status", **self._status(), trails=self._trails())

@@ -1,6 +1,10 @@
-"""A rank's side of `gang.should_stop()`. control/stopping.py says how all ranks come to one answer."""
+"""How a rank's code learns of a planned stop: from `gang.should_stop()`, or from SIGTERM.
+
+control/stopping.py says how all ranks come to one answer.
+"""
 
 import math
+import signal
 import threading
 from collections.abc import Callable
 
@@ -17,8 +21,25 @@ class StopSwitch:
         self._released = threading.Condition()
         self._is_held = False
         self.calls, self._first_true = 0, math.inf
+        self._passed_over: object = None
+        self.was_signalled = False
+
+    def pass_over_handler(self) -> None:
+        """The handler that is set now gets no SIGTERM. Lightning's would exit before the callback's save."""
+        self._passed_over = signal.getsignal(signal.SIGTERM)
+
+    @property
+    def has_handler(self) -> bool:
+        handler = signal.getsignal(signal.SIGTERM)
+        return self.was_signalled or (callable(handler) and handler is not self._passed_over)
+
+    def signal_handler(self) -> None:
+        if not self.was_signalled:
+            self.was_signalled = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def is_on(self) -> bool:
+        self.pass_over_handler()
         with self._released:
             while self._is_held:
                 self._released.wait()

@@ -202,6 +202,8 @@ class Supervisor:
             self._round.resume()
         elif message["type"] in ("hold", "stop_at") and self._round:
             self._round.turn_stop_switch(message)
+        elif message["type"] == "signal_handlers" and self._round:
+            await self._round.saving.signal()
         elif message["type"] == "met" and self._round:
             self._round.tell_ranks("met", values=message["values"])
 

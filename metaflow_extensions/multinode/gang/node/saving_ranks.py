@@ -1,0 +1,33 @@
+"""A node's side of a planned stop, for ranks that learn of it through a SIGTERM handler."""
+
+import asyncio
+from collections.abc import Sequence
+
+from ..control.wire import Channel
+from .rank_process import RankProcess
+
+
+class SavingRanks:
+    def __init__(self, ranks: Sequence[RankProcess], channel: Channel) -> None:
+        self._ranks, self._channel = ranks, channel
+        self._is_asked = False
+        self._reported: list[int] | None = None
+
+    async def signal(self) -> None:
+        """The coordinator hears of these ranks first, so it cannot take their end for success or a crash."""
+        await asyncio.gather(*(rank.refresh() for rank in self._ranks))
+        self._is_asked = True
+        self.review()
+        for rank in self._ranks:
+            rank.tell_status_thread({"type": "signal_handlers"})
+
+    def review(self) -> None:
+        saving = [
+            rank.topology.rank
+            for rank in self._ranks
+            if rank.said.get("handler", {}).get("is_set") and "returned" not in rank.said
+            if rank.status is None
+        ]
+        if self._is_asked and saving != self._reported:
+            self._reported = saving
+            self._channel.send("stop_saving", ranks=saving)
