@@ -2,7 +2,7 @@
 
 To the nodes:   prepare, start, go, met, resume, survey, hold, stop_at, signal_handlers, exit, stop, verdict
 From the nodes: ready, loaded, meet, occupations, failed, signalled, returned, waiting, progress, states,
-                stop_heeded, stop_held, stop_saving, debugging, finished, exited, stopped, stored
+                stop_heeded, stop_held, stop_saving, debugging, ending, finished, exited, stopped, stored
 """
 
 import asyncio
@@ -154,6 +154,8 @@ class Coordinator:
         if len(self._replies["meet"]) == self._roster.num_nodes:
             nodes = sorted(self._replies.pop("meet").items())
             self._roster.broadcast("met", values=[value for _, reply in nodes for value in reply["values"]])
+        if kind == "ending" and len(self._replies["ending"]) == self._roster.num_nodes:
+            self._roster.broadcast("exit")  # The ranks' time for their threads and exit handlers begins.
         self._changed.set()
 
     def _welcome(self, node: int) -> None:
