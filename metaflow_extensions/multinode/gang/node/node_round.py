@@ -212,6 +212,7 @@ class NodeRound:
     def _review(self) -> None:
         """Tell the coordinator what has changed, whenever a rank speaks or ends."""
         self.saving.review()
+        self.folders.review()  # Signal and exit handlers still use folders.
         if self._is_over or len(self.ranks) < len(self._node.placement.ranks):
             return
         for rank in self.ranks:
@@ -234,7 +235,6 @@ class NodeRound:
         if debugged != self._debugged:
             self._debugged = debugged
             self._channel.send("debugging", ranks=debugged)
-        self.folders.review()
         self._report_waiting()
         if (occupations := sorted({str(rank.occupation) for rank in self.ranks})) != self._occupations:
             self._occupations = occupations
