@@ -24,6 +24,10 @@ BATCH = "plugins.aws.batch.batch_decorator:BatchDecorator"
 # Metaflow has stopped calling would do nothing in silence, so callers are listed too.
 CONTRACTS = {
     "command_line": {"cli_components.utils": ["ctx.saved_args"]},
+    "way_to_become_latest": {
+        "cli_components.run_cmds": ["origin_run_id = get_latest_run_id(obj.echo, obj.flow.name)"],
+        "util": ["def write_latest_run_id(obj, run_id)"],
+    },
     "lint_first": {"lint:FlowLinter": ["self._checks", "def ensure_fundamentals", "def check(self, f)"]},
     "refuse_under_spin": {"runtime": ["deco.name in SPIN_DISALLOWED_DECORATORS"]},
     "user_defined": {"decorators:Decorator": ["_user_defined_attributes"]},

@@ -65,6 +65,26 @@ def test_only_a_gang_that_did_not_finish_on_the_same_inputs_is_continued(local):
     assert run("resume", "--origin-run-id", failed)[1] == {"a": [failed], "b": [failed]}
 
 
+@pytest.mark.core
+@pytest.mark.slow
+def test_a_bare_resume_continues_the_last_run_that_started_a_gang(local):
+    body = """
+        report([url.split("/")[-3] for url in gang._checkpoint_urls[1:]], "CONTINUES")
+        note = gang.folder() / "runs"
+        note.write_text((note.read_text() if note.exists() else "") + f" {current.run_id}")
+        gang.save_folder()
+        self.runs = note.read_text().split()
+        assert "FAIL" not in os.environ
+    """
+    flow = gang_flow(local, body, nodes=1, join="report(inputs[0].runs)")
+    first, second = (local.run(flow, each, env={"FAIL": "1"}, ok=False).run_id for each in ("run", "resume"))
+    refused = local.run(flow, "resume", env={"METAFLOW_MULTINODE_KEEP_CHECKPOINTS": "some"}, ok=False)
+    assert not refused.reports("CONTINUES")
+    third = local.run(flow, "resume")
+    assert third.reports("CONTINUES") == [[second, first]]
+    assert third.result == [first, second, third.run_id]
+
+
 @pytest.mark.slow
 def test_finished_step_trains_again_and_a_cloned_one_keeps_its_checkpoint(local):
     body = """

@@ -83,6 +83,19 @@ def clone_whole_gangs_only(
     flow_datastore.get_task_datastores = list_with_whole_gangs
 
 
+def way_to_become_latest(state: Any, run_id: str) -> Callable[[], None]:
+    """A bare `resume` takes the latest run, and Metaflow notes only a `run`. One that began since wins."""
+    from metaflow.util import get_latest_run_id, write_latest_run_id
+
+    before = get_latest_run_id(state.echo, state.flow.name)
+
+    def become_latest() -> None:
+        if get_latest_run_id(state.echo, state.flow.name) == before:
+            write_latest_run_id(state, run_id)
+
+    return become_latest
+
+
 def steps_to_rerun(graph: Any) -> set[str]:
     """Those that `resume STEP` runs again although they have finished."""
     steps = {click.get_current_context().params["step_to_rerun"]} - {None}

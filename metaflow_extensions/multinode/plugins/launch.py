@@ -50,6 +50,7 @@ class GangStep:
             self._configure = self._scheduler.preflight(self._step, self._options, self._say)
             if self._origin:
                 self._record_continued_gangs(str(run_id), *self._origin)
+                self._become_latest = internals.way_to_become_latest(self._state, str(run_id))
         internals.leave_items_unread(name)
         internals.before_internal_error(lambda: self._explain_end(str(run_id)))
         self._directory = tempfile.TemporaryDirectory(prefix="multinode-")
@@ -112,6 +113,9 @@ class GangStep:
         else:
             config = self._configure(spec, os.environ | cli_args.env)
             self._launched[spec.control_task_id] = spec, config
+            if self._origin:
+                # The next `resume` must find this gang's work. A run that ends sooner may lack cloned tasks.
+                self._become_latest()
         assert self._directory
         with tempfile.NamedTemporaryFile("w", dir=self._directory.name, suffix=".json", delete=False) as file:
             json.dump({"scheduler": scheduler_name(self._step), "spec": asdict(spec), "config": config}, file)
