@@ -108,9 +108,3 @@ def test_sigterm_spares_a_loaders_workers_so_that_a_handler_can_use_them(local):
     flow = gang_flow(local, body, framework="torch")
     run = local.run(flow, "run", env={"METAFLOW_MULTINODE_STOP_GRACE": "60"}, ok=False)
     assert run.result == 200 and "node 1, rank 1" in run.root_cause
-
-
-def test_work_that_outlasts_the_step_is_waited_for_and_never_killed_in_silence(local):
-    body = "threading.Thread(target=wait_for_ever if gang.rank else time.time).start()"
-    run = local.run(gang_flow(local, body), "run", env={"METAFLOW_MULTINODE_EXIT_GRACE": "2"})
-    assert "Warning: killed rank 1, still running 2 s after the step" in run.output

@@ -86,6 +86,7 @@ CONTRACTS = {
     "describe_without_input": {"flowspec:FlowSpec.__str__": ["self.input"]},
     "adopt": {STORE: ["self._objects", "self._info", "def ds_metadata"]},
     "before_persist": {STORE: ["def persist(self, flow)"], TASK: ["output.persist(self.flow)"]},
+    "note_hiding_of_warnings": {"cli:main": ['warnings.filterwarnings("ignore")']},
     "is_bookkeeping": {"flowspec:FlowSpec": ["_EPHEMERAL"]},
     "set_task_exception": {TASK: ["self.flow._exception"]},
     "caught_task_artifacts": {

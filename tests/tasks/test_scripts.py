@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
 from gang_flow import gang_flow
@@ -57,8 +58,8 @@ def folder(tmp_path, monkeypatch):
     return write
 
 
-def run(*command, flow_directory="/nowhere"):
-    run_script(command, flow_directory, exit_grace=600)
+def run(*command, flow_directory="/nowhere", exit_grace=600):
+    run_script(command, flow_directory, exit_grace)
 
 
 @pytest.mark.parametrize("command", [["code/show.py"], ["-m", "tools.show"], ["-m", "tools"], ["linked.py"]])
@@ -97,6 +98,48 @@ def test_script_has_ended_when_the_call_returns(folder):
     root = folder({"script.py": script})
     run("script.py")
     assert (root / "log").read_text() == "thread, handler"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Timer(0.05, threading.Thread(target=write).start).start()",
+        "(pool := futures.ThreadPoolExecutor(1)).map(lambda work: work(), [pause, pause, write])",
+        "(pool := futures.ThreadPoolExecutor()).submit(pause).add_done_callback(write)",
+        "(pool := futures.ProcessPoolExecutor(1, multiprocessing.get_context('fork'))).submit(write)",
+        "multiprocessing.get_context('fork').Process(target=write).start()",
+        "sys.kept = [open('out', 'w')]; sys.kept[0].write('whole')",
+        "c.fopen.restype = ctypes.c_void_p; c.fputs(b'whole', ctypes.c_void_p(c.fopen(b'out', b'w')))",
+    ],
+)
+def test_what_a_script_left_under_way_is_on_disk_when_the_call_returns(folder, monkeypatch, start):
+    script = f"""
+        import ctypes, multiprocessing, pathlib, sys, threading, time
+        from concurrent import futures
+        c = ctypes.CDLL(None)
+        def pause():
+            time.sleep(0.1)
+        def write(*_):
+            pause()
+            pathlib.Path("out").write_text("whole")
+        {start}
+    """
+    monkeypatch.setattr(sys, "kept", None, raising=False)
+    root = folder({"script.py": script})
+    run("script.py")
+    assert (root / "out").read_text() == "whole"
+
+
+def test_thread_that_outlasts_the_grace_fails_the_call_by_its_name(folder, monkeypatch):
+    monkeypatch.setattr(sys, "released", threading.Event(), raising=False)
+    folder(
+        {"script.py": "import sys, threading; threading.Thread(None, sys.released.wait, 'copier').start()"}
+    )
+    try:
+        with pytest.raises(GangError, match=r"thread 'copier' was still at work.*EXIT_GRACE"):
+            run("script.py", exit_grace=0.05)
+    finally:
+        sys.released.set()
 
 
 @pytest.mark.parametrize(

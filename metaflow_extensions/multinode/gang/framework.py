@@ -81,9 +81,9 @@ class Framework:
         return error
 
     def shut_down(self) -> None:
-        """Called once the rank has reported its return or failure, so that its peers cannot report first.
+        """Called once the rank has reported a failure, or its threads and exit handlers have ended.
 
-        It may be called again.
+        It may be called again, and from another thread.
         """
 
     def portable(self, name: str, artifact: Any) -> Any:

@@ -21,3 +21,4 @@ from .datastore import *
 from .decorators import *
 from .foreach import *
 from .kubernetes import *
+from .python_warnings import *

@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ..gang.errors import GangError
 from ..gang.machine.placement import Placement
 from ..gang.metrics.figures import Figures
 from ..gang.node import debugger, subprocesses
+from ..gang.node.rank_end import watch_end
 from ..gang.node.rank_link import RankLink
 from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
@@ -49,6 +51,7 @@ class RankRole(Role):
         self._around_body = ExitStack()
         self._pid = os.getpid()
         self._has_reported = False
+        self._show_warnings = internals.note_hiding_of_warnings()
         debugger.take_breakpoints(self.spec.step.terminal, self.topology.rank, self._link.debugging)
 
     def take_over(self, flow: Any, step: Any) -> None:
@@ -100,6 +103,7 @@ class RankRole(Role):
             internals.drop_user_decorators(self._step)
         internals.load_artifacts_through(self._flow, preparations.load_artifact)
         self._watch = ArtifactWatch(self._flow)
+        self._show_warnings()
 
     def task_decorate(self, step_func: Any, *_: Any) -> Any:
         def run_body() -> None:
@@ -117,17 +121,18 @@ class RankRole(Role):
         self._gang.wait_for_checkpoint()
         self._around_body.close()
         self._link.report_return(changed)
-        # gloo's closed connections tell peers at once that we have left. NCCL's shutdown can wait for
-        # ever, for a live CUDA graph among others, so it comes when the artifacts are safe.
-        if self.topology.backend != "nccl":
-            self._framework.shut_down()
-        names = self._link.receive()["artifacts"]
+        while (message := self._link.receive())["type"] == "hang_up":
+            if self.topology.backend != "nccl":  # whose shutdown tells peers nothing, and may block
+                self._framework.shut_down()
+        names = message["artifacts"]
         artifacts = ((name, self._framework.portable(name, vars(flow).pop(name))) for name in names)
-        stored = internals.store_values(self._datastore, artifacts)
-        cards = internals.export_cards() if self.topology.local_rank == 0 else {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The user may have made errors of them.
+            stored = internals.store_values(self._datastore, artifacts)
+            cards = internals.export_cards() if self.topology.local_rank == 0 else {}
         self._link.send("stored", artifacts=stored, cards=cards)
         self._has_reported = True
-        self._framework.shut_down()
+        watch_end(self._link, self._framework.shut_down, self.spec.step.tuning.exit_grace, HIDDEN)
         sys.exit(0)
 
     def task_exception(self, exception: Exception, *_: Any) -> None:

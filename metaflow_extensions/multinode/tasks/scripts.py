@@ -3,13 +3,10 @@
 import atexit
 import gc
 import importlib
-import io
 import os
 import pkgutil
 import signal
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -18,6 +15,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ..gang.errors import GangError, ScriptError
+from ..gang.processes import ending
+from .script_threads import ScriptThreads
 
 # multiprocessing's name for `__main__`, in what its spawned processes send back.
 MAIN_NAMES = ("__main__", "__mp_main__")
@@ -36,7 +35,11 @@ def run_script(command: Sequence[object], flow_directory: str, exit_grace: float
     else:
         sys_argv = [path := _find_script(name, flow_directory), *words[1:]]
         directory = os.path.realpath(path if os.path.isdir(path) else os.path.dirname(os.path.realpath(path)))
-    with _own_process_state(sys_argv, directory), _own_modules(directory), _own_end(directory, exit_grace):
+    with (
+        _own_process_state(sys_argv, directory),
+        _own_modules(directory),
+        _own_end(name, directory, exit_grace),
+    ):
         main, code = _load_module(name) if is_module else load_script(sys_argv[0])
         sys.modules.update(dict.fromkeys(MAIN_NAMES, main))
         try:
@@ -52,7 +55,7 @@ def run_script(command: Sequence[object], flow_directory: str, exit_grace: float
         if stop:
             raise stop
     # As at exit, this frees the script's tensors and flushes the files that it left open.
-    _flush_files(main)
+    ending.flush_files()
     del main
     gc.collect()
 
@@ -97,14 +100,6 @@ def _find_module(name: str) -> ModuleSpec:
     if spec is None:
         raise GangError(f"There is no module {name!r} in {os.getcwd()}, or installed. {USAGE}.")
     return spec
-
-
-def _flush_files(main: ModuleType) -> None:
-    """The collector may close a file before its buffer, and so lose the end."""
-    for value in vars(main).values():
-        if isinstance(value, io.IOBase):
-            with suppress(ValueError):  # closed
-                value.flush()
 
 
 @contextmanager
@@ -160,9 +155,9 @@ def _unload(packages: set[str]) -> dict[str, ModuleType]:
 
 
 @contextmanager
-def _own_end(directory: str, exit_grace: float) -> Iterator[None]:
+def _own_end(script: str, directory: str, exit_grace: float) -> Iterator[None]:
     """What Python does at exit: wait for the script's threads, and call its exit handlers."""
-    register, threads = atexit.register, set(threading.enumerate())
+    register, threads = atexit.register, ScriptThreads()
     handlers: list[tuple[Callable[..., Any], Any, Any]] = []
 
     def register_for_script(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -181,15 +176,12 @@ def _own_end(directory: str, exit_grace: float) -> Iterator[None]:
     vars(atexit).update(register=register_for_script, unregister=unregister_for_script)
     try:
         yield
+        threads.wait(script, exit_grace)
+        while handlers:
+            function, args, kwargs = handlers.pop()
+            function(*args, **kwargs)
     finally:
         vars(atexit).update(register=register, unregister=unregister)
-    deadline = time.monotonic() + exit_grace
-    for thread in set(threading.enumerate()) - threads:
-        # An executor's idle threads end only with the process.
-        is_executors = "concurrent." in str(
-            getattr(getattr(thread, "_target", None) or thread, "__module__", "")
-        )
-        if not thread.daemon and not is_executors:
-            thread.join(max(deadline - time.monotonic(), 0))
-    for function, args, kwargs in reversed(handlers):
-        function(*args, **kwargs)
+        # A failure is reported at once. Should the step catch it, these run when the rank ends.
+        for function, args, kwargs in handlers:
+            register(function, *args, **kwargs)

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..control.stalls import ABANDONED_AFTER
 from ..control.wire import Channel, Message
-from ..failure import Failure, describe_exit, name_all
+from ..failure import Failure, describe_exit
 from ..framework import Framework
 from ..machine import devices, network
 from ..machine.placement import NodePlacement
@@ -151,22 +152,23 @@ class NodeRound:
         return {"states": states, "failures": [asdict(rank.failure()) for rank in self._failed]}
 
     async def let_ranks_exit(self) -> None:
-        """Exit handlers and threads may still be uploading, or may never end."""
+        """Call once the whole gang has stored its artifacts, since an exit handler may wait for a peer."""
         grace = self._node.spec.step.tuning.exit_grace
-        if killed := await self._end(None, grace):
-            self._node.output.say(
-                f"Warning: killed {name_all('rank', killed)}, still running {grace:g} s after the step, in a "
-                "thread or an exit handler whose work is now cut short. The artifacts are stored. Wait for "
-                "that work in the step, or raise METAFLOW_MULTINODE_EXIT_GRACE."
-            )
+        exits = [rank.exited for rank in self.ranks]
+        await asyncio.wait(exits, timeout=grace)
+        for rank in self.ranks:
+            if rank.status is None and not self._is_over:
+                rank.give_up(grace)
+        await asyncio.wait(exits)
+        if all(rank.has_finished for rank in self.ranks):
+            await self._end(None, KILL_SECONDS)
 
     async def drain_output(self, timeout: float) -> None:
         pumps = [pump for rank in self.ranks for pump in rank.pumps if pump.is_alive()]
         await asyncio.gather(*(asyncio.to_thread(pump.join, timeout) for pump in pumps))
 
-    async def _end(self, first_signal: int | None, patience: float) -> list[int]:
-        """Returns the ranks that outlasted our patience."""
-        self._is_over, killed = True, []
+    async def _end(self, first_signal: int | None, patience: float) -> None:
+        self._is_over = True
         for reporter in self._reporters:
             reporter.cancel()
         self._release_ports()
@@ -174,12 +176,10 @@ class NodeRound:
             if first_signal:
                 self._signal_ranks(first_signal)
             await asyncio.wait(running, timeout=patience)
-            killed = [rank.topology.rank for rank in self.ranks if rank.status is None]
             self._signal_ranks(signal.SIGKILL)
             await asyncio.wait(running, timeout=KILL_SECONDS)
         if self._service:
             self._service.send_signal(signal.SIGKILL)
-        return killed
 
     def _states(self) -> list[dict[str, Any]]:
         return [asdict(rank.state()) for rank in self.ranks]
@@ -227,7 +227,9 @@ class NodeRound:
             self._channel.send("returned")
         if self._first_time("store", self._all_said("returned")):
             self._assign_artifacts()
-        if self._first_time("finished", self._all_said("stored")):
+        if self._first_time("ending", self._all_said("stored")):
+            self._channel.send("ending")
+        if self._first_time("finished", all(rank.has_finished for rank in self.ranks)):
             self._report_progress()
             self._announce_finish()
         self._review_stop_switches()
@@ -241,6 +243,12 @@ class NodeRound:
             self._channel.send("occupations", occupations=occupations)
 
     def _announce_finish(self) -> None:
+        for rank in self.ranks:
+            if rank.status:
+                self._node.output.say(
+                    f"Warning: rank {rank.topology.rank} {describe_exit(rank.status)} as Python shut down. "
+                    "Its threads and exit handlers had ended, and it had no file open for writing."
+                )
         has_stopped = any(rank.said["returned"]["has_stopped"] for rank in self.ranks)
         # With these a spare can store the task, should this machine be lost before it has.
         is_replaceable = self._node.spec.may_be_replaced(self._node.index)
@@ -299,6 +307,11 @@ class NodeRound:
             "for_gang": any(awaits_gang for _, awaits_gang in waits),
             "all_ranks": len(waits) == len(running),
         }
+        # gloo's closed connections tell those who wait for a rank that it has returned.
+        if waits and waiting["all_ranks"] and waiting["seconds"] >= ABANDONED_AFTER:
+            for rank in self.ranks:
+                if self._first_time(f"hang_up {rank.topology.rank}", "returned" in rank.said):
+                    rank.send("hang_up")
         if waiting != self._waiting:
             self._waiting = waiting
             self._channel.send("waiting", **waiting)

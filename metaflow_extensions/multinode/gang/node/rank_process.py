@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import tempfile
 import time
@@ -26,6 +27,7 @@ from ..topology import Topology
 from . import subprocesses
 from .lines import pump_lines
 from .output import STDERR, STDOUT, NodeOutput
+from .rank_end import THREADS_CURE
 
 STDERR_TAIL_LINES, STDERR_KEPT_LINES = 25, 400  # The rest may be a script's traceback.
 ANSWER_SECONDS = 1.0
@@ -58,6 +60,7 @@ class RankProcess:
         self._heard_at = time.monotonic()
         self._stderr_tail: collections.deque[bytes] = collections.deque(maxlen=STDERR_KEPT_LINES)
         self._crash_stack = ""
+        self._overstay: Failure | None = None
         self._preparations = 0  # calls of gang.download and gang.once_per_node that are under way
         self._alive_at = 0.0  # when it last prepared data, or came out of a wait
         self._last_wait: Message = {}
@@ -99,6 +102,7 @@ class RankProcess:
 
         self.pumps = [pump_lines(stdout, output.tagged(STDOUT, tag)), pump_lines(stderr, keep_and_write)]
         reader, self._writer = await asyncio.open_connection(sock=link, limit=MAX_RANK_MESSAGE_BYTES)
+        self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.create_task(self._watch(reader))
 
     def send(self, type_: str, **fields: Any) -> None:
@@ -112,13 +116,33 @@ class RankProcess:
 
     @property
     def has_failed(self) -> bool:
-        return "failed" in self.said or (self.status is not None and "stored" not in self.said)
+        has_died = self.status is not None and not self.has_finished
+        return "failed" in self.said or self._overstay is not None or has_died
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether it is gone with its work done. A crash on the way out with no file open loses nothing."""
+        ended = self.said.get("ended")
+        return self.status is not None and ended is not None and not (self.status and ended["is_writing"])
+
+    def give_up(self, grace: float) -> None:
+        """Its time to exit is over."""
+        ended, seen = self.said.get("ended"), self.said.get("lingering", {})
+        if ended and not ended["is_writing"]:
+            self.child.send_signal(signal.SIGKILL)
+            return
+        what = "a library with an open file" if ended else seen.get("what", "a thread or an exit handler")
+        summary = f"{what} was still at work {grace:g} s after the step. {THREADS_CURE}"
+        self._overstay = Failure("unstored", summary, "" if ended else seen.get("stacks", ""))
+        self._on_change()
 
     def failure(self) -> Failure:
         lines = [line.decode(errors="replace") for line in self._stderr_tail.copy()]
         tail = "\n".join(lines[-STDERR_TAIL_LINES:])
         last_output = f"Its last output on stderr:\n{shorten(tail)}\n" if tail else ""
-        if "failed" in self.said:
+        if self._overstay:
+            failure = self._overstay
+        elif "failed" in self.said:
             failure = Failure.from_json(self.said["failed"]["failure"])
             if failure.exception_type in EXITS:
                 raised = subprocesses.with_traceback(failure, "\n".join(lines))
@@ -192,6 +216,8 @@ class RankProcess:
 
     def _describe_end(self, status: int) -> str:
         stage = "its artifacts were stored" if "returned" in self.said else "the step returned"
+        if "stored" in self.said:
+            stage = "its files were closed" if "ended" in self.said else "its threads and exit handlers ended"
         summary = f"{describe_exit(status)} before {stage}"
         if status < 0 and (used := self.said.get("status", {}).get("memory")):
             summary += (
@@ -222,6 +248,7 @@ class RankProcess:
         self.status = status
         self._answered.set()
         self._on_change()
+        self.exited.set_result(None)
         # Its forked workers keep its GPU memory taken until they are gone too, which closes the lifeline.
         with self.child.lifeline:
             await _readable(self.child.lifeline)

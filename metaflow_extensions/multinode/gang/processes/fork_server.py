@@ -7,12 +7,10 @@ input stays open.
 Run as `python -m ...fork_server REQUESTS_FD SETTINGS_JSON`; `spawner.py` is the other side.
 """
 
-import atexit
 import contextlib
 import fcntl
 import gc
 import importlib
-import io
 import json
 import os
 import pkgutil
@@ -20,15 +18,13 @@ import selectors
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from . import reaping
+from . import ending, reaping
 from .title import show_role
 
 MAX_FDS = 16
-# Their finalizers only release what the kernel releases anyway.
-NOTHING_TO_FINISH = {"builtins", "asyncio", "_asyncio", "socket", "subprocess", "metaflow"}
 
 
 class _Server:
@@ -173,11 +169,12 @@ def _warm_up(settings: dict[str, Any]) -> Callable[[], bool] | None:
 def main(arguments: list[str]) -> None:
     if arguments[0] == "child":
         sys.path[0] = arguments[1]
-        _run_child(int(arguments[2]), [int(fd) for fd in arguments[3:]])
+        with ending.orderly(may_hurry=False):
+            _run_child(int(arguments[2]), [int(fd) for fd in arguments[3:]])
         return
     show_role("fork server")
     reaping.adopt_orphans()
-    with _quick_exit():
+    with ending.orderly(may_hurry=True):
         after_fork = _warm_up(json.loads(arguments[1]))
         files = _Server(socket.socket(fileno=int(arguments[0]))).serve()
         if files is not None:
@@ -185,54 +182,6 @@ def main(arguments: list[str]) -> None:
             sys.exit(0)
     reaping.kill_descendants()
     os._exit(0)
-
-
-@contextlib.contextmanager
-def _quick_exit() -> Iterator[None]:
-    """End a forked child after its threads and exit handlers, but before the interpreter is taken apart.
-
-    Freeing torch means copying every page that the child shares: 150 MB and half a second for each.
-    Enter before any other exit handler is registered, so that ours runs last.
-    """
-    statuses: list[int] = []
-    atexit.register(lambda: _leave(statuses[0]) if statuses else None)
-    try:
-        yield
-    except SystemExit as request:
-        if isinstance(request.code, int | None):
-            statuses.append(request.code or 0)
-        raise
-
-
-def _leave(status: int) -> None:
-    # The collector lists only what was made since the fork server froze its heap.
-    alive = gc.get_objects()
-    if any(map(_needs_shutdown, set(map(type, alive)))):
-        return
-    files = [found for found in alive if issubclass(type(found), io.IOBase)]
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    for file in sorted(files, key=_depth):
-        with contextlib.suppress(Exception):
-            if file.writable():
-                file.close()
-    os._exit(status)
-
-
-def _needs_shutdown(kind: type) -> bool:
-    """A writer that was left open may finish its work in `__del__`."""
-    package = str(getattr(kind, "__module__", "")).partition(".")[0]
-    return hasattr(kind, "__del__") and not issubclass(kind, io.IOBase) and package not in NOTHING_TO_FINISH
-
-
-def _depth(file: io.IOBase) -> int:
-    """Text closes before the compressor under it, and that before its file."""
-    if isinstance(file, io.TextIOWrapper):
-        return 0
-    if isinstance(file, io.BufferedWriter | io.BufferedRandom) and isinstance(file.raw, io.FileIO):
-        return 2
-    return 3 if isinstance(file, io.FileIO) else 1
 
 
 if __name__ == "__main__":

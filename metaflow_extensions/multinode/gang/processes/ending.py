@@ -1,0 +1,100 @@
+"""How a child of the fork server ends: as any Python program does, but sooner where that loses nothing.
+
+Taking a forked interpreter apart copies every page of torch that it shares: 150 MB and half a second each.
+"""
+
+import atexit
+import ctypes
+import fcntl
+import gc
+import io
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+# Their finalizers only release what the kernel releases anyway.
+NOTHING_TO_FINISH = {"builtins", "asyncio", "_asyncio", "socket", "subprocess", "metaflow"}
+_last_words: dict[int, Callable[[], None]] = {}  # by process, since a fork inherits them
+
+
+def after_exit_handlers(callback: Callable[[], None]) -> None:
+    """Call it once this process's threads have ended, and every `atexit` handler has run."""
+    _last_words[os.getpid()] = callback
+
+
+@contextmanager
+def orderly(may_hurry: bool) -> Iterator[None]:
+    """Enter before any other exit handler is registered, so that ours runs last."""
+    statuses: list[int] = []
+    atexit.register(lambda: _leave(statuses[0] if statuses and may_hurry else None))
+    try:
+        yield
+    except SystemExit as request:
+        if isinstance(request.code, int | None):
+            statuses.append(request.code or 0)
+        raise
+
+
+def written_descriptors() -> set[int]:
+    """Those of the files on disk that are open for writing, in Python or in a native library."""
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            file, mode = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            if descriptor > 2 and stat.S_ISREG(file.st_mode) and file.st_nlink and mode != os.O_RDONLY:
+                found.add(descriptor)
+    return found
+
+
+def flush_files() -> set[int]:
+    """Python's and C's, since the collector may close a file before its buffer. Returns the native ones."""
+    ctypes.CDLL(None).fflush(None)
+    written, pythons = written_descriptors(), set()
+    for file in _files() if written else ():
+        with suppress(OSError, ValueError, AttributeError):
+            if (descriptor := file.fileno()) in written:
+                pythons.add(descriptor)
+                file.flush()
+    return written - pythons
+
+
+def _leave(status: int | None) -> None:
+    native = flush_files()
+    if last_words := _last_words.get(os.getpid()):
+        last_words()
+    # The collector lists only what was made since the fork server froze its heap.
+    if status is None or native or any(map(_needs_shutdown, set(map(type, gc.get_objects())))):
+        return
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    for file in _files():
+        with suppress(Exception):
+            if file.writable():
+                file.close()
+    if last_words:
+        ctypes.PyDLL(None).exit(status)  # The user's code has run here, so native exit handlers count.
+    os._exit(status)
+
+
+def _needs_shutdown(kind: type) -> bool:
+    """A writer that was left open may finish its work in `__del__`."""
+    package = str(getattr(kind, "__module__", "")).partition(".")[0]
+    return hasattr(kind, "__del__") and not issubclass(kind, io.IOBase) and package not in NOTHING_TO_FINISH
+
+
+def _files() -> list[io.IOBase]:
+    alive = gc.get_objects()
+    kinds = {kind for kind in set(map(type, alive)) if issubclass(kind, io.IOBase)}
+    return sorted((found for found in alive if type(found) in kinds), key=_depth)
+
+
+def _depth(file: io.IOBase) -> int:
+    """Text comes before the compressor under it, and that before its file."""
+    if isinstance(file, io.TextIOWrapper):
+        return 0
+    if isinstance(file, io.BufferedWriter | io.BufferedRandom) and isinstance(file.raw, io.FileIO):
+        return 2
+    return 3 if isinstance(file, io.FileIO) else 1
