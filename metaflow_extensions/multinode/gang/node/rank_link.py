@@ -122,7 +122,7 @@ class RankLink:
         self._abort_watch.enter_context(_before_abort(self._send_account))
         self._stop_switch.pass_over_handler()
 
-    def report_return(self, artifacts: Sequence[str]) -> None:
+    def report_return(self, artifacts: Sequence[object]) -> None:
         self._stop_reporting()
         # The flight recorder can still show the last collective as under way.
         self.send(
