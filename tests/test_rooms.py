@@ -28,6 +28,8 @@ MAY_USE = {
     "plugins": {*BELOW_TASKS, "tasks", "schedulers"},
 }
 PUBLIC_METAFLOW = {"", "cards", "decorators", "exception", "metaflow_config", "unbounded_foreach", "util"}
+# The one place from which a card can take its base class, in whatever order extensions are imported.
+PUBLIC_METAFLOW.add("plugins.cards.card_modules.card")
 
 
 def imports(path):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from metaflow.cards import BlankCard, MetaflowCard
+# Not from `metaflow.cards`, which is half made when another extension imports it and so has this one loaded.
+from metaflow.plugins.cards.card_modules.card import MetaflowCard
 
 
 class MultinodeCard(MetaflowCard):
@@ -30,6 +31,8 @@ class MultinodeCard(MetaflowCard):
         return components(data.get("user") or {})
 
     def _page(self, task: Any, data: dict[str, Any], is_live: bool) -> str:
+        from metaflow.cards import BlankCard
+
         parts = list(self.refresh(task, data).values())
         title = f"Gang of step {task.parent.id}"
         return str(BlankCard(options={"title": title}, components=parts).render(task, runtime=is_live))
