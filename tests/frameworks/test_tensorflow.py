@@ -45,10 +45,16 @@ def test_each_rank_is_one_worker_with_one_gpu(local):
     assert (visible, devices) == (("0", "0", "1", "1"), ("/GPU:0",) * 4)
 
 
-def test_a_worker_may_go_on_alone_after_the_chief_has_returned(local):
+def test_local_workers_listen_on_loopback_and_may_go_on_after_the_chief_has_returned(local):
     body = """
-        import contextlib, psutil, tensorflow as tf
+        import contextlib, psutil, socket, tensorflow as tf
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        for thread in threading.enumerate():
+            if thread.name == "multinode-loopback":
+                thread.join()
+        (server,) = (each for each in psutil.Process().net_connections() if each.status == "LISTEN")
+        with socket.socket(fileno=os.dup(server.fd)) as own:
+            report(own.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).decode(), "DEVICE")
         with strategy.scope():
             weight = tf.Variable(3.0)
         pid = tf.constant(os.getpid() if gang.is_main else 0)
@@ -58,4 +64,5 @@ def test_a_worker_may_go_on_alone_after_the_chief_has_returned(local):
                 psutil.Process(chief).wait()
             report(float(tf.function(lambda: weight * 2)()))
     """
-    assert local.run(gang_flow(local, body, framework="tensorflow"), "run").result == 6
+    run = local.run(gang_flow(local, body, framework="tensorflow"), "run")
+    assert run.result == 6 and run.reports("DEVICE") == ["lo\0"] * 2

@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from ipaddress import ip_address
 
 from ..gang.errors import GangError
 from ..gang.framework import Framework
@@ -11,6 +12,7 @@ from ..gang.machine.devices import discover_machine
 from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
 from . import share
+from .loopback import only_on_loopback
 
 
 class TensorFlow(Framework):
@@ -37,7 +39,11 @@ class TensorFlow(Framework):
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         if placement.gpu_memory_fraction:
             _cap_gpu_memory(placement.gpu_memory_fraction)
-        yield True
+        # TensorFlow's server binds every address, whatever TF_CONFIG says, and runs any caller's graph.
+        workers = json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"]
+        is_local = all(ip_address(ip).is_loopback for ip in topology.node_ips)
+        with only_on_loopback(int(workers[topology.rank].rpartition(":")[2])) if is_local else nullcontext():
+            yield True
 
 
 def _cap_gpu_memory(fraction: float) -> None:
