@@ -109,18 +109,6 @@ def test_a_launcher_that_may_land_on_a_gpu_instance_draws_a_warning(aws, cloud):
     assert "launcher may hold a g5.xlarge" in created.output
 
 
-@pytest.mark.slow
-def test_a_value_that_fits_the_nodes_and_not_the_launcher_is_stored_with_a_warning(aws, cloud):
-    flow = cloud.write(
-        "bulky.py", FLOW.format(decorator="@environment(vars={'BULK': 'x' * 3500, 'KEY': 'k3y'})")
-    )
-    output = cloud.run(flow, "--no-pylint", "step-functions", "create", "--only-json").output
-    assert re.findall(r"no room for (\w+), so its value is stored", output) == ["BULK"]
-    key = re.search(rf'MULTINODE_ORDER",\s+"Value": "s3://{account.BUCKET}/(.*)"', output)[1]
-    stored = json.load(aws.client("s3").get_object(Bucket=account.BUCKET, Key=key)["Body"])
-    assert stored["plan"]["environment"] == {"BULK": "x" * 3500}
-
-
 def lint(machine):
     """What cfn-lint's schema of the States Language finds wrong."""
     properties = {"Definition": machine, "RoleArn": account.STEP_FUNCTIONS_ROLE}

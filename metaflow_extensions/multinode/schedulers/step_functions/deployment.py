@@ -87,7 +87,7 @@ def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callabl
     )
 
     overrides["command"] = container_command(internals.setup_commands(package), "python", launcher.__name__)
-    carried = _carry_variables(overrides, template.environment)
+    carried = _carry_variables(job.payload, template.environment)
     job.environment_variable(
         INSTRUCTIONS_VARIABLE, _store_instructions(compiler, node, options, template, carried)
     )
@@ -100,20 +100,19 @@ def _launcher_job(compiler: Any, node: Any, options: Options, stock_job: Callabl
     return job
 
 
-def _carry_variables(overrides: dict[str, Any], variables: dict[str, str]) -> list[str]:
-    """Put the nodes' variables into the launcher's job, and return the names of those that are there.
+def _carry_variables(payload: dict[str, Any], variables: dict[str, str]) -> list[str]:
+    """Put the nodes' variables into the launcher's job, and return the names of those in its environment.
 
-    Any of them may hold a credential, which all readers of the datastore would see in the instructions.
+    Any of them may hold a credential, which all readers of the datastore would see in the instructions. The
+    largest may have to be parameters of the job, which do not count towards the size of its environment.
     """
+    overrides = payload["containerOverrides"]
     own, carried = {each["name"]: each.get("value") for each in overrides["environment"]}, []
     for name, value in sorted(variables.items(), key=lambda item: len(item[1])):
         if own.get(name) != value:
             entry = {"name": FOR_NODES + name, "value": value}
             if size_of(overrides) + size_of(entry) > MAX_CARRYING_CHARACTERS:
-                internals.warn(
-                    f"The launcher's job has no room for {name}, so its value is stored in the datastore. "
-                    "If it is a credential, use @secrets."
-                )
+                payload["parameters"][FOR_NODES + name] = value
                 continue
             overrides["environment"].append(entry)
         carried.append(name)
@@ -135,9 +134,13 @@ def _store_instructions(
         namespace=compiler.namespace,
     )
     (parent_step,) = node.in_funcs
-    rest = {name: value for name, value in template.environment.items() if name not in carried}
-    stored = asdict(replace(template, environment=rest))
-    instructions = {"step": asdict(spec), "plan": stored, "carried": carried, "parent_step": parent_step}
+    instructions = {
+        "step": asdict(spec),
+        "plan": asdict(replace(template, environment={})),
+        "carried": carried,
+        "in_parameters": [name for name in template.environment if name not in carried],
+        "parent_step": parent_step,
+    }
     url = store_instructions(compiler.flow_datastore, instructions)
     # Build the largest request that any execution can lead to, so that it is refused now and not then.
     submit_request(template, GangSpec(spec, LONGEST_RUN_ID, LONGEST_JOB_ID, "", num_nodes=MAX_NODES), 0, url)

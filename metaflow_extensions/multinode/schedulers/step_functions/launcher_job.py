@@ -134,6 +134,10 @@ def launch(console: Console, stop: interrupts.StopRequest) -> bool:
     template, env = instructions["plan"], os.environ
     for name in instructions["carried"]:
         template["environment"][name] = env.get(FOR_NODES + name, env.get(name, ""))
+    if names := instructions.get("in_parameters"):
+        if not (job := BatchApi().describe(spec.control_task_id)):
+            raise Unavailable(f"Batch does not know job {spec.control_task_id}")
+        template["environment"] |= {name: job["parameters"][FOR_NODES + name] for name in names}
     return run_attempts(spec, template, console, stop)
 
 
