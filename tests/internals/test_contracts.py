@@ -124,11 +124,12 @@ CONTRACTS = {
     "set_final_card_data": {f"{CARDS}Manager._get_latest_data": ["self._latest_user_data"]},
     "render_on_failure_too": {CARD: ["def task_finished(self, step_name, flow, graph, is_task_ok"]},
     "add_to_code_package": {
-        "package:MetaflowPackage": [
-            "def _user_code_tuples(self)",
-            "self._user_code_tuples",
-            "self._user_flow_dir",
-        ]
+        "package:MetaflowPackage": ["def _user_code_tuples(self)", "self._user_code_tuples"]
+    },
+    "is_packaged": {
+        "package": ["union(suffixes, DEFAULT_SUFFIXES_LIST)", "suffix_filter(self._suffixes)"],
+        "packaging_sys.utils": ["def suffix_filter(suffixes", "exclude_hidden: bool = True"],
+        "cli": ["ctx.obj.package_suffixes = package_suffixes.split"],
     },
     "uploaded_package": {
         each: ["package_url", "package_sha", "package_metadata"]

@@ -5,6 +5,7 @@ import inspect
 import json
 from dataclasses import asdict
 from datetime import timedelta
+from pathlib import Path
 
 import numpy
 import pytest
@@ -31,6 +32,8 @@ P3, P4 = "p3.2xlarge", "p4d.24xlarge"
         ("queue_timeout", 0.5, ["500ms", ".5"]),
         ("instance_type", P4, [" P4D.24XLARGE ", [P4.upper()], numpy.str_(P4)]),
         ("instance_type", [P4, P3], [f"{P4}, {P3}", (P4, f" {P3}"), numpy.array([P4, P3])]),
+        ("files", "a b", [" a b ", Path("a b"), ["a b"], (Path("a b"),), {"a b"}]),
+        ("files", None, ["", []]),
         ("framework", "none", ["None", " NONE "]),
         ("gpu_memory", 0.25, ["0.25", numpy.float32(0.25)]),
     ],

@@ -1,8 +1,9 @@
 """The options of `@multinode`, checked."""
 
 import difflib
+import os
 import re
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -25,6 +26,7 @@ class Options:
     gpu_memory: float | str | None = None
     pin_cores: bool = False
     spare_nodes: int = 0
+    files: tuple[str, ...] = ()
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
@@ -74,6 +76,15 @@ def _instance_types(name: str, value: Any) -> tuple[str, ...]:
     return types
 
 
+def _files(name: str, value: Any) -> tuple[str, ...]:
+    """Only text here: a node checks the options too, and has not the folders that they name."""
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    given = list(value) if is_list else [value]
+    if not all(isinstance(each, str | os.PathLike) and str(each).strip() for each in given):
+        raise values.refusal(name, value, "a path or a glob, such as 'configs/*.yaml', or a list of them")
+    return tuple(os.fsdecode(each).strip() for each in given)
+
+
 def _framework(name: str, value: Any) -> str:
     """`frameworks/` checks the name. That of a user's own class keeps its letter case."""
     if isinstance(value, type):
@@ -99,4 +110,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "hang_timeout": values.seconds,
     "gpu_memory": _gpu_memory,
     "pin_cores": values.flag,
+    "files": _files,
 }

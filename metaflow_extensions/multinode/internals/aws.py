@@ -1,14 +1,17 @@
 """Metaflow's code package, @batch and compiler for Step Functions."""
 
+import atexit
 import copy
-import os
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import metaflow
 
+from .commands import command_state
 from .decorators import find_decorator
 
 
@@ -50,21 +53,32 @@ def s3_client(connections: int = 10) -> Any:
     return get_s3_client(s3_client_params=DATATOOLS_CLIENT_PARAMS | {"config": config})[0]
 
 
-def add_to_code_package(more_files: Callable[[str, dict[str, str]], Iterable[str]]) -> None:
-    """`more_files(flow_directory, packaged)` gives further names, relative to the flow file's folder.
+def is_packaged(name: Path) -> bool:
+    """Whether Metaflow itself packs the file of that name, relative to the flow file's folder."""
+    from metaflow.package import DEFAULT_SUFFIXES_LIST
+    from metaflow.packaging_sys.utils import suffix_filter
 
-    `packaged` has the path of each name that is in the package already.
-    """
+    has_suffix = suffix_filter([*command_state().package_suffixes, *DEFAULT_SUFFIXES_LIST])
+    return has_suffix(name.name) and not any(folder.startswith(".") for folder in name.parent.parts)
+
+
+def add_to_code_package(more: Callable[[set[str]], Mapping[str, Path | bytes]]) -> None:
+    """Given the names of the user's files in the package, `more` gives further files or contents by name."""
     from metaflow.package import MetaflowPackage
 
-    stock_files = MetaflowPackage._user_code_tuples
+    stock_files, contents = MetaflowPackage._user_code_tuples, tempfile.TemporaryDirectory()
+    atexit.register(contents.cleanup)
 
-    def with_more_files(package: Any) -> list[tuple[str, str]]:
-        files, directory = list(stock_files(package)), package._user_flow_dir
-        more = more_files(directory, {name: path for path, name in files})
-        return [*files, *((os.path.join(directory, name), name) for name in more)]
+    def with_more(package: Any) -> list[tuple[str, str]]:
+        files = list(stock_files(package))
+        for name, source in more({name for _, name in files}).items():
+            path = Path(contents.name, str(len(files))) if isinstance(source, bytes) else source
+            if isinstance(source, bytes):
+                path.write_bytes(source)
+            files.append((str(path), name))
+        return files
 
-    MetaflowPackage._user_code_tuples = with_more_files
+    MetaflowPackage._user_code_tuples = with_more
 
 
 def setup_commands(package: CodePackage, environment: Any = None, step_name: str | None = None) -> list[str]:

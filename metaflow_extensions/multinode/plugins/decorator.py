@@ -40,6 +40,8 @@ class MultinodeDecorator(StepDecorator):
         A cap for each rank on a shared GPU: a fraction, or a size such as '10GiB'.
     pin_cores : bool, default False
         Give each rank CPU cores of its own.
+    files : Union[str, List[str]], optional, default None
+        Paths or globs, relative to the flow file, of what remote nodes get beside the flow's code.
     """
 
     name = "multinode"
@@ -54,6 +56,7 @@ class MultinodeDecorator(StepDecorator):
         "hang_timeout": None,
         "gpu_memory": None,
         "pin_cores": False,
+        "files": None,
     }
 
     def __init__(self, attributes: dict[str, Any] | None = None, *args: Any, **kwargs: Any) -> None:

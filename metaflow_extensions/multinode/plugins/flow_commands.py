@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from ..internals import click
@@ -47,15 +48,21 @@ def multinode() -> None:
 @with_batch
 def plan(nodes: int | None, as_json: bool) -> None:
     from ..schedulers.interface import previewed_on
+    from ..schedulers.masking import masked
     from ..schedulers.steps import ASSUMED_NODES, blaming, gang_steps
+    from .files import Cargo
 
-    entries, blocks, count = [], [], nodes or ASSUMED_NODES
-    for step, options in gang_steps():
+    def warn(text: str) -> None:
+        click.echo(f"Warning: {text}", err=True)
+
+    entries, blocks, count, gangs = [], [], nodes or ASSUMED_NODES, gang_steps()
+    with blaming(", ".join(step.__name__ for step, _ in gangs)):
+        for warning in Cargo(options for _, options in gangs).review(is_for_cluster=True):
+            warn(warning)
+    for step, options in gangs:
         planner = pkgutil.resolve_name(previewed_on(step).planner)
         with blaming(step.__name__):
-            choices = planner.plan_step(
-                step, options, count, lambda text: click.echo(f"Warning: {text}", err=True)
-            )
+            choices = masked(planner.plan_step(step, options, count, warn), step)
         entry = {"step": step.__name__, "nodes": count, "procs_per_node": options.procs_per_node}
         entry |= {"spare_nodes": options.spare_nodes, "framework": options.framework, "choices": choices}
         entries.append(entry)
@@ -74,12 +81,13 @@ def doctor(nodes: int | None) -> None:
     from ..schedulers import findings
     from ..schedulers.interface import previewed_on
     from ..schedulers.steps import gang_steps
+    from .files import examine_files
 
     steps: dict[str, list[Any]] = {}
     for step, options in gang_steps():
         steps.setdefault(previewed_on(step).doctor, []).append((step, options))
     found = (each for name, own in steps.items() for each in pkgutil.resolve_name(name)(own, nodes))
-    sys.exit(findings.report(found, click.echo))
+    sys.exit(findings.report(chain(examine_files(each for _, each in gang_steps()), found), click.echo))
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from .. import internals
 from ..frameworks import refuse_what_has_no_effect
 from ..gang.errors import GangError
 from ..gang.options import parse_options
-from ..schedulers.interface import prepare_command, scheduler_class, scheduler_name
-from ..schedulers.steps import blaming
+from ..schedulers.interface import LOCAL, prepare_command, scheduler_name
+from ..schedulers.steps import blaming, gang_options
 from ..tasks import role
 from . import graph_rules
+from .files import Cargo
 from .launch import GangStep
-from .script_files import pack_files_of_scripts
 
 
 class ForeachBeforeGang(StepDecorator):
@@ -45,10 +45,6 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
         step = getattr(flow, step_name)
         graph_rules.refuse_other_datastore(step, internals.command_state().flow_datastore.TYPE)
         prepare_command(command, step)
-        if command[:1] == ["package"] or (
-            _launches_gangs(command) and scheduler_class(scheduler_name(step)).is_remote
-        ):
-            pack_files_of_scripts()
         (parent_name,) = graph[step_name].in_funcs
         parent_decorators = getattr(flow, parent_name).decorators
         if not internals.find_decorator(parent_decorators, ForeachBeforeGang.name):
@@ -65,7 +61,30 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
             internals.clone_whole_gangs_only(
                 internals.command_state().flow_datastore, step_name, gang_step.resumes
             )
+    if _launches_gangs(command) or command[:1] == ["package"]:
+        _send_files(flow, graph, command)
     return gang_step
+
+
+def _send_files(flow: Any, graph: Any, command: list[str]) -> None:
+    """Acts for the last of the flow's gangs, when the options of all are known."""
+    steps = [getattr(flow, node.name) for node in graph if graph_rules.is_gang(graph, node.name)]
+    gangs = [options for step in steps if (options := gang_options(step))]
+    if len(gangs) < len(steps):
+        return
+    is_run = command[0] in ("run", "resume")  # A deployment adds its @batch later.
+    # An instance type shows that a local run is a trial for a cluster.
+    is_for_cluster = not is_run or any(map(_is_remote, steps)) or any(each.instance_type for each in gangs)
+    with blaming(", ".join(step.__name__ for step in steps)):
+        cargo = Cargo(gangs)
+        for warning in cargo.review(is_for_cluster) if _launches_gangs(command) else ():
+            internals.warn(warning)
+    if not is_run or any(map(_is_remote, flow)):
+        cargo.pack()
+
+
+def _is_remote(step: Any) -> bool:
+    return scheduler_name(step) != LOCAL
 
 
 def _launches_gangs(command: list[str]) -> bool:

@@ -12,6 +12,7 @@ from ..gang.spec import GangSpec
 from ..storage.s3 import split_s3_url
 from ..tasks.logs.console import Console
 from ..tasks.node_runner import NodeRunner, Site
+from . import file_tree
 
 INSTRUCTIONS_VARIABLE = "METAFLOW_MULTINODE_ORDER"
 INSTRUCTIONS_TO_COME = "s3://DATASTORE/INSTRUCTIONS"
@@ -37,7 +38,10 @@ def own_instructions() -> dict[str, Any]:
 
 
 def own_spec(instructions: dict[str, Any]) -> GangSpec:
+    """Call once: it moves to the working directory that the flow was started in."""
     spec = GangSpec.from_json(instructions["spec"])
+    script, *options = spec.step.flow_command
+    spec = replace(spec, step=replace(spec.step, flow_command=[str(file_tree.enter() / script), *options]))
     return replace(spec, hardware=None) if settings.is_rehearsal() else spec
 
 

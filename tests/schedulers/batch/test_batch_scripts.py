@@ -29,11 +29,13 @@ def test_script_gets_its_files_and_its_data_and_node_0_is_the_steps_task(on_batc
     cloud.write("code/settings.json", '{"lr": 3}')
     cloud.write("vocabulary.bin", "")
     body = BODY.format(bucket=account.BUCKET)
-    run = on_batch(body, above=['@card(type="blank")'], procs_per_node=2, max_restarts=1).finish()
+    run = on_batch(
+        body, above=['@card(type="blank")'], procs_per_node=2, max_restarts=1, files="code"
+    ).finish()
 
     before_submitting = run.output.partition("Submitted Batch job")[0]
     assert "will not get vocabulary.bin" in before_submitting
-    assert "--package-suffixes .bin" in before_submitting
+    assert "files=['code', 'vocabulary.bin']" in before_submitting
     assert run.reports("SCRIPT") == [[{"lr": 3}, ["a", "b"], False]] * 4
 
     assert "AssertionError: restart" in run.output
