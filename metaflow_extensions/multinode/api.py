@@ -4,6 +4,7 @@ from metaflow_extensions.multinode.api import current_gang, multinode
 """
 
 from collections.abc import Callable, Sequence
+from os import PathLike
 from typing import Any, TypeVar, overload
 
 import metaflow
@@ -57,6 +58,7 @@ def multinode(
     hang_timeout: float | str | None = None,
     gpu_memory: float | str | None = None,
     pin_cores: bool = False,
+    files: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
 ) -> Callable[[Step], Step]: ...
 
 
@@ -76,6 +78,7 @@ def multinode(*step: Any, **options: Any) -> Any:
         hang_timeout: How long ranks may wait in a collective before the gang is stopped.
         gpu_memory: A cap for each rank: a fraction of its GPU, or a size such as "10GiB".
         pin_cores: Give each rank CPU cores of its own.
+        files: Paths or globs, relative to the flow file, of what remote nodes get beside the flow's code.
     """
     return vars(metaflow)["multinode"](*step, **options)
 

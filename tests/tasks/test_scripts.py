@@ -8,7 +8,6 @@ import pytest
 from gang_flow import gang_flow
 
 from metaflow_extensions.multinode.gang.errors import GangError, ScriptError
-from metaflow_extensions.multinode.plugins import script_files
 from metaflow_extensions.multinode.tasks.scripts import run_script
 
 SHOW = """
@@ -169,16 +168,6 @@ def test_other_exit_status_is_an_error(folder, source, status, text):
 def test_wrong_command_is_explained(folder, command, message):
     with pytest.raises(GangError, match=message):
         run(*command)
-
-
-def test_small_text_files_are_packed_and_the_rest_are_named(folder, monkeypatch):
-    monkeypatch.setattr(script_files, "MAX_MIB", 1)
-    added = ["configs/a b.YAML", "tokenizer.json"]
-    left_out = ["api_key.txt", "data/train.bin", "large.csv"]
-    ignored = [".hidden.json", "env/pyvenv.cfg", "env/a.json", "packed.json", "unnamed.bin"]
-    root = folder(dict.fromkeys([*added, *left_out, *ignored], "") | {"large.csv": "x" * (2 << 20)})
-    (root / "configs/loop").symlink_to(root)
-    assert script_files.choose_files(root, {"packed.json"}, "open(f'{data}/train.bin')") == (added, left_out)
 
 
 @pytest.mark.slow

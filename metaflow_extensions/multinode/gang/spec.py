@@ -55,7 +55,7 @@ class StepSpec:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "StepSpec":
-        options = data["options"] | {"instance_type": tuple(data["options"]["instance_type"])}
+        options = data["options"] | {k: tuple(v) for k, v in data["options"].items() if isinstance(v, list)}
         fields: dict[str, Any] = {**data, "options": Options(**options), "tuning": Tuning(**data["tuning"])}
         return cls(**fields)
 

@@ -70,7 +70,7 @@ def _find_script(name: str, flow_directory: str) -> str:
     places = " or in ".join(dict.fromkeys((os.getcwd(), flow_directory)))
     raise GangError(
         f"There is no script {name!r}{'' if os.path.isabs(path) else f' in {places}'}. A remote node gets "
-        "only what is in the flow file's folder or below it."
+        "only the code in and below the flow file's folder, and what @multinode(files=...) names."
     )
 
 
