@@ -14,6 +14,7 @@ from .gang.errors import GangError, ScriptError
 from .gang.framework import Framework
 from .tasks.folders import download_folder
 from .tasks.gang import Gang
+from .tasks.rank_values import rank_values
 from .tasks.stored_checkpoints import (
     export_checkpoint,
     list_checkpoints,
@@ -35,6 +36,7 @@ __all__ = [
     "load_checkpoint",
     "multinode",
     "partly",
+    "rank_values",
     "read_checkpoint",
 ]
 

@@ -4,6 +4,8 @@ import json
 
 from metaflow import Config, FlowSpec, IncludeFile, Parameter, current, multinode, step
 
+from metaflow_extensions.multinode.api import rank_values
+
 
 class InputsFlow(FlowSpec):
     rate = Parameter("rate", default=0.5)
@@ -30,7 +32,7 @@ class InputsFlow(FlowSpec):
             "task": current.pathspec,
         }
         print("RANK", json.dumps(seen))
-        self.by_all = gang.rank
+        self.by_all, self.count = gang.rank, 5
         if gang.local_rank == 1:
             self.by_second = gang.rank
             self.changed.append(gang.rank)
@@ -42,7 +44,9 @@ class InputsFlow(FlowSpec):
     @step
     def join(self, inputs):
         differing = ["by_all", "by_second", "changed", "replaced"]
-        print("RESULT", json.dumps({name: [getattr(node, name) for node in inputs] for name in differing}))
+        given = {name: [rank_values(node, name) for node in inputs] for name in (*differing, "count")}
+        print("RESULT", json.dumps(given))
+        print("PLAIN", json.dumps([[node.by_second, node.changed, node.count] for node in inputs]))
         print("ITEMS", json.dumps([[node.input, node.index] for node in inputs]))
         self.merge_artifacts(inputs, exclude=differing)
         self.next(self.end)

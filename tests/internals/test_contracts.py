@@ -87,6 +87,8 @@ CONTRACTS = {
     "adopt": {STORE: ["self._objects", "self._info", "def ds_metadata"]},
     "before_persist": {STORE: ["def persist(self, flow)"], TASK: ["output.persist(self.flow)"]},
     "note_hiding_of_warnings": {"cli:main": ['warnings.filterwarnings("ignore")']},
+    "load_values": {STORE: ["def load_artifacts(self, names)", 'data_metadata.get("objects"']},
+    "open_task": {"client:DataArtifact": ['self._object["ds_type"]', 'location.startswith(":root:")']},
     "is_bookkeeping": {"flowspec:FlowSpec": ["_EPHEMERAL"]},
     "set_task_exception": {TASK: ["self.flow._exception"]},
     "caught_task_artifacts": {

@@ -18,7 +18,8 @@ NEEDS = f"python={PYTHON!r}, packages={{'tomli': {TOMLI!r}}}"
 BODY = """
     import tomli
     report([gang.rank, sys.version_info[:2], tomli.__version__], "RANK")
-    self.rank = gang.rank
+    if gang.local_rank == 0:
+        self.rank = gang.rank
 """
 JOIN = "report([i.rank for i in inputs])"
 # The laptop resolves packages over HTTPS. Containers get them from S3, and keep the sandbox's proxy.

@@ -2,7 +2,7 @@ import os
 import sys
 
 import pytest
-from gang_flow import gang_flow
+from gang_flow import card_data, card_pages, gang_flow
 
 
 @pytest.fixture(scope="module")
@@ -19,14 +19,17 @@ def test_every_rank_reads_as_in_any_step(run):
 
 
 @pytest.mark.core
-def test_artifact_comes_from_the_lowest_local_rank_that_set_it(run):
+def test_node_keeps_the_value_of_each_rank_that_set_an_artifact(run):
     assert run.reports("ITEMS") == [[["a", 0], ["b", 1], ["c", 2]]]
     assert run.result == {
-        "by_all": [0, 2, 4],
-        "by_second": [1, 3, 5],
-        "changed": [[1], [3], [5]],
-        "replaced": ["main", "parent", "parent"],
+        "by_all": [[0, 1], [2, 3], [4, 5]],
+        "by_second": [[1], [3], [5]],
+        "changed": [[[1]], [[3]], [[5]]],
+        "replaced": [["main"], ["parent"], ["parent"]],
+        "count": [[5, 5]] * 3,
     }
+    assert run.reports("PLAIN") == [[[rank, [rank], 5] for rank in (1, 3, 5)]]
+    assert run.output.count("ranks gave self.by_all different contents") == 3
 
 
 @pytest.mark.core
@@ -41,8 +44,34 @@ def test_client_sees_one_task_a_node_and_nothing_of_ours(run, shared_local):
     """)
     assert seen["tasks"] == {rank["task"]: True for rank in run.reports("RANK")}
     assert len(seen["tasks"]) == 3
-    assert seen["merged"] == ["by_main", "name", "only_read", "rate", "settings", "shards", "text"]
+    assert seen["merged"] == ["by_main", "count", "name", "only_read", "rate", "settings", "shards", "text"]
     assert len(seen["hashes"]) == 1
+
+
+@pytest.mark.slow
+def test_ambiguous_artifact_passes_cards_merges_and_resume_and_raises_only_when_used(local):
+    join = """
+        self.merge_artifacts(inputs)
+        self.kept = inputs[0].part
+        assert os.path.exists("again"), "once more"
+        report([rank_values(self, "part"), rank_values(inputs[1], "count")])
+        len(self.part)
+    """
+    top = "from metaflow_extensions.multinode.api import rank_values"
+    body = "self.part, self.count = [gang.local_rank], 3"
+    flow = gang_flow(local, body, top=top, join=join, procs_per_node=2, above=["@card"])
+    assert "AssertionError: once more" in local.run(flow, "run", ok=False).output
+    assert all("part differs between ranks" in card_data(page) for page in card_pages(local, nodes=1))
+    local.write("again", "")
+    resumed = local.run(flow, "resume", ok=False)
+    assert resumed.result == [[[0], [1]], [3, 3]]
+    assert "api.rank_values(input, 'part') lists them all" in resumed.output
+    seen = local.ask(f"""
+        {top}
+        task = Flow("GangFlow").latest_run["train"].task
+        answer = [rank_values(task, "part"), rank_values(task, "count"), str(task.data), str(task.data.part)]
+    """)
+    assert seen[:2] == [[[0], [1]], [3, 3]] and "rank_values" in seen[3]
 
 
 @pytest.mark.slow
@@ -71,47 +100,78 @@ def test_artifact_called_name_is_stored_as_in_any_step(local):
     assert local.ask('answer = Flow("GangFlow").latest_run["train"].task["name"].data') == "resnet"
 
 
+MODELS = """
+    import torch
+    from torch import nn
+
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 1))
+
+    def train(model):
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        model(torch.ones(2, 3)).sum().backward()
+        optimizer.step()
+        return optimizer
+"""
+
+
 @pytest.mark.slow
-def test_sharded_model_on_self_costs_no_other_result_and_passes_for_nothing(local):
+def test_replicated_and_sharded_models_on_self_reach_the_join_whole(local):
     body = """
-        from torch.distributed.tensor import DTensor, Replicate
-        model = gang.shard(self.model)
-        self.optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        model(torch.ones(2, 4)).sum().backward()
-        self.optimizer.step()
-        weights = gang.full_state_dict(model)
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+        replica = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+        replica.register_buffer("seen", torch.zeros(()))
+        wrapper = gang.ddp(replica)
+        wrapper(torch.rand(4, 3)).sum().backward()
+        replica.seen += gang.rank
+        self.replica, self.replicas_weights = wrapper.module, gang.full_state_dict(wrapper)
+
+        self.model = gang.shard(build())
+        self.optimizer = train(self.model)
+        self.result = {"rank": gang.rank, "weights": [self.model.state_dict()]}
+
+        halved = gang.shard(build(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        with torch.no_grad():
+            halved(torch.ones(1, 3))
+        mesh = gang.mesh(dp=2, tp=2)
+        split = parallelize_module(build(), mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        gang.shard(split, mesh=mesh)
         if gang.is_main:
-            self.weights = weights
-            self.norm = DTensor.from_local(torch.ones(3), model[0].weight.device_mesh, [Replicate()])
+            self.halved, self.split = halved, split
+        torch.distributed.destroy_process_group()
     """
     join = """
-        self.merge_artifacts(inputs)
-        report([list(self.weights["0.weight"].shape), type(self.norm).__name__, self.norm.tolist()])
-        for use in lambda: self.model(1), lambda: self.model.state_dict(), lambda: self.optimizer.state:
-            try:
-                use()
-            except Exception as error:
-                report(str(error), "REFUSED")
+        from metaflow_extensions.multinode.api import rank_values
+        same, fresh, optimizer = torch.testing.assert_close, build(), train(trained := build())
+        assert [float(node.replica.seen) for node in inputs] == [0, 2]
+        assert [float(node.replicas_weights["seen"]) for node in inputs] == [0, 2]
+        self.merge_artifacts(inputs, exclude=["replica", "replicas_weights", "result"])
+        for model, expected in (self.model, trained), (self.halved, fresh), (self.split, fresh):
+            assert type(model) is nn.Sequential
+            same(model.state_dict(), expected.state_dict())
+            same(model(torch.ones(3)), expected(torch.ones(3)))
+        same(self.optimizer.state_dict()["state"], optimizer.state_dict()["state"])
+        results = [result for node in inputs for result in rank_values(node, "result")]
+        for result in results:
+            same(result["weights"][0], trained.state_dict())
+        report([result["rank"] for result in results])
     """
-    start = "self.model = torch.nn.Sequential(torch.nn.Linear(4, 8))"
-    run = local.run(
-        gang_flow(local, body, top="import torch", start=start, join=join, framework="torch"), "run"
-    )
-    assert run.result == [[8, 4], "Tensor", [1, 1, 1]]
-    assert ["full_state_dict" in text for text in run.reports("REFUSED")] == [True] * 3
-    assert "Warning: self.model was not stored" in run.output
+    run = local.run(gang_flow(local, body, top=MODELS, join=join, framework="torch", procs_per_node=2), "run")
+    assert run.result == [0, 1, 2, 3]
+    assert run.output.count("ranks gave self.result different contents") == 2
 
 
 @pytest.mark.slow
-def test_shard_of_a_tensor_is_not_stored_as_the_whole(local):
+def test_shard_whose_other_parts_are_gone_is_not_stored_as_the_whole(local):
     body = """
-        import torch
-        model = gang.shard(torch.nn.Linear(4, 8))
+        model = gang.shard(build())
         if gang.is_main:
-            self.result = {"weights": [model.state_dict()]}
+            self.result = {"weights": [model[0].weight.clone()]}
     """
-    cause = local.run(gang_flow(local, body, framework="torch"), "run", ok=False).root_cause
-    assert "self.result holds only this rank's shard" in cause and "full_state_dict" in cause
+    cause = local.run(gang_flow(local, body, top=MODELS, framework="torch"), "run", ok=False).root_cause
+    assert "self.result holds this rank's shard" in cause and "Set self.result on every rank" in cause
 
 
 LARGE = """

@@ -7,12 +7,32 @@ from typing import Any
 from metaflow.exception import MetaflowExceptionWrapper
 from metaflow.tuple_util import ForeachFrame
 
+from .datastore import open_datastore
+
 
 def store_values(flow_datastore: Any, values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Serialise values into the flow's content store, where they belong to no task until `adopt`."""
     scratch = flow_datastore.get_task_datastore("-", "-", "-", attempt=0, mode="w")
     scratch.save_artifacts(iter(values))
     return dict(scratch.ds_metadata)
+
+
+def load_values(flow_datastore: Any, places: Iterable[tuple[str, Any]]) -> list[Any]:
+    """Each place is a value's entries under "objects" and "info" in the result of `store_values`."""
+    keys, infos = ({str(at): part for at, part in enumerate(parts)} for parts in zip(*places, strict=True))
+    stored = {"objects": keys, "info": infos}
+    values = dict(flow_datastore.get_task_datastore("-", "-", "-", data_metadata=stored).load_artifacts(keys))
+    return [values[name] for name in keys]
+
+
+def open_task(task: Any) -> Any:
+    """The datastore of the client's Task, or None if it has stored nothing."""
+    if (artifact := next(iter(task), None)) is None:
+        return None
+    flow, *path = task.path_components
+    record = artifact._object
+    flow_datastore = open_datastore(flow, record["ds_type"], record["location"].removeprefix(":root:"))
+    return flow_datastore.get_task_datastore(*path, attempt=record["attempt_id"])
 
 
 def adopt(task_datastore: Any, stored: Mapping[str, Any]) -> None:

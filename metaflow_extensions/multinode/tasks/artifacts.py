@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import os
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, MethodType, SimpleNamespace
@@ -18,12 +19,18 @@ IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range)
 class ArtifactWatch:
     """Finds those that the rank assigned or changed in place, as opposed to those that it only read."""
 
-    def __init__(self, flow: Any) -> None:
-        self._flow = flow
+    def __init__(self, flow: Any, on_next: Callable[[], None]) -> None:
+        """`on_next` is called within the step's `self.next(...)`."""
+        self._flow, self._on_next = flow, on_next
         self._assigned: set[str] = set()
         self._read: dict[str, str | None] = {}
         self._known = set(vars(flow))
-        internals.watch_artifacts(flow, self._note_load, self._assigned.add)
+        internals.watch_artifacts(flow, self._note_load, self._note_assignment)
+
+    def _note_assignment(self, name: str) -> None:
+        self._assigned.add(name)
+        if name in internals.transition_to(""):
+            self._on_next()
 
     def _note_load(self, name: str, value: Any) -> None:
         self._assigned.discard(name)

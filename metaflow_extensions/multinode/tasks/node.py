@@ -24,7 +24,7 @@ from ..gang.node.output import NodeOutput
 from ..gang.node.supervisor import Supervisor
 from ..gang.processes.spawner import Spawner
 from ..gang.spec import CARD_TYPE, GangSpec
-from . import checkpoint_places, rank
+from . import checkpoint_places, rank, rank_values
 from .folders import NodeFolders
 from .inspection import inspect_node
 from .node_runner import LEFT_ITS_TASK
@@ -66,9 +66,10 @@ class NodeRole(Role):
         self._metadata, flow = metadata, self._flow
         internals.fill_in_local_metadata(metadata, self.spec.task_paths[self.node_rank])
         internals.describe_without_input(flow, f"<flow {flow.name} step {step_name}[{self.node_rank}]>")
+        self._datastore = internals.flow_datastore_of(task_datastore)
         position = internals.gang_position(flow)
         self._checkpoint_urls = checkpoint_places.checkpoint_urls(
-            internals.flow_datastore_of(task_datastore), run_id, step_name, position
+            self._datastore, run_id, step_name, position
         )
         fields = {
             checkpoint_places.METADATA_FIELD: json.dumps(self._checkpoint_urls),
@@ -147,8 +148,12 @@ class NodeRole(Role):
                 self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
             self._output.wait_until_said()
             raise GangError(outcome.failure.summary)
-        for report in outcome.stored:
-            internals.adopt_into_flow(self._flow, report["artifacts"])
+        stored, differing = rank_values.combine(
+            self._datastore, [each["artifacts"] for each in outcome.stored]
+        )
+        internals.adopt_into_flow(self._flow, stored)
+        if differing:
+            self._output.say(rank_values.announcement(differing))
         internals.import_cards(outcome.stored[0]["cards"], except_type=CARD_TYPE)
         vars(self._flow).update(internals.transition_to(spec.step.next_step))
 

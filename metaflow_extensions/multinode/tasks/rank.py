@@ -3,7 +3,6 @@
 import os
 import runpy
 import sys
-import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,10 +21,10 @@ from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from ..training import trainers
-from .artifacts import ArtifactWatch
 from .folders import RankFolders
 from .gang import Gang
 from .preparation import Preparations
+from .results import Results
 from .role import Role
 
 # Tracebacks start below these, at the user's code.
@@ -102,7 +101,7 @@ class RankRole(Role):
         if not self._runs_body:
             internals.drop_user_decorators(self._step)
         internals.load_artifacts_through(self._flow, preparations.load_artifact)
-        self._watch = ArtifactWatch(self._flow)
+        self._results = Results(self._flow, self._step.name, self._framework, topology)
         self._show_warnings()
 
     def task_decorate(self, step_func: Any, *_: Any) -> Any:
@@ -117,19 +116,17 @@ class RankRole(Role):
         return run_body if self._runs_body else lambda: None
 
     def task_post_step(self, step_name: str, flow: Any, *_: Any) -> None:
-        changed = self._watch.finish()
         self._gang.wait_for_checkpoint()
         self._around_body.close()
-        self._link.report_return(changed)
+        digests = self._results.digests()
+        self._link.report_return(list(digests.items()))
         while (message := self._link.receive())["type"] == "hang_up":
             if self.topology.backend != "nccl":  # whose shutdown tells peers nothing, and may block
                 self._framework.shut_down()
-        names = message["artifacts"]
-        artifacts = ((name, self._framework.portable(name, vars(flow).pop(name))) for name in names)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The user may have made errors of them.
-            stored = internals.store_values(self._datastore, artifacts)
-            cards = internals.export_cards() if self.topology.local_rank == 0 else {}
+        # A gang that was stopped is asked for nothing.
+        digests = {name: digests[name] for name in message["given"]}
+        stored = self._results.store(self._datastore, digests, message["artifacts"])
+        cards = internals.export_cards() if self.topology.local_rank == 0 else {}
         self._link.send("stored", artifacts=stored, cards=cards)
         self._has_reported = True
         watch_end(self._link, self._framework.shut_down, self.spec.step.tuning.exit_grace, HIDDEN)

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
@@ -13,7 +14,7 @@ from ...gang.control.stalls import JOINING, Activity
 from ...gang.framework import Framework
 from ...gang.machine.placement import Placement
 from ...gang.topology import Topology
-from . import torch_artifacts, torch_build, torch_health, torch_store
+from . import torch_build, torch_contents, torch_health, torch_store
 from .torch_activity import C10D, CollectiveWatch, recorder_environment
 
 NEVER_SYNCED = (
@@ -116,7 +117,7 @@ class Torch(Framework):
             if placement.gpu_memory_fraction:
                 torch.cuda.set_per_process_memory_fraction(placement.gpu_memory_fraction, topology.device)
         loaded_under = self._loaded_under or dict(os.environ)
-        torch.nn.modules.module.register_module_module_registration_hook(_outlive_ddp)
+        torch.nn.modules.module.register_module_module_registration_hook(_watch_for_ddp)
         yield True
         for name in _changed(READ_ONLY_ONCE, loaded_under) if topology.is_main else ():
             print(TOO_LATE.format(name), file=sys.stderr)
@@ -183,25 +184,36 @@ class Torch(Framework):
             backends.clear()
         _groups_of_ddp.clear()
 
-    def portable(self, name: str, artifact: Any) -> Any:
-        return torch_artifacts.portable(name, artifact)
-
 
 def _changed(pattern: re.Pattern[str], before: Mapping[str, str]) -> list[str]:
     return [name for name, value in os.environ.items() if pattern.match(name) and value != before.get(name)]
 
 
-def _outlive_ddp(parent: Any, name: str, child: Any) -> None:
-    """Called when any module is put into another. A DDP wrapper must not be the last to hold its gloo group.
+def _watch_for_ddp(parent: Any, name: str, child: Any) -> None:
+    """Called when any module is put into another."""
+    import torch
+
+    if isinstance(parent, torch.nn.parallel.DistributedDataParallel) and name == "module":
+        # The wrapper has not yet taken note of its arguments.
+        frames = (
+            frame
+            for frame, _ in traceback.walk_stack(sys._getframe())
+            if frame.f_locals.get("self") is parent
+        )
+        arguments = next((frame.f_locals for frame in frames if "broadcast_buffers" in frame.f_locals), {})
+        torch_contents.note_replica(child, arguments)
+        _outlive_ddp()
+
+
+def _outlive_ddp() -> None:
+    """A DDP wrapper must not be the last to hold its gloo group.
 
     It would join gloo's threads while it holds the GIL, which they may need. So a function that trains and
     then calls destroy_process_group() can deadlock as it returns.
     """
-    import torch
     import torch.distributed as dist
 
-    is_ddp = isinstance(parent, torch.nn.parallel.DistributedDataParallel)
-    if is_ddp and name == "module" and dist.is_initialized() and "gloo" in dist.get_backend_config():
+    if dist.is_initialized() and "gloo" in dist.get_backend_config():
         backends = _backends(dist) if torch_build.is_older_than(2, 8) else []
         # A list frees its items from the end.
         _groups_of_ddp[:] = [*backends, *dist.distributed_c10d._world.pg_map]

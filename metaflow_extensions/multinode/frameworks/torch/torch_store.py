@@ -21,7 +21,7 @@ def serve(arguments: dict[str, Any], files: list[int]) -> None:
     address = listener.getsockname()[0]
     stores = [host(listener)]
     for count in itertools.count():
-        _wait_for_ever(stores[0], f"{PREFIX}wanted/{count}")
+        wait_for_ever(stores[0], f"{PREFIX}wanted/{count}")
         stores.append(host(network.listen(address)))
         stores[0].set(f"{PREFIX}port/{count}", str(stores[-1].port))
 
@@ -35,7 +35,15 @@ def renew(topology: Topology) -> int:
 
 
 def was_used(topology: Topology) -> bool:
-    return bool(connect(topology).num_keys())
+    """Ranks that have returned leave one key, whatever they did."""
+    store = connect(topology)
+    return bool(store.num_keys() > store.check([f"{PREFIX}shards/returned"]))
+
+
+def for_shards(topology: Topology) -> Any:
+    from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+
+    return PrefixStore(f"{PREFIX}shards", connect(topology))
 
 
 def host(listener: socket.socket) -> Any:
@@ -60,7 +68,7 @@ def connect(topology: Topology) -> Any:
     return TCPStore(topology.main_ip, topology.main_port, is_master=False, wait_for_workers=False)
 
 
-def _wait_for_ever(store: Any, key: str) -> None:
+def wait_for_ever(store: Any, key: str) -> None:
     from torch.distributed import DistStoreError
 
     while True:

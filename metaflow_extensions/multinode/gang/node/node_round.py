@@ -272,12 +272,13 @@ class NodeRound:
         return True
 
     def _assign_artifacts(self) -> None:
-        """Each artifact is serialised once, by the lowest local rank that set it."""
-        taken: set[str] = set()
+        """Each distinct value of an artifact is serialised once, by the lowest local rank that has it."""
+        taken: set[tuple[str, str]] = set()
         for rank in self.ranks:
-            names = set(rank.said["returned"]["artifacts"]) - taken
-            taken |= names
-            rank.send("store", artifacts=sorted(names))
+            given = dict(rank.said["returned"]["artifacts"])
+            values = given.items() - taken
+            taken |= values
+            rank.send("store", given=list(given), artifacts=sorted(name for name, _ in values))
 
     def _report_progress(self) -> None:
         if self.ranks:

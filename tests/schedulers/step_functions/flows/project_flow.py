@@ -29,7 +29,8 @@ class ProjectFlow(FlowSpec):
         print("training")
         while not os.path.exists(self.gate):
             time.sleep(0.1)
-        self.node = [self.input, current.multinode.rank, current.multinode.world_size]
+        if current.multinode.local_rank == 0:
+            self.node = [self.input, current.multinode.rank, current.multinode.world_size]
         self.attempt = current.retry_count
         self.inside = surroundings(self)
         self.greeting = os.environ["GREETING"]
