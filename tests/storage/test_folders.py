@@ -1,4 +1,4 @@
-"""Nodes' copies of a folder and their snapshots, on a real disk. The test plays the coordinator."""
+"""Nodes' copies of a folder and their snapshots, on a real disk."""
 
 import contextlib
 import io
@@ -9,96 +9,38 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from storage.played_folders import Gang, Store, files_in
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.storage.folders import history, layout
-from metaflow_extensions.multinode.storage.folders.copy import Copy
-from metaflow_extensions.multinode.storage.folders.history import History
-from metaflow_extensions.multinode.storage.folders.layout import Entry, Manifest, StoredFolder
+from metaflow_extensions.multinode.storage.folders.layout import Entry, Snapshot
 from metaflow_extensions.multinode.storage.folders.transfer import PIECE_BYTES
-from metaflow_extensions.multinode.storage.store import DirectoryStore
 
 LONG_AGO = 10**9  # in seconds since 1970
-
-
-class Store(DirectoryStore):
-    def __init__(self, root):
-        super().__init__(root)
-        self.uploaded, self.before_put = 0, lambda key: None
-
-    def put(self, key, source):
-        self.before_put(key)
-        self.uploaded += len(source.getvalue()) if key.startswith("pieces/") else 0
-        super().put(key, source)
-
-
-class Gang:
-    """Writing counts as settled at once."""
-
-    def __init__(self, root, runs=("1",)):
-        self.root, self.said = root, []
-        stores = {run: Store(root / "store" / run) for run in runs}
-        self.stored = StoredFolder("output", stores, Store(root / "failed"))
-        self.store, self.history = self.stored.own, History(self.stored, 3600, self.said.append)
-        self.paths = [root / f"{os.urandom(4).hex()}-node-{node}" for node in range(2)]
-        self.copies = [Copy(path, self.stored, 0, 3600, self.said.append) for path in self.paths]
-        self.restart()
-
-    def restart(self):
-        self.newest = self.history.begin()
-        for copy in self.copies:
-            copy.restore(self.newest)
-
-    def snapshot(self, is_shared=False):
-        keys = [copy.capture(self.newest) for copy in self.copies]
-        self.newest = self.history.commit(keys, is_shared=is_shared, may_wait=False)
-        for copy in self.copies if is_shared else ():
-            copy.share(self.newest)
-
-    def automatic_snapshot(self):
-        states = [copy.look() for copy in self.copies]
-        keys = [
-            copy.capture_settled(self.newest, state.settled_at, lambda: True)
-            for copy, state in zip(self.copies, states, strict=True)
-        ]
-        made = all(keys) and self.history.commit(keys, is_shared=False, may_wait=True)
-        self.newest = made or self.newest
-        return bool(made)
-
-    def write(self, node, files):
-        for name, text in files.items():
-            (self.paths[node] / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.paths[node] / name).write_text(text)
-
-    def let_time_pass(self):
-        """A deletion counts against another node's write only if it is later by a tick of the clock."""
-        probe, start = self.root / "clock", None
-        while not start or probe.stat().st_ctime_ns < start + 30_000_000:
-            probe.touch()
-            start = start or probe.stat().st_ctime_ns
-        for copy in self.copies:
-            copy.look()
-
-    def download(self):
-        (to := self.root / os.urandom(4).hex()).mkdir()
-        history.download(self.stored, to)
-        return to
-
-    def files(self):
-        return files_in(self.download())
-
-
-def files_in(root):
-    return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
 def new_gang(tmp_path):
     gangs = []
-    yield lambda *runs: gangs.append(Gang(tmp_path, runs or ("1",))) or gangs[-1]
+
+    def new_gang(*runs, **options):
+        gangs.append(Gang(tmp_path, runs or ("1",), **options))
+        return gangs[-1]
+
+    yield new_gang
     for gang in gangs:
-        for copy in gang.copies:
-            copy.close()
+        gang.close()
+
+
+@contextlib.contextmanager
+def left_open(path, text="ha", mode="w"):
+    with path.open(mode) as file:
+        print(text, end="", file=file, flush=True)
+        yield file
+
+
+def on_nodes(gang):
+    return [files_in(path) for path in gang.paths]
 
 
 @pytest.fixture
@@ -106,80 +48,218 @@ def gang(new_gang):
     return new_gang()
 
 
-def test_every_node_restarts_with_the_union_and_nothing_later(gang):
-    gang.write(0, {"checkpoint-1/model": "weights", "state": "old"})
-    gang.write(1, {"checkpoint-1/rng_1": "seed"})
+def test_failure_takes_back_only_what_it_tore_and_says_so(gang):
+    gang.write(0, {"model": "1", "old": "1"})
     gang.snapshot()
-    assert not (gang.paths[0] / "checkpoint-1/rng_1").exists()
-    gang.write(0, {"state": "ne", "checkpoint-2/model": "wei"})
-    (gang.paths[1] / "checkpoint-1/rng_1").unlink()
-    gang.restart()
-    expected = {"checkpoint-1/model": "weights", "checkpoint-1/rng_1": "seed", "state": "old"}
-    assert [files_in(path) for path in gang.paths] == [expected, expected]
-    assert not (gang.paths[0] / "checkpoint-2").exists()
-    assert gang.said == []
+    (gang.paths[0] / "old").unlink()
+    gang.write(1, {"checkpoint/whole": "a moment ago"})
+    first, second = gang.paths
+    with (
+        left_open(first / "model"),
+        left_open(second / "checkpoint/new"),
+        left_open(second / "rows", mode="a"),
+    ):
+        gang.fail()
+    assert on_nodes(gang) == [{"model": "1", "checkpoint/whole": "a moment ago", "rows": "ha"}] * 2
+    assert "takes back 'checkpoint/new', 'model' (open for writing when the ranks ended)." in gang.said[0]
 
 
-def test_lowest_node_wins_a_conflict_with_one_warning(gang):
+def test_files_go_back_together_if_the_last_whole_version_of_a_torn_one_is_gone(gang):
+    for epoch in "12":
+        gang.write(0, {"model": epoch})
+        gang.write(1, {"state": epoch, f"sample-{epoch}": epoch})
+        gang.append(1, "log", epoch)
+        if epoch == "1":
+            gang.snapshot()
+    with left_open(gang.paths[0] / "model"):
+        gang.fail()
+    assert gang.files() == {"model": "1", "state": "1", "sample-1": "1", "sample-2": "2", "log": "12"}
+    assert "'state' (newer than the last whole version of a torn file)" in gang.said[0]
+
+
+@pytest.mark.parametrize("finishes", [False, True])
+def test_trainers_save_is_there_whole_or_not_at_all(gang, finishes):
+    old, new = ({f"checkpoint-{step}/part-{node}": step for node in (0, 1)} for step in "12")
+    for node, item in enumerate(old.items()):
+        gang.write(node, dict([item]))
+    gang.save(fetches=False)
+    gang.write(1, {"before": "the save"})
+    gang.call([0], "begin_save")
+    for node, item in enumerate(new.items()):
+        gang.write(node, dict([item]))
+    gang.move(0, "checkpoint-1")
+    gang.append(0, "log", "saving")
+    gang.snapshot()
+    if finishes:
+        gang.save(fetches=False)
+    gang.fail()
+    assert on_nodes(gang) == [(new if finishes else old) | {"before": "the save", "log": "saving"}] * 2
+    assert ("(part of a Trainer's save that did not finish)" in gang.said[0]) != finishes
+
+
+def test_lost_node_sends_all_back_to_the_snapshot_and_a_download_has_the_others_later_files(gang, caplog):
+    gang.write(0, {"old": "saved", "model": "saved"})
+    gang.snapshot()
+    (gang.paths[0] / "old").unlink()
+    gang.write(0, {"model": "later"})
+    gang.end(lost=1)
+    assert gang.said[0].startswith("Folder 'output' goes back to its snapshot of ")
+    gang.copies[0].store_for_download(())
+    assert gang.files() == {"old": "saved", "model": "later"}
+    assert "not those of a node that was lost" in caplog.text
+    gang._start()
+    assert on_nodes(gang) == [{"old": "saved", "model": "saved"}] * 2 == [gang.files()] * 2
+
+
+def test_checkpoint_has_what_was_flushed_to_an_open_file(gang):
+    with left_open(gang.paths[1] / "predictions", "1,") as file:
+        gang.snapshot()
+        assert gang.files() == {}
+        gang.checkpoint()
+        print("2", end="", file=file, flush=True)
+        gang.fail()
+    assert gang.files() == {"predictions": "1,"}
+
+
+def test_snapshot_of_no_change_stores_nothing(gang):
+    gang.write(0, {"a/b": "1"})
+    gang.checkpoint()
+    gang.store.before_put = pytest.fail
+    gang.checkpoint()
+    gang.save()
+    gang.checkpoint()
+    assert gang.files() == {"a/b": "1"}
+
+
+def test_background_snapshot_is_taken_of_a_folder_that_is_never_quiet(new_gang):
+    gang = new_gang(settle=0.05)
+    gang.write(1, {"checkpoint": "weights"})
+    gang.until(lambda: gang.stores, meanwhile=lambda: gang.write(0, {os.urandom(8).hex(): "sample"}))
+    gang.end(lost=1)
+    assert gang.files()["checkpoint"] == "weights"
+
+
+def test_age_of_the_state_counts_from_the_first_change_that_is_not_stored(gang):
+    assert gang.snapshots.unstored_since is None
+    gang.write(1, {"state": "1"})
+    gang.until(lambda: gang.snapshots.unstored_since)
+    gang.snapshot()
+    assert gang.snapshots.unstored_since is None
+
+
+def test_nodes_that_write_different_bytes_to_one_path_each_keep_theirs(new_gang):
+    gang = new_gang(nodes=3)
     for node in (0, 1):
-        gang.write(node, {"config": "same", "result": f"of {node}"})
-    gang.snapshot()
-    gang.snapshot(is_shared=True)
-    assert gang.files() == files_in(gang.paths[1]) == {"config": "same", "result": "of 0"}
-    (warning,) = gang.said
-    assert "wrote different bytes to the same path in folder 'output': 'result'. The lowest" in warning
-    gang.write(1, {"result": "later"})
-    gang.snapshot()
-    assert gang.files()["result"] == "later"
+        gang.write(node, {"config": "same", "rows.csv": f"of {node}"})
+    gang.save()
+    gang.append(1, "rows.csv", ", and more")
+    gang.fail()
+    assert [files["rows.csv"] for files in on_nodes(gang)] == ["of 0", "of 1, and more", "of 0"]
+    assert gang.files() == {"config": "same", "rows.csv": "of 0", "rows.node-1.csv": "of 1, and more"}
+    assert sum("different bytes to the same path in folder 'output': 'rows.csv'" in s for s in gang.said) == 1
 
 
 def test_file_on_one_node_and_directory_on_another(gang):
-    gang.write(0, {"a": "file", "b/x": "inside"})
+    gang.write(0, {"a": "file", "b/x": "inside", "a.node-1": "taken"})
     gang.write(1, {"a/x": "inside", "b": "file"})
-    gang.snapshot(is_shared=True)
-    assert gang.files() == files_in(gang.paths[1]) == {"a": "file", "b/x": "inside"}
-    assert "'a', 'b'" in gang.said[0]
+    gang.save()
+    assert files_in(gang.paths[1]) == {"a/x": "inside", "b": "file", "a.node-1": "taken"}
+    others = {"a.node-1.node-1/x": "inside", "b.node-1": "file"}
+    assert gang.files() == {"a": "file", "b/x": "inside", "a.node-1": "taken"} | others
 
 
-@pytest.mark.parametrize("between", ["nothing", "snapshot", "restart"])
-def test_directory_that_the_main_node_deletes_goes_with_all_nodes_files(gang, between):
-    for step in (1, 2, 3):
-        for node in (0, 1):
-            gang.write(node, {f"run/checkpoint-{step}/part-{node}": f"{step} {node}"})
-        gang.let_time_pass()
-        shutil.rmtree(gang.paths[0] / f"run/checkpoint-{step - 1}", ignore_errors=True)
-        if between != "nothing":
-            gang.snapshot()
-        if between == "restart":
-            gang.restart()
-    gang.snapshot(is_shared=True)
-    expected = {"run/checkpoint-3/part-0": "3 0", "run/checkpoint-3/part-1": "3 1"}
-    assert gang.files() == files_in(gang.paths[1]) == expected
-    assert os.listdir(gang.download() / "run") == ["checkpoint-3"]
-
-
-@pytest.mark.parametrize("renamers", [[0], [1, 0]], ids=["main-node", "every-node"])
-def test_renamed_directory_takes_all_nodes_files_along(gang, renamers):
+@pytest.mark.parametrize("movers", [[0], [1, 0]], ids=["one-node", "every-node"])
+def test_renamed_or_deleted_directory_takes_all_nodes_files_along(gang, movers):
     for step in (1, 2, 3):
         for node in (0, 1):
             gang.write(node, {f"tmp/deep/part-{node}": f"{step} {node}"})
-        for root in (gang.paths[node] for node in renamers):
-            shutil.rmtree(root / "previous", ignore_errors=True)
-            if step > 1:
-                (root / "latest").rename(root / "previous")
-            (root / "tmp").rename(root / "latest")
-        gang.snapshot()
-        gang.let_time_pass()
-    expected = {
+        for move in [("previous",), ("latest", "previous"), ("tmp", "latest")][3 - step :]:
+            for node in movers:
+                gang.move(node, *move)
+    gang.snapshot()
+    assert gang.files() == {
         f"{name}/deep/part-{node}": f"{step} {node}"
         for name, step in (("previous", 2), ("latest", 3))
         for node in (0, 1)
     }
-    assert gang.files() == expected
-    shutil.rmtree(gang.paths[0] / "previous")
-    gang.snapshot(is_shared=True)
-    assert sorted(files_in(gang.paths[1])) == ["latest/deep/part-0", "latest/deep/part-1"]
-    assert gang.said == []
+
+
+def test_directories_that_a_subprocess_renames_and_deletes(gang):
+    for node in (0, 1):
+        gang.write(node, {f"old/part-{node}": "1", f"tmp/part-{node}": "2"})
+    gang.snapshot()
+    (gang.paths[0] / "tmp").rename(gang.paths[0] / "new")
+    shutil.rmtree(gang.paths[0] / "old")
+    gang.write(1, {"old/fresh": "3"})
+    gang.save()
+    assert on_nodes(gang) == [{"new/part-0": "2", "new/part-1": "2", "old/fresh": "3"}] * 2
+
+
+def test_empty_directory_that_one_node_removes_keeps_the_others_files(gang):
+    (gang.paths[0] / "out").mkdir()
+    gang.write(1, {"out/rows": "1"})
+    gang.snapshot()
+    (gang.paths[0] / "out").rmdir()
+    gang.snapshot()
+    assert gang.files() == {"out/rows": "1"}
+
+
+def test_copy_of_a_file_whose_pieces_were_pruned_is_uploaded_again(gang):
+    gang.write(0, {"model": "first"})
+    gang.save()
+    for text in ("second", "third"):
+        gang.write(0, {"model": text})
+        gang.snapshot()
+    shutil.copy(gang.paths[1] / "model", gang.paths[1] / "first")
+    gang.snapshot()
+    assert gang.files() == {"model": "third", "first": "first"}
+
+
+def test_only_a_save_or_restart_of_a_shared_folder_fetches(gang):
+    for node in (0, 1):
+        gang.write(node, {f"shard-{node}": str(node) * 10})
+    gang.checkpoint()
+    gang.save(fetches=False)
+    assert gang.store.fetched == 0
+    gang.fail()
+    assert gang.store.fetched == gang.store.uploaded == 20
+
+
+def test_folder_that_is_not_shared_gives_each_node_its_own_files(new_gang):
+    gang = new_gang(shared=False)
+    own = [{f"step/shard-{node}": str(node), "meta": "same"} for node in (0, 1)]
+    for node in (0, 1):
+        gang.write(node, own[node] | {"old/x": "same"})
+    gang.save()
+    gang.move(0, "old")
+    gang.fail()
+    assert gang.store.fetched == 0
+    assert on_nodes(new_gang(shared=False)) == [own[0], own[1] | {"old/x": "same"}]
+    assert gang.files() == own[0] | own[1] | {"old/x": "same"}
+    with pytest.raises(GangError, match="files of node 1, which no node of this gang would get"):
+        new_gang(shared=False, nodes=1)
+
+
+def test_shared_folder_that_cannot_fit_is_reported_at_its_snapshot(gang, monkeypatch):
+    usage = shutil.disk_usage(gang.root)._replace(free=5)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    gang.write(0, {"shard": "x" * 10})
+    gang.snapshot()
+    assert "a restart could not fit folder 'output' on node 1. Open it with shared=False" in gang.said[0]
+    with pytest.raises(GangError, match=r"on node 1, it needs .* Open it with shared=False"):
+        gang.save()
+
+
+def test_source_starts_a_larger_gang_until_it_has_a_snapshot_of_its_own(gang, new_gang):
+    for node in (0, 1):
+        gang.write(node, {f"part-{node}": "old"})
+    gang.snapshot()
+    larger = new_gang("other", nodes=3, source=gang.stored)
+    assert on_nodes(larger) == [{"part-0": "old", "part-1": "old"}] * 3
+    gang.store.delete("pieces/")
+    larger.write(2, {"part-1": "new"})
+    larger.fail()
+    assert larger.files() == {"part-0": "old", "part-1": "new"}
 
 
 def test_odd_names_links_empty_directories_modes_and_times(gang):
@@ -192,8 +272,7 @@ def test_odd_names_links_empty_directories_modes_and_times(gang):
         (root / name).symlink_to(target)
     for name in ("run.sh", "odd"):
         os.utime(root / name, (LONG_AGO, LONG_AGO))
-    gang.snapshot()
-    gang.restart()
+    gang.fail()
     for got in (gang.download(), gang.paths[0]):
         assert files_in(got / "odd") == {name: ascii(name) for name in odd}
         assert (got / "nothing/here").is_dir() and (got / "empty").read_bytes() == b""
@@ -203,22 +282,24 @@ def test_odd_names_links_empty_directories_modes_and_times(gang):
         assert (got / "run.sh").stat().st_mtime == (got / "odd").stat().st_mtime == LONG_AGO
 
 
-def test_links_that_lead_out_and_pipes_are_left_out_with_a_warning(gang, tmp_path):
-    (tmp_path / "outside").write_text("not the gang's")
-    (gang.paths[0] / "absolute").symlink_to(tmp_path / "outside")
-    (gang.paths[0] / "up").symlink_to("..")
+def test_link_to_a_file_outside_is_that_file_and_other_links_stay_links(gang, tmp_path):
+    (tmp_path / "blob").write_text("weights")
+    for name, target in {"model": tmp_path / "blob", "data": tmp_path / "store", "up": ".."}.items():
+        (gang.paths[0] / name).symlink_to(target)
     os.mkfifo(gang.paths[0] / "pipe")
-    gang.snapshot()
-    assert os.listdir(gang.download()) == []
-    assert sorted(warning.split("'")[1] for warning in gang.said) == ["absolute", "pipe", "up"]
-    gang.restart()
-    assert (tmp_path / "outside").exists()
+    gang.fail()
+    assert (tmp_path / "blob").read_text() == "weights"
+    (tmp_path / "blob").unlink()
+    for got in (gang.download(), gang.paths[1]):
+        assert sorted(os.listdir(got)) == ["data", "model", "up"]
+        assert (got / "model").read_text() == "weights"
+        assert [os.readlink(got / name) for name in ("data", "up")] == [str(tmp_path / "store"), ".."]
 
 
 @pytest.mark.parametrize("path", ["../escaped", "{root}/escaped", "link/escaped"])
 def test_stored_path_cannot_escape(gang, tmp_path, path):
     entries = {"link": Entry("link", target=".."), path.format(root=tmp_path): Entry("file")}
-    layout.write_manifest(gang.store, "snapshots/00000001", Manifest(entries))
+    layout.write_manifest(gang.store, "snapshots/00000001", Snapshot({0: entries}))
     with pytest.raises(GangError, match="leads out of the folder"):
         gang.download()
     assert not (tmp_path / "escaped").exists()
@@ -226,9 +307,8 @@ def test_stored_path_cannot_escape(gang, tmp_path, path):
 
 def test_only_changes_are_uploaded_and_two_snapshots_are_kept(gang):
     large = os.urandom(2 * PIECE_BYTES)
-    for path in gang.paths:
-        (path / "large").write_bytes(large[: PIECE_BYTES if path == gang.paths[1] else None])
-    gang.snapshot(is_shared=True)
+    (gang.paths[0] / "large").write_bytes(large)
+    gang.save()
     before = gang.store.uploaded
     (gang.paths[0] / "large").rename(gang.paths[0] / "renamed")
     with (gang.paths[0] / "renamed").open("ab") as file:
@@ -241,7 +321,7 @@ def test_only_changes_are_uploaded_and_two_snapshots_are_kept(gang):
         gang.write(1, {"small": text})
         gang.snapshot()
     kinds = [key.partition("/")[0] for key in gang.store.list()]
-    assert kinds == ["parts"] * 2 + ["pieces"] * 2 + ["snapshots"] * 2
+    assert kinds == ["pieces"] * 2 + ["snapshots"] * 2
     gang.store.delete(gang.store.list()[-1])
     assert gang.files() == {"small": "b"}
 
@@ -261,7 +341,7 @@ def test_memory_does_not_grow_with_a_file(gang):
             os.pwrite(file.fileno(), b"%d" % offset, offset)
     tracemalloc.start()
     try:
-        gang.snapshot(is_shared=True)
+        gang.save()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -270,47 +350,21 @@ def test_memory_does_not_grow_with_a_file(gang):
     shutil.rmtree(gang.root)
 
 
-def test_checkpoint_with_some_of_the_last_ones_files_is_waited_for(gang):
-    for node in (0, 1):
-        gang.write(node, {f"checkpoint-9/model-{node}.bin": "9", f"checkpoint-9/rng_{node}.pth": "9"})
-    assert gang.automatic_snapshot()
-    for node, name in ((0, "model-0.bin"), (1, "rng_1.pth"), (0, "rng_0.pth")):
-        gang.write(node, {f"checkpoint-10/{name}": "10"})
-        assert not gang.automatic_snapshot()
-    gang.write(1, {"checkpoint-10/model-1.bin": "10"})
-    assert gang.automatic_snapshot()
-    assert len(gang.files()) == 8
-
-
-def test_open_file_holds_a_snapshot_back_and_an_open_log_does_not(gang):
-    with (gang.paths[0] / "train.log").open("w") as log:
-        print("step 1\nstep", end="", file=log, flush=True)
-        with (gang.paths[1] / "model").open("w") as model:
-            print("half", end="", file=model, flush=True)
-            assert not gang.automatic_snapshot()
-            model.write(" and half")
-        assert gang.automatic_snapshot()
-        assert gang.files() == {"train.log": "step 1\n", "model": "half and half"}
-    gang.snapshot()
-    assert gang.files()["train.log"] == "step 1\nstep"
-
-
 def test_file_that_is_overwritten_during_its_upload_is_never_mixed(gang):
     model, versions = gang.paths[0] / "model", [os.urandom(12 * PIECE_BYTES) for _ in range(3)]
     model.write_bytes(versions[0])
-    pending = []
+    pending = versions[1:]
 
     def overwrite(key):
+        """Once in each try. The second copies the file aside first."""
         with contextlib.suppress(IndexError):
-            model.write_bytes(pending.pop())
+            if key in firsts:
+                model.write_bytes(pending.pop(0))
 
+    firsts = {layout.piece_key(layout.digest_of(version[:PIECE_BYTES])) for version in versions}
     gang.store.before_put = overwrite
-    pending.append(versions[1])
-    assert not gang.automatic_snapshot()
-    # From now on it is copied aside first.
-    pending.append(versions[2])
-    assert gang.automatic_snapshot() and not pending
-    assert (gang.download() / "model").read_bytes() == versions[1]
+    gang.snapshot()
+    assert not pending and (gang.download() / "model").read_bytes() == versions[1]
     shutil.rmtree(gang.root)
 
 
@@ -324,7 +378,7 @@ def test_interrupted_snapshot_leaves_the_last_one_and_can_be_repeated(gang, fail
     gang.snapshot()
     gang.write(0, {"state": "2"})
     gang.store.before_put = fail
-    with pytest.raises(OSError, match="the store is down"):
+    with pytest.raises(GangError, match="the store is down"):
         gang.snapshot()
     assert gang.files() == {"state": "1"}
     gang.store.before_put = lambda key: None
@@ -344,24 +398,6 @@ def test_resumed_run_reads_its_origin_and_never_changes_it(gang, new_gang):
     assert gang.store.list() == keys
 
 
-def test_failed_gang_gives_logs_and_complete_files_but_a_retry_gets_only_the_snapshot(gang, new_gang, caplog):
-    gang.write(0, {"old": "saved", "model": "saved"})
-    gang.snapshot()
-    (gang.paths[0] / "old").unlink()
-    gang.write(0, {"bad_batch": "whole"})
-    with (gang.paths[0] / "model").open("w") as torn:
-        print("ha", file=torn, flush=True)
-        gang.copies[0].note_closed_files()
-    # Its rank was killed with no warning.
-    gang.write(1, {"rank1.log": "last words\n", "next/shard": "ha"})
-    for node, copy in enumerate(gang.copies):
-        copy.store_after_failure(node)
-    saved = {"old": "saved", "model": "saved"}
-    assert gang.files() == saved | {"bad_batch": "whole", "rank1.log": "last words\n"}
-    assert "may be incomplete" in caplog.text
-    assert files_in(new_gang().paths[0]) == saved == gang.files()
-
-
 @pytest.mark.parametrize("kind", ["pieces", "snapshots"])
 def test_damage_is_an_error(gang, new_gang, kind):
     gang.write(0, {"state": "1"})
@@ -373,7 +409,7 @@ def test_damage_is_an_error(gang, new_gang, kind):
 
 
 def test_newer_version_is_refused(gang):
-    data = json.dumps({"version": 2}).encode()
+    data = json.dumps({"version": 3}).encode()
     gang.store.put(f"snapshots/00000001-{layout.digest_of(data)[:16]}.json", io.BytesIO(data))
     with pytest.raises(GangError, match="Upgrade metaflow-multinode"):
         gang.download()
@@ -384,3 +420,18 @@ def test_version_1_still_opens(new_gang, tmp_path):
     root = new_gang().paths[0]
     assert files_in(root / "checkpoint-1") == {"model": "weights", "rng": "seed"}
     assert os.readlink(root / "last") == "checkpoint-1"
+
+
+def test_failed_gang_of_version_1_still_downloads_and_resumes(new_gang, tmp_path):
+    shutil.copytree(Path(__file__).with_name("failed_folder_v1"), tmp_path, dirs_exist_ok=True)
+    saved = {"checkpoint-1/model": "weights", "checkpoint-1/rng": "seed", "train.log": "step 1\n"}
+    stored = layout.StoredFolder("output", {"1": Store(tmp_path / "store/1")}, Store(tmp_path / "failed"))
+    (to := tmp_path / "download").mkdir()
+    history.download(stored, to)
+    assert files_in(to) == saved | {"train.log": "step 1\nstep 2\n", "late/shard": "whole"}
+    resumed = new_gang("2", "1")
+    resumed.write(1, {"checkpoint-1/rng": "next"})
+    resumed.fail()
+    assert on_nodes(resumed) == [saved | {"checkpoint-1/rng": "next"}] * 2
+    with pytest.raises(GangError, match="Leave out shared=False"):
+        new_gang("3", "1", shared=False)

@@ -8,7 +8,8 @@ from schedulers.step_functions.deployed import result, trigger, wait
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec, Hardware, StepSpec, Tuning
-from metaflow_extensions.multinode.tasks.folders import NodeFolders, folder_name
+from metaflow_extensions.multinode.tasks.node_folders import NodeFolders
+from metaflow_extensions.multinode.tasks.stored_folders import folder_name
 
 TOP = """
 import atexit, shutil, tempfile
@@ -43,27 +44,47 @@ if life == 4:
     atexit.register(lambda: print("at exit", end="", file=unclosed, flush=True))
 else:
     log = (out / f"rank{gang.rank}.log").open("a")
+    barrier = gang._link.meet
+    if gang.is_main and life:
+        shutil.rmtree(out / f"checkpoint-{life - 1}")
     if gang.is_main:
-        shutil.rmtree(out / f"checkpoint-{life - 1}", ignore_errors=True)
-    (out / f"checkpoint-{life}").mkdir(exist_ok=True)
-    (out / f"checkpoint-{life}/part-{gang.rank}").write_text("whole")
+        shutil.rmtree(out / "tmp", ignore_errors=True)
+    barrier()
+    (out / "tmp").mkdir(exist_ok=True)
+    (out / f"tmp/part-{gang.rank}").write_text("whole")
+    barrier()
+    if gang.is_main:
+        (out / "tmp").rename(out / f"checkpoint-{life}")
+        (out / "tmp").mkdir()
+    barrier()
+    (out / f"tmp/fresh-{gang.rank}").write_text("whole")
     parts = [f"checkpoint-{life}/part-{rank}" for rank in range(gang.world_size)]
-    if life % 2:
+    if life == 1:
         gang.save_folder(out)
         assert all((out / part).exists() for part in parts)
-    else:
+    elif life == 2:
         wait_for_snapshot(parts, lambda: print("step", file=log, flush=True))
+    held = (out / f"held-{gang.rank}").open("w")
+    barrier()
     if gang.rank != gang.world_size - 1:
         wait_for_ever()
-    with (out / parts[-1]).open("w") as torn:
-        print("to", file=torn, flush=True)
-        print(f"last words of life {life}", file=log, flush=True)
-        os.kill(os.getpid(), signal.SIGKILL)
+    (out / f"new-{life}").mkdir()
+    torn = (out / (parts[-1] if life == 1 else f"new-{life}/torn")).open("w")
+    print("to", file=torn, flush=True)
+    print(f"last words of life {life}", file=log, flush=True)
+    (out / "last").write_text(str(life))
+    if life == 3:
+        raise ValueError
+    os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
 def checkpoint(life, ranks=4):
     return {f"checkpoint-{life}/part-{rank}": "whole" for rank in range(ranks)}
+
+
+def after(life):
+    return checkpoint(life) | {f"tmp/fresh-{rank}": "whole" for rank in range(4)} | {"last": str(life)}
 
 
 def without_logs(files):
@@ -97,12 +118,13 @@ def lives(shared_local):
 
 
 @pytest.mark.slow
-def test_every_rank_finds_the_last_snapshot_after_a_restart_a_retry_and_a_resume(lives):
+def test_every_rank_finds_all_that_was_whole_after_a_restart_a_retry_and_a_resume(lives):
     assert sorted(life for life, *_ in lives.found) == sorted([*range(5)] * 4)
-    assert lives.output.count("was killed by SIGKILL") >= 4
     for life, _, _, files in lives.found:
-        assert without_logs(files) == (checkpoint(life - 1) if life else {})
-        assert "last words" not in files.get("rank3.log", "")
+        assert without_logs(files) == (after(life - 1) if life else {})
+        assert files.get("rank3.log", "").count("last words") == life
+    assert lives.output.count("takes back") == 4
+    assert "takes back 'held-0', 'held-1', 'held-2', 'held-3', 'new-0/torn' (open for writing" in lives.output
 
 
 @pytest.mark.slow
@@ -115,7 +137,7 @@ def test_each_local_node_has_one_path_of_its_own_which_is_removed_at_the_end(liv
 
 @pytest.mark.slow
 def test_join_gets_what_was_written_until_the_ranks_exited(lives):
-    assert without_logs(lives.joined.result) == checkpoint(3) | {f"end-{n}": "at exit" for n in range(4)}
+    assert without_logs(lives.joined.result) == after(3) | {f"end-{n}": "at exit" for n in range(4)}
     assert lives.resumed.output.count("wrote different bytes to the same path in folder 'extra': 'same'") == 1
 
 
@@ -134,9 +156,9 @@ def test_download_from_the_client(lives, shared_local):
         except GangError as error:
             answer.append(str(error))
     """)
-    assert without_logs(failed) == checkpoint(3)
+    assert without_logs(failed) == after(3)
     assert failed["rank3.log"].endswith("last words of life 3\n")
-    assert same == [{"same": "0"}] * 5
+    assert same == [{"same": "0", "same.node-1": "1"}] * 5
     assert error == "The gang has no folder named 'extras'. It has 'extra', 'output'."
 
 
@@ -167,6 +189,61 @@ def test_gang_fails_if_its_last_snapshot_cannot_be_stored(local, tmp_path):
     run = local.run(gang_flow(local, body, max_restarts=1), "run", env=env, ok=False)
     assert "'output' could not be stored at the end of the step: on node 0, FileExistsError" in run.root_cause
     assert "Restarting" not in run.output
+
+
+@pytest.mark.slow
+def test_node_that_cannot_write_is_the_root_cause(local):
+    top = """
+    import resource
+    if b"multinode node 1" in open("/proc/self/cmdline", "rb").read():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))
+    """
+    body = """
+    if gang.is_main:
+        (gang.folder() / "shard").write_bytes(os.urandom(2 << 20))
+    gang.save_folder()
+    """
+    run = local.run(gang_flow(local, body, top=top), "run", ok=False)
+    assert "node 1, rank 1," in run.root_cause and "File too large" in run.root_cause
+
+
+@pytest.mark.slow
+def test_checkpoint_and_folder_agree_after_a_lost_node_and_a_new_run_starts_from_them(local):
+    body = """
+    if source := os.environ.get("SOURCE"):
+        self.found = files_in(gang.folder(source=source)), files_in(gang.folder("own", source=source))
+    else:
+        own = gang.folder("own", shared=False)
+        done = gang.restore().get("done", 0)
+        self.found = done, files_in(gang.folder()), files_in(own)
+        if not current.retry_count:
+            (own / f"shard-{gang.rank}").write_text("whole")
+            rows = (gang.folder() / f"rows-{gang.rank}").open("w")
+            print("1,2", end="", file=rows, flush=True)
+            gang.checkpoint(done=2, background=True)
+            gang.barrier()
+            gang.wait_for_checkpoint()
+            print("ready to be lost")
+            wait_for_ever()
+    """
+    flow = gang_flow(
+        local,
+        body,
+        top=TOP,
+        items="list(range(3 if os.environ.get('SOURCE') else 2))",
+        join="report([each.found for each in inputs])",
+        above=["@retry(times=1, minutes_between_retries=0)"],
+        framework="torch",
+    )
+    run = local.start(flow, "run", env={"METAFLOW_MULTINODE_FOLDER_SETTLE": "24h"})
+    run.wait_for("ready to be lost")
+    local.supervisor(1).kill()
+    run.finish()
+    rows, shards = {"rows-0": "1,2", "rows-1": "1,2"}, [{f"shard-{node}": "whole"} for node in (0, 1)]
+    assert run.result == [[2, rows, shard] for shard in shards]
+    assert "Folder 'output' goes back to its snapshot of " in run.output
+    larger = local.run(flow, "run", env={"SOURCE": f" GangFlow/{run.run_id} "})
+    assert larger.result == [[rows, shards[0] | shards[1]]] * 3
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ class Tuning:
 
     @property
     def folder_patience(self) -> float:
-        """How long snapshots wait for a file that stays open, or a directory that looks unfinished."""
+        """How long a change waits for a quiet moment, before a snapshot takes it all the same."""
         return 12 * self.folder_settle
 
 

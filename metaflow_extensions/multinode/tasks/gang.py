@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from ..gang.node.rank_link import RankLink
     from ..training.checkpoint import Checkpoints
     from ..training.parallel import Compression
-    from .folders import RankFolders
     from .preparation import Preparations
+    from .rank_folders import RankFolders
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound="torch.nn.Module")
@@ -260,16 +260,19 @@ class Gang:
         if self._checkpoints:
             self._checkpoints.wait()
 
-    def folder(self, name: str | os.PathLike[str] = "output") -> Path:
+    def folder(
+        self, name: str | os.PathLike[str] = "output", *, shared: bool | None = None, source: Any = None
+    ) -> Path:
         """A directory on this node whose files survive a restart, a retry and a `resume`.
 
-        It starts as the last snapshot of what all nodes wrote. Snapshots are taken when writing pauses, and
-        at the end of the step. Any rank may call this alone.
+        It starts with what all nodes wrote, or with `shared=False` what this node did. A gang that has no
+        snapshot of its own starts from the folder of `source`, which is as for `restore`. The first call
+        decides both. Any rank may call this alone.
         """
-        return self._folders.path(name)
+        return self._folders.path(name, shared, source)
 
     def save_folder(self, name: str | os.PathLike[str] = "output") -> None:
-        """Take a snapshot of the folder now. When this returns, every node has the files of all nodes."""
+        """Take a snapshot of the folder now. If it is shared, every node then has the files of all nodes."""
         self._folders.save(name)
 
     def _open_checkpoints(self, member: str) -> Checkpoints:
@@ -289,6 +292,7 @@ class Gang:
                 runs=runs,
                 on_stored=self._figures.note_checkpoint,
                 began=self._began,
+                alongside=partial(self._folders.alongside_checkpoint, self.is_main),
             )
         return self._checkpoints
 

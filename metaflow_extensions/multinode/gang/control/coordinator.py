@@ -21,10 +21,10 @@ from ..spec import GangSpec
 from . import stalls
 from .board import Noticeboard
 from .culprit import Evidence, is_consequence, root_cause
-from .folders import FolderHistory, Snapshots
 from .pauses import Pauses
 from .reporter import Reporter
 from .roster import Roster
+from .snapshots import OpenHistory, Snapshots
 from .spares import Spares
 from .stalls import RankState
 from .stopping import Stopping
@@ -52,7 +52,7 @@ class Coordinator:
         say: Callable[[str], None],
         record: Callable[[Failure], None],
         show: Callable[[Message], None],
-        history_of: Callable[[str], FolderHistory],
+        open_history: OpenHistory,
     ) -> None:
         """`record` stores the root cause, before any node hears the verdict. `show` updates the card."""
         self.journal = journal = Journal(spec)
@@ -61,7 +61,9 @@ class Coordinator:
         self._say, self._record = say, record
         self._changed, self._surveying = asyncio.Event(), asyncio.Lock()
         self._roster = roster = Roster(spec.num_nodes, secret, spec.step.tuning.silence_limit, self._handle)
-        self._reporter = Reporter(spec.step, journal, board, say, show)
+        self._reporter = Reporter(
+            spec.step, journal, board, say, show, lambda: self._snapshots.unstored_since
+        )
         self._spares = Spares(spec, roster, journal, board, say, self._changed.set)
         self._stopping = Stopping(spec, roster, say)
         self._pauses = Pauses(spec.num_nodes, lambda: roster.broadcast("resume"))
@@ -71,7 +73,7 @@ class Coordinator:
         self._next_survey = 0.0
         self._verdict: Message | None = None
         self._new_snapshots = partial(
-            Snapshots, spec, roster, history_of, say, self._until, self._changed.set, journal.note_snapshot
+            Snapshots, spec, roster, open_history, say, self._until, self._changed.set, journal.note_snapshot
         )
         self._snapshots = self._new_snapshots()
 
@@ -298,8 +300,9 @@ class Coordinator:
         self._roster.broadcast("exit")
         if not await self._supervise_until("exited"):
             return False
-        self._snapshots.take_last()
-        if await self._supervise(lambda: self._snapshots.are_done) and (failure := self._snapshots.failure()):
+        storing = self._snapshots.take_last(has_failed=False)
+        storing.add_done_callback(lambda _: self._changed.set())
+        if await self._supervise(storing.done) and (failure := self._snapshots.failure()):
             self._failures.append(failure)
         return not self._failures
 
@@ -340,7 +343,7 @@ class Coordinator:
 
     def _is_time_to_survey(self) -> bool:
         waits, now = self._replies["waiting"].values(), time.monotonic()
-        waited = max([self._snapshots.waited, *(wait["seconds"] for wait in waits)])
+        waited = max([self._snapshots.saves.waited, *(wait["seconds"] for wait in waits)])
         is_stall, is_long = waited >= stalls.ABANDONED_AFTER, waited >= self._step.tuning.hang_warning
         self._has_warned &= is_long
         self._has_compared &= is_stall
@@ -360,7 +363,7 @@ class Coordinator:
             self._replies["states"].clear()
             self._roster.broadcast("survey")
             await self._until(lambda: self._failures or self._all_sent("states"), SURVEY_SECONDS)
-            return self._snapshots.with_waits(_states_in(self._replies["states"]))
+            return self._snapshots.saves.with_waits(_states_in(self._replies["states"]))
 
     async def _stop_round(self) -> Failure:
         self._snapshots.stop()
@@ -369,7 +372,8 @@ class Coordinator:
         await self._until(lambda: not all(map(is_consequence, self._failures)), CAUSE_SECONDS)
         self._roster.broadcast("stop")
         await self._until(lambda: self._all_sent("stopped"))
-        await self._end_snapshots()
+        await self._snapshots.take_last(has_failed=True)
+        self._snapshots.cancel()
         reports = self._replies["stopped"]
         # A node's last word on its ranks replaces its first, which it sent before it had their output.
         last = [Failure.from_json(failure) for report in reports.values() for failure in report["failures"]]
@@ -379,15 +383,6 @@ class Coordinator:
         cause = root_cause(Evidence(self._failures, _states_in(reports)))
         assert cause
         return cause
-
-    async def _end_snapshots(self) -> None:
-        """An upload that is under way saves work, unless a node is gone or the gang is to end at once."""
-
-        def is_futile() -> bool:
-            return any(failure.kind in ("lost", "stopped", "timeout") for failure in self._failures)
-
-        await self._until(lambda: self._snapshots.are_done or is_futile(), self._step.tuning.store_timeout)
-        self._snapshots.cancel()
 
 
 def _states_in(replies: dict[int, Message]) -> list[RankState]:

@@ -28,8 +28,10 @@ class Reporter:
         board: Noticeboard,
         say: Callable[[str], None],
         show: Callable[[Message], None],
+        unstored_since: Callable[[], float | None],
     ) -> None:
         self._step, self._journal, self._board, self._say, self._show = step, journal, board, say, show
+        self._unstored_since = unstored_since
         self._answered: str | None = None
         self._has_warned = False
 
@@ -75,7 +77,8 @@ class Reporter:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _post_progress(self) -> None:
-        await asyncio.to_thread(self._board.put, PROGRESS, self._journal.summary())
+        progress = self._journal.summary() | {"folders_unstored_since": self._unstored_since()}
+        await asyncio.to_thread(self._board.put, PROGRESS, progress)
 
     async def _unless_it_fails(self, work: Awaitable[None]) -> None:
         """Training does not depend on being watched."""

@@ -5,6 +5,7 @@ import faulthandler
 import itertools
 import json
 import os
+import queue
 import signal
 import socket
 import subprocess
@@ -21,7 +22,7 @@ from ..control.wire import Message, serialise
 from ..errors import GangError, PeerError
 from ..failure import Failure, format_stack, from_exception
 from ..framework import Framework
-from ..machine import memory
+from ..machine import memory, open_files
 from ..metrics.figures import Figures
 from . import subprocesses
 from .stop_switch import StopSwitch
@@ -42,8 +43,10 @@ class RankLink:
         self._socket = socket.socket(fileno=link_fd)
         # The supervisor made it, under any `socket.setdefaulttimeout` in the flow file.
         self._socket.setblocking(True)
-        self._incoming = self._socket.makefile("rb")
-        self._lock = threading.Lock()
+        # By the ticket of the call that waits for them. Those without one are for the step's own thread.
+        self._inboxes: dict[int | None, queue.SimpleQueue[Message]] = {None: queue.SimpleQueue()}
+        self._tickets = itertools.count()
+        self._lock = threading.RLock()  # A signal handler may speak too.
         self._pid = os.getpid()
         self._framework, self._figures = framework, figures
         self._hidden = tuple(hidden_directories)
@@ -53,6 +56,9 @@ class RankLink:
         self._stop_switch = StopSwitch(lambda: self.send("stop_heeded"))
         self._has_handler = self._is_signal_wanted = False
         self.send("hidden", directories=self._hidden)
+        self.send("bookends", pid=self._pid, paths=open_files.hold_bookends())
+        self._sorter = threading.Thread(target=self._sort_messages, name="multinode-link", daemon=True)
+        self._sorter.start()
         faulthandler.enable(crash_fd, all_threads=False)
         faulthandler.register(signal.SIGTERM, crash_fd, all_threads=False, chain=True)
         os.register_at_fork(after_in_child=lambda: _disconnect(crash_fd, self._pid))
@@ -70,10 +76,19 @@ class RankLink:
                 self._socket.sendall(serialise(type_, **fields))
 
     def receive(self) -> Message:
-        if not (line := self._incoming.readline()):
-            os._exit(1)  # The supervisor is gone.
-        message: Message = json.loads(line)
-        return message
+        return self._inboxes[None].get()
+
+    def ask(self, type_: str, **fields: Any) -> Message:
+        """Send a message and wait for its own reply. Any thread may, also in a signal handler."""
+        inbox = self._inboxes[ticket := next(self._tickets)] = queue.SimpleQueue()
+        self.send(type_, ticket=ticket, **fields)
+        return inbox.get()
+
+    @property
+    def can_ask(self) -> bool:
+        """A finalizer can run in any thread and at any time, also where no reply would reach it."""
+        is_rank = os.getpid() == self._pid
+        return is_rank and not sys.is_finalizing() and threading.get_ident() != self._sorter.ident
 
     def meet(self, value: Any = None) -> list[Any]:
         """Wait, with no time limit, until every rank has called this. Returns their small JSON values."""
@@ -140,6 +155,7 @@ class RankLink:
             failure = subprocesses.describe(error, failure, self._hidden)
         elif failure.exception_type == "bdb.BdbQuit" and self._was_debugged:
             failure = Failure("stopped", "the debugger was quit")
+        self.send("left_open", paths=open_files.own_unfinished())
         self.send("failed", failure=asdict(failure))
         self._stop_reporting()
         *later, first = chain = _chain(error)
@@ -150,6 +166,16 @@ class RankLink:
             unwinding=asdict(from_exception(first, self._hidden)) if later else None,
             accuses=next((each.rank for each in chain if isinstance(each, PeerError)), None),
         )
+
+    def _sort_messages(self) -> None:
+        unread = b""
+        with suppress(OSError):
+            while heard := self._socket.recv(1 << 20):
+                *lines, unread = (unread + heard).split(b"\n")
+                for message in map(json.loads, lines):
+                    ticket = message.get("ticket")
+                    (self._inboxes[None] if ticket is None else self._inboxes.pop(ticket)).put(message)
+        os._exit(1)  # The supervisor is gone.
 
     def _stop_reporting(self) -> None:
         if os.getpid() == self._pid and self._reporter.is_alive():

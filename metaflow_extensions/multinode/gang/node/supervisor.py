@@ -118,11 +118,12 @@ class Supervisor:
         except GangError as error:
             failure = self._stop_request or from_setup_error(error, self._node.index, self._node.host)
             await asyncio.to_thread(self._record, failure)
+        exited = self._round.folders.exited if self._round else []
         if self._round:
-            await self._round.folders.stop()
+            self._round.folders.close()
         is_replaceable = node.spec.may_regroup or node.spec.may_be_replaced(node.index)
         may_store = not self._verdict["regroups"] if self._verdict else not is_replaceable
-        await asyncio.to_thread(node.folders.close, failure is not None and may_store)
+        await asyncio.to_thread(node.folders.close, failure is not None and may_store, exited)
         for finished in filter(None, (*self._past_rounds, self._round)):
             await finished.drain_output(timeout=60)
         return Outcome(failure, [] if failure else self._stored(), self._verdict.get("journal"), may_store)
@@ -175,6 +176,8 @@ class Supervisor:
 
     async def _obey(self, channel: Channel, message: Message) -> None:
         if message["type"] == "prepare":
+            if self._round:
+                self._round.folders.close()
             self._round = NodeRound(self._node, channel, self._invitation.framework_token)
             self._round.prepare()
         elif message["type"] == "stop":

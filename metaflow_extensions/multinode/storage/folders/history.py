@@ -1,93 +1,109 @@
-"""A folder's snapshots: the main node merges the nodes' parts into them and prunes, and anyone fetches."""
+"""A folder's snapshots: the main node adds the nodes' parts to them and prunes, and anyone fetches."""
 
+import io
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from ...gang.control.snapshots import Pruned
 from ...gang.errors import GangError
 from ...gang.failure import name_all, name_some
-from . import layout, transfer
-from .layout import Damaged, Manifest, StoredFolder, Tree
+from . import layout, transfer, union
+from .layout import Damaged, Snapshot, StoredFolder, Tree
 from .transfer import Pool
-from .union import Conflicts, Union, unfinished
 
-KEPT_SNAPSHOTS = 2
 _log = logging.getLogger(__name__)
 
 
 class History:
-    def __init__(self, stored: StoredFolder, patience: float, say: Callable[[str], None]) -> None:
-        self._stored, self._patience, self._say = stored, patience, say
-        self._unfinished: tuple[list[str], float] = ([], 0.0)  # its files, and since when
+    def __init__(self, stored: StoredFolder, num_nodes: int, say: Callable[[str], None]) -> None:
+        self._stored, self._num_nodes, self._say = stored, num_nodes, say
         self._lock = threading.Lock()  # A commit may outlast its round.
-        self._warned: set[str] = set()
-        self._newest: str | None = None
-        self._newest_tree: Tree = {}
-        self._start_from_newest()
+        self._told: set[str] = set()
+        self._snapshot, self._is_shared = Snapshot(), True
+        self._stale: set[tuple[str, str]] = set()
+        self.newest: str | None = None
+        self.size = 0  # of what a restart gives a node, if the folder is shared
 
-    def begin(self) -> str | None:
-        """The snapshot that the nodes of a round start from."""
+    @property
+    def taken_at(self) -> float:
+        return self._snapshot.taken_at
+
+    def begin(self, is_shared: bool, source: Callable[[], StoredFolder] | None = None) -> None:
+        """Find the snapshot that a round starts from: the gang's newest, or else a copy of the source's."""
         with self._lock:
             with self._tidying():
                 self._stored.failed.delete("parts/")  # of an earlier attempt
-            self._newest = self._stored.newest()
-            self._newest_tree = self._stored.snapshot(self._newest).entries
-            self._start_from_newest()
-            return self._newest
+            self._is_shared, self._stale, self.newest = is_shared, set(), self._stored.newest()
+            self._snapshot = self._usable(self._stored.snapshot(self.newest))
+            if self.newest is None and source:
+                self._adopt(source())
 
-    def commit(self, part_keys: Sequence[str], *, is_shared: bool, may_wait: bool) -> str | None:
-        """Store the union of one part for each node, and return the snapshot's name.
-
-        With `is_shared` the nodes are about to get it, and their next parts follow it. With `may_wait`
-        nothing is stored if a directory looks unfinished, until it has stayed so for the patience.
-        """
+    def commit(self, part_keys: Sequence[str | None], taken_at: float) -> None:
+        """Store the next snapshot, from each node's part. A node that has changed nothing has none."""
         with self._lock:
-            for node, key in enumerate(part_keys):
-                if self._part_keys.get(node) != key:
-                    self._parts[node] = layout.read_manifest(self._stored.own, key)
-                    self._part_keys[node] = key
-            tree, conflicts = self._union.update(self._parts)
-            if may_wait and self._should_wait(tree):
-                return None
-            self._warn(conflicts)
-            if tree != self._newest_tree or not (self._newest or "").startswith(f"{self._stored.run}/"):
-                self._store(tree)
-            if is_shared:
-                self._start_from_newest()
-            return self._newest
+            own = self._stored.own
+            parts = {node: layout.read_part(own, key) for node, key in enumerate(part_keys) if key}
+            if parts or not (self.newest or "").startswith(f"{self._stored.run}/"):
+                layers, stale = self._snapshot.layers, set(self._stale)
+                parts = union.without_stale(layers, parts, stale) if self._is_shared else parts
+                layers = union.apply(layers, parts, self._is_shared)
+                self._store(replace(self._snapshot, layers=layers, taken_at=taken_at))
+                self._stale = stale
+                if self._is_shared:
+                    self.size = layout.size_of(union.on_node(layers, 0, is_shared=True))
+                    self._tell_of_versions()
 
-    def _should_wait(self, tree: Tree) -> bool:
-        files = unfinished(tree, self._newest_tree)
-        if files != self._unfinished[0]:
-            self._unfinished = files, time.monotonic()
-        return bool(files) and time.monotonic() - self._unfinished[1] < self._patience
+    def _usable(self, snapshot: Snapshot) -> Snapshot:
+        if not self._is_shared and not snapshot.knows_writers:
+            raise GangError("an earlier release stored it without each file's node. Leave out shared=False")
+        if not self._is_shared and (absent := [node for node in snapshot.layers if node >= self._num_nodes]):
+            raise GangError(
+                f"it has files of {name_all('node', absent)}, which no node of this gang would get. Leave "
+                f"out shared=False, or run on {max(absent) + 1} nodes"
+            )
+        return snapshot
 
-    def _start_from_newest(self) -> None:
-        self._union = Union(self._newest_tree)
-        self._parts: dict[int, Manifest] = {}
-        self._part_keys: dict[int, str] = {}
+    def _adopt(self, source: StoredFolder) -> None:
+        """Its pieces are copied, since the source may prune them or be deleted."""
+        snapshot, run = self._usable(source.snapshot(source.newest())), self._stored.run
 
-    def _store(self, tree: Tree) -> None:
-        own, snapshot = self._stored.own, Manifest(tree)
-        keys = own.list()
-        if missing := self._piece_keys(snapshot).difference(keys):
-            raise GangError(f"{min(missing)} has been deleted from {own}")
+        def copy(its_run: str, piece: str) -> None:
+            self._stored.own.put(layout.piece_key(piece), io.BytesIO(source.piece(its_run, piece)))
+
+        with Pool(threading.Event()) as pool:
+            for place in {(block.run, block.piece) for block in layout.blocks_in(snapshot.layers.values())}:
+                pool.run(copy, *place)
+            pool.wait()
+        layers = {
+            node: {
+                path: entry._replace(blocks=tuple(block._replace(run=run) for block in entry.blocks))
+                for path, entry in tree.items()
+            }
+            for node, tree in snapshot.layers.items()
+        }
+        self._store(replace(snapshot, layers=layers, taken_at=snapshot.taken_at or time.time()))
+
+    def _store(self, snapshot: Snapshot) -> None:
+        own = self._stored.own
+        keys, needed = own.list(), self._piece_keys(snapshot.layers.values())
+        if missing := needed.difference(keys):
+            raise Pruned(f"{min(missing)} has been deleted from {own}")
         earlier = layout.snapshot_keys(keys)
         number = int(earlier[-1].partition("/")[2][:8]) + 1 if earlier else 1
         key = layout.write_manifest(own, f"snapshots/{number:08d}", snapshot)
-        self._newest, self._newest_tree = f"{self._stored.run}/{key}", tree
+        needed |= self._piece_keys(self._snapshot.layers.values())
+        before = (self.newest or "").partition("/")[2]
+        self.newest, self._snapshot = f"{self._stored.run}/{key}", snapshot
         # No node uploads during a commit, so a piece that nothing names is not about to be named.
-        with self._tidying():
-            kept = earlier[1 - KEPT_SNAPSHOTS :]
-            older = (layout.read_manifest(own, each) for each in kept)
-            needed = self._piece_keys(snapshot, *self._union.parts.values(), *older)
-            with Pool(threading.Event()) as pool:
-                for unneeded in set(keys).difference(needed, kept, self._part_keys.values()):
-                    pool.run(own.delete, unneeded)
-                pool.wait()
+        with self._tidying(), Pool(threading.Event()) as pool:
+            for unneeded in set(keys).difference(needed, [before]):
+                pool.run(own.delete, unneeded)
+            pool.wait()
 
     @contextmanager
     def _tidying(self) -> Iterator[None]:
@@ -97,23 +113,25 @@ class History:
         except Exception as error:
             self._say(f"Warning: old files of folder {self._stored.name!r} could not be deleted: {error}")
 
-    def _piece_keys(self, *manifests: Manifest) -> set[str]:
-        blocks = (block for manifest in manifests for block in manifest.blocks)
+    def _piece_keys(self, trees: Iterable[Tree]) -> set[str]:
+        blocks = layout.blocks_in(trees)
         return {layout.piece_key(block.piece) for block in blocks if block.run == self._stored.run}
 
-    def _warn(self, conflicts: Conflicts) -> None:
-        if paths := sorted(conflicts.keys() - self._warned):
-            self._warned.update(paths)
-            nodes = set().union(*(conflicts[path] for path in paths))
+    def _tell_of_versions(self) -> None:
+        made = {
+            new: path for new, path in union.whole(self._snapshot.layers)[1].items() if path not in self._told
+        }
+        if made:
+            self._told.update(made.values())
             self._say(
-                f"Warning: {name_all('node', nodes)} wrote different bytes to the same path in folder "
-                f"{self._stored.name!r}: {name_some(list(map(repr, paths)))}. The lowest "
-                "node's version is kept. Write such a file on one rank, or put the rank in its name."
+                f"Nodes wrote different bytes to the same path in folder {self._stored.name!r}: "
+                f"{name_some(list(map(repr, sorted(set(made.values())))))}. Each keeps its own. A download "
+                f"has the lowest node's there, and the others' under names such as {min(made)!r}."
             )
 
 
 def download(stored: StoredFolder, to: Path) -> None:
-    """The newest snapshot. If the gang failed after it, also what its nodes had written since."""
+    """The newest snapshot. If a node was lost after it, also what the others had written since."""
     newest = stored.newest()
     while True:
         try:
@@ -125,19 +143,20 @@ def download(stored: StoredFolder, to: Path) -> None:
 
 
 def _download(stored: StoredFolder, newest: str | None, to: Path) -> None:
-    tree = stored.snapshot(newest).entries
+    snapshot = stored.snapshot(newest)
     # Keys sort by time, so each node's last part stays.
     keys = {int(key.split("-")[-2]): key for key in sorted(stored.failed.list())}
-    parts = {node: layout.read_manifest(stored.failed, key) for node, key in keys.items()}
-    later, _ = Union({}).update({node: part for node, part in parts.items() if part.follows == newest})
-    # Nothing leaves the snapshot: the checkpoint that was to take an old one's place may be unfinished.
-    later = {path: entry for path, entry in later.items() if tree.get(path, entry).kind == entry.kind}
-    later = {path: entry for path, entry in later.items() if all(map(later.get, layout.parents(path)))}
-    if any(path not in tree or tree[path].content != entry.content for path, entry in later.items()):
+    parts = {node: layout.read_part(stored.failed, key) for node, key in keys.items()}
+    before, later = union.whole(snapshot.layers)[0], {}
+    for node, part in parts.items():
+        if part.follows == newest:
+            was = part.replaced if snapshot.knows_writers else {path: before[path].content for path in before}
+            # Nothing leaves the snapshot: the checkpoint that was to replace an old one may be unfinished.
+            later[node] = replace(part, replaced={path: was[path] for path in part.entries if path in was})
+    tree = union.whole(union.apply(snapshot.layers, later, is_shared=True))[0]
+    if any(path not in before or before[path].content != entry.content for path, entry in tree.items()):
         _log.warning(
-            "The gang failed, and folder %r has files from after its last snapshot. A checkpoint among "
-            "them may be incomplete.",
+            "Folder %r has files from after the gang's last snapshot, but not those of a node that was lost.",
             stored.name,
         )
-    tree = tree | later
     transfer.fetch(stored, tree, to, to, threading.Event())

@@ -1,17 +1,17 @@
-"""The stored form of a folder, which docs/folders.md describes. A change here needs a new VERSION."""
+"""The stored form of a folder, which docs/architecture.md describes. A change here needs a new VERSION."""
 
 import hashlib
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ...gang.errors import GangError
 from ..store import BlobStore
 
-VERSION = 1
+VERSION = 2
 Kind = Literal["file", "directory", "link"]
 _SNAPSHOT = re.compile(r"snapshots/\d{8}-[0-9a-f]{16}\.json")
 
@@ -32,36 +32,41 @@ class Entry(NamedTuple):
     target: str = ""  # of a link
     mode: int = 0
     modified_ns: int = 0
-    written_ns: int = 0  # by its node's clock. Programs cannot set this one
 
     @property
-    def content(self) -> tuple[str, ...]:
-        return (self.kind, self.target, *(block.digest for block in self.blocks))
+    def content(self) -> str:
+        """The same for the same bytes."""
+        return digest_of(ascii([self.kind, self.target, *(block.digest for block in self.blocks)]).encode())
 
 
-class Rename(NamedTuple):
-    """Of a directory."""
-
-    time_ns: int  # just after it
-    old: str
-    new: str
-
-
+DIRECTORY = Entry("directory")
 Tree = dict[str, Entry]  # by relative path
+Layers = dict[int, Tree]  # by the node that wrote them
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """A snapshot, or a part: what one node has changed since it last held a snapshot."""
+class Snapshot:
+    layers: Layers = field(default_factory=dict)
+    taken_at: float = 0.0  # only ever shown
+    knows_writers: bool = True  # Version 1 has all nodes' files in one layer.
 
-    entries: Tree = field(default_factory=dict)
-    removed: dict[str, int] = field(default_factory=dict)  # a part's deletions: when each path last existed
-    renames: tuple[Rename, ...] = ()  # a part's, in order
-    follows: str | None = None  # in a failed gang's part, the newest snapshot at the time
 
-    @property
-    def blocks(self) -> Iterator[Block]:
-        return (block for entry in self.entries.values() for block in entry.blocks)
+@dataclass(frozen=True)
+class Part:
+    """What one node has changed since the last snapshot."""
+
+    entries: Tree
+    replaced: dict[str, str]  # the `content` that each overwritten or deleted path had
+    moved: dict[str, str]  # the old path of each entry that has only come along with its directory
+    follows: str | None = None  # in the part of a gang that lost a node, the newest snapshot at the time
+
+
+def blocks_in(trees: Iterable[Tree]) -> Iterator[Block]:
+    return (block for tree in trees for entry in tree.values() for block in entry.blocks)
+
+
+def size_of(tree: Tree) -> int:
+    return sum(block.length for block in blocks_in([tree]))
 
 
 def digest_of(data: bytes | bytearray | memoryview) -> str:
@@ -87,11 +92,11 @@ class StoredFolder:
                 return f"{run}/{keys[-1]}"
         return None
 
-    def snapshot(self, name: str | None) -> Manifest:
+    def snapshot(self, name: str | None) -> Snapshot:
         if name is None:
-            return Manifest()
+            return Snapshot()
         run, _, key = name.partition("/")
-        return read_manifest(self.stores[run], key)
+        return read_snapshot(self.stores[run], key)
 
     def piece(self, run: str, piece: str) -> memoryview:
         buffer, store = io.BytesIO(), self.stores[run]
@@ -113,14 +118,28 @@ def snapshot_keys(keys: list[str]) -> list[str]:
     return sorted(filter(_SNAPSHOT.fullmatch, keys))
 
 
-def write_manifest(store: BlobStore, stem: str, manifest: Manifest) -> str:
+def write_manifest(store: BlobStore, stem: str, manifest: Snapshot | Part) -> str:
     """Returns its key, which ends in its checksum."""
     data = json.dumps({"version": VERSION, **vars(manifest)}, separators=(",", ":")).encode()
     store.put(key := f"{stem}-{digest_of(data)[:16]}.json", io.BytesIO(data))
     return key
 
 
-def read_manifest(store: BlobStore, key: str) -> Manifest:
+def read_snapshot(store: BlobStore, key: str) -> Snapshot:
+    data = _read(store, key)
+    if data["version"] == 1:
+        return Snapshot({0: _tree(data["entries"], store, key)}, knows_writers=False)
+    layers = {int(node): _tree(entries, store, key) for node, entries in data["layers"].items()}
+    return Snapshot(layers, data["taken_at"], data["knows_writers"])
+
+
+def read_part(store: BlobStore, key: str) -> Part:
+    data = _read(store, key)
+    entries = _tree(data["entries"], store, key)
+    return Part(entries, data.get("replaced", {}), data.get("moved", {}), data["follows"])
+
+
+def _read(store: BlobStore, key: str) -> Any:
     buffer = io.BytesIO()
     try:
         store.get(key, buffer)
@@ -134,15 +153,17 @@ def read_manifest(store: BlobStore, key: str) -> Manifest:
             f"The folder in {store} has layout version {data['version']}, and this metaflow-multinode reads "
             f"up to version {VERSION}. Upgrade metaflow-multinode."
         )
-    entries = {path: _entry(*fields) for path, fields in data["entries"].items()}
+    return data
+
+
+def _tree(stored: dict[str, list[Any]], store: BlobStore, key: str) -> Tree:
+    entries = {path: _entry(*fields[:5]) for path, fields in stored.items()}  # Version 1 has a sixth.
     for path in entries:
         # A parent that is a link could lead anywhere.
         has_parents = all(up in entries and entries[up].kind == "directory" for up in parents(path))
         if not has_parents or {"", ".", ".."} & set(path.split("/")):
             raise damaged(store, f"{key} has the path {path!r}, which leads out of the folder")
-    return Manifest(
-        entries, data["removed"], tuple(Rename(*each) for each in data["renames"]), data["follows"]
-    )
+    return entries
 
 
 def _entry(kind: Kind, blocks: list[list[Any]], *rest: Any) -> Entry:

@@ -20,7 +20,7 @@ THREADS = 8  # boto3 keeps 10 connections
 
 
 class Interrupted(Exception):
-    """A file changed while it was read, or the work is no longer wanted."""
+    """The work is no longer wanted."""
 
 
 class Pool(ThreadPoolExecutor):
@@ -106,10 +106,6 @@ def fetch(stored: StoredFolder, tree: Tree, root: Path, staging: Path, cancelled
     for path, entry in tree.items():
         if entry.kind == "directory" and entry.modified_ns:
             os.utime(root / path, ns=(entry.modified_ns, entry.modified_ns))
-    # Links that each stay inside can lead out together.
-    for link in [root / path for path, entry in tree.items() if entry.kind == "link"]:
-        if not is_inside(link, root):
-            link.unlink()
 
 
 def _fill(stored: StoredFolder, files: dict[Path, Collection[Block]], cancelled: threading.Event) -> None:
@@ -132,10 +128,6 @@ def _fill(stored: StoredFolder, files: dict[Path, Collection[Block]], cancelled:
         for run, piece in uses:
             pool.run(write, run, piece)
         pool.wait()
-
-
-def is_inside(path: Path, root: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
 
 
 def remove(path: Path) -> None:

@@ -1,125 +1,105 @@
-"""The rules by which the nodes' parts make one folder."""
+"""The rules by which the nodes' files make one folder. A snapshot keeps each node's apart, as a layer."""
 
-import re
-from collections import defaultdict
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 
-from .layout import Entry, Manifest, Rename, Tree, parents
-
-Conflicts = dict[str, set[int]]  # the nodes that wrote each path
-
-
-class Union:
-    """Follows the parts that the nodes make on top of one snapshot, `base`.
-
-    What one node deletes or renames stays as it was on the others' disks, and so in their parts.
-    """
-
-    def __init__(self, base: Tree) -> None:
-        self._base = base
-        self._gone: set[tuple[int, str, int]] = set()  # Their pieces go, so they must never come back.
-        self._moved: dict[int, Tree] = defaultdict(dict)  # each node's entries that another has renamed
-        self._followed: set[Rename] = set()
-        self.parts: dict[int, Manifest] = {}  # as they would be on a shared disk
-
-    def update(self, parts: Mapping[int, Manifest]) -> tuple[Tree, Conflicts]:
-        renames = {rename for part in parts.values() for rename in part.renames} - self._followed
-        self._followed |= renames
-        for node, part in parts.items():
-            # A node that makes the same rename looks after its own files.
-            own = {rename.old for rename in part.renames}
-            for rename in sorted(rename for rename in renames if rename.old not in own):
-                self._follow(node, part, rename)
-        self._gone |= _deleted_by_others({node: self._view(node, part) for node, part in parts.items()})
-        self.parts = {node: self._view(node, part) for node, part in parts.items()}
-        self._moved.update({node: self._alive(node, tree) for node, tree in self._moved.items()})
-        return _merge(self._base, self.parts)
-
-    def _follow(self, node: int, part: Manifest, rename: Rename) -> None:
-        moved = {path: entry for path, entry in self._moved[node].items() if not _is_in(path, rename.new)}
-        for path, entry in self._alive(node, self._moved[node] | part.entries).items():
-            if _is_in(path, rename.old) and entry.written_ns <= rename.time_ns:
-                self._gone.add((node, path, entry.written_ns))
-                moved[rename.new + path.removeprefix(rename.old)] = entry._replace(written_ns=rename.time_ns)
-        self._moved[node] = moved
-
-    def _alive(self, node: int, tree: Tree) -> Tree:
-        return {path: each for path, each in tree.items() if (node, path, each.written_ns) not in self._gone}
-
-    def _view(self, node: int, part: Manifest) -> Manifest:
-        alive = self._alive(node, self._moved[node]) | self._alive(node, part.entries)
-        above = {up: part.entries.get(up, Entry("directory")) for path in alive for up in parents(path)}
-        return Manifest(above | alive, part.removed)
+from .layout import DIRECTORY, Entry, Layers, Part, Tree, parents
 
 
-def _is_in(path: str, directory: str) -> bool:
-    return f"{path}/".startswith(f"{directory}/")
-
-
-def _deleted_by_others(parts: Mapping[int, Manifest]) -> set[tuple[int, str, int]]:
-    """Node, path and time of the entries in or below a path that another node deleted afterwards."""
-    removed: dict[str, int] = {}
-    for part in parts.values():
-        removed |= {path: max(when, removed.get(path, 0)) for path, when in part.removed.items()}
-    found = set()
+def apply(layers: Layers, parts: Mapping[int, Part], is_shared: bool) -> Layers:
+    """A change replaces only the version that its node had. What another node has written since stays."""
+    result = {node: dict(layers.get(node, {})) for node in sorted({*layers, *parts})}
+    replaced: dict[str, set[str]] = {}
+    emptied: set[str] = set()
     for node, part in parts.items():
-        below: dict[str, Tree] = defaultdict(dict)
-        for path, entry in part.entries.items():
-            for gone in filter(removed.__contains__, (path, *parents(path))):
-                below[gone][path] = entry
-        for gone, entries in below.items():
-            # One later write shows that the node uses the directory anew, and keeps all that it has there.
-            if all(entry.written_ns < removed[gone] for entry in entries.values()):
-                found |= {(node, path, entry.written_ns) for path, entry in entries.items()}
-    return found
+        gone = {
+            path
+            for path, content in part.replaced.items()
+            if path not in part.entries or part.entries[path].content != content == DIRECTORY.content
+        }
+        # Deleting an empty directory would fail on a shared disk, where it holds other nodes' files.
+        emptied |= gone & {up for path in gone for up in parents(path)}
+        for path, content in part.replaced.items():
+            result[node].pop(path, None)
+            if path in gone or content != DIRECTORY.content:
+                replaced.setdefault(path, set()).add(content)
+
+    def is_outdated(path: str, entry: Entry) -> bool:
+        return (path in replaced and entry.content in replaced[path]) or not emptied.isdisjoint(parents(path))
+
+    for node, tree in result.items():
+        kept = {path: entry for path, entry in tree.items() if not (is_shared and is_outdated(path, entry))}
+        result[node] = _with_parents(kept | parts[node].entries if node in parts else kept)
+    return {node: tree for node, tree in result.items() if tree}
 
 
-def _merge(base: Tree, parts: Mapping[int, Manifest]) -> tuple[Tree, Conflicts]:
-    """Where nodes wrote to one path, the lowest wins."""
-    removed = {path for part in parts.values() for path in part.removed}
-    tree = {path: entry for path, entry in base.items() if path not in removed}
-    writers: dict[str, int] = {}
-    conflicts: Conflicts = {}
+def without_stale(layers: Layers, parts: Mapping[int, Part], stale: set[tuple[str, str]]) -> dict[int, Part]:
+    """A node keeps its copy of a file that another has replaced, and a renamed directory takes that along.
+
+    `stale` has the path and content of such copies, and is kept up to date from one snapshot to the next.
+    """
+    for part in parts.values():
+        sources = set(part.moved.values())
+        stale.update(version for version in part.replaced.items() if version[0] not in sources)
+    for part in parts.values():
+        stale.difference_update(
+            (path, entry.content) for path, entry in part.entries.items() if path not in part.moved
+        )
+    taken: set[tuple[str, str]] = set()
+    left: set[tuple[str, str]] = set()
+    result = {}
     for node, part in sorted(parts.items()):
-        for path, entry in part.entries.items():
-            if (first := writers.setdefault(path, node)) == node:
+        entries = dict(part.entries)
+        for path, old in part.moved.items():
+            version = path, entries[path].content
+            is_stale = (old, version[1]) in stale
+            if is_stale or (version in taken and old not in layers.get(node, {})):
+                del entries[path]
+            (left if is_stale else taken).add(version)
+        result[node] = replace(part, entries=entries)
+    stale.update(left)
+    stale.difference_update(taken)
+    return result
+
+
+def on_node(layers: Layers, node: int, is_shared: bool) -> Tree:
+    """Where nodes differ, each has its own version, and any other node the lowest one's."""
+    tree = dict(layers.get(node, {}))
+    for _, layer in sorted(layers.items()) if is_shared else ():
+        for path, entry in sorted(layer.items()):
+            parent = path.rpartition("/")[0]
+            if path not in tree and (not parent or (parent in tree and tree[parent].kind == "directory")):
                 tree[path] = entry
-            elif entry.content != tree[path].content:
-                conflicts.setdefault(path, {first}).add(node)
-    directories = {path for path, entry in tree.items() if entry.kind == "directory"}
-    return {path: tree[path] for path in sorted(tree) if directories.issuperset(parents(path))}, conflicts
+    return tree
 
 
-def unfinished(tree: Tree, before: Tree) -> list[str]:
-    """A new directory such as checkpoint-20 and its files, if they are only some of checkpoint-10's."""
-    now, earlier = _series(tree), _series(before)
-    for pattern, members in now.items():
-        last, known = max(members), earlier.get(pattern, {})
-        others = {numbers: files for numbers, files in (known | members).items() if numbers < last}
-        if others and last not in known:
-            files, model = members[last], others[max(others)]
-            if len(files) < len(model) and set(files) <= set(model):
-                return [f"{pattern} {last}", *files]
-    return []
+def whole(layers: Layers) -> tuple[Tree, dict[str, str]]:
+    """Every node's bytes. Also the paths made for versions that differ, each with the one it stands for."""
+    tree: Tree = {}
+    made: dict[str, str] = {}
+    taken = {path for layer in layers.values() for path in layer}
+    for node, layer in sorted(layers.items()):
+        placed = {"": ""}
+        for path, entry in sorted(layer.items()):
+            parent, _, name = path.rpartition("/")
+            place = os.path.join(placed[parent], name)
+            if place in tree and tree[place].content != entry.content:
+                while place in taken:
+                    place = _for_node(place, node)
+                taken.add(place)
+                made[place] = path
+            placed[path] = place
+            tree.setdefault(place, entry)
+    return tree, made
 
 
-def _series(tree: Tree) -> dict[tuple[str, str], dict[tuple[int, ...], list[str]]]:
-    """Directories whose names differ only in numbers, each with the names in it, less their numbers."""
-    inside: dict[str, list[str]] = {
-        path: []
-        for path, entry in tree.items()
-        # rank-0 and rank-1 stand side by side, and version_1 begins as empty as version_0 did.
-        if entry.kind == "directory" and re.fullmatch(r"(?!rank|node|version)[^/]*\d[^/]*", _name(path))
-    }
-    for path in tree:
-        for directory in filter(inside.__contains__, parents(path)):
-            inside[directory].append(re.sub(r"\d+", "#", path[len(directory) :]))
-    series: dict[tuple[str, str], dict[tuple[int, ...], list[str]]] = defaultdict(dict)
-    for path, names in inside.items():
-        parent, _, name = path.rpartition("/")
-        series[parent, re.sub(r"\d+", "#", name)][tuple(map(int, re.findall(r"\d+", name)))] = names
-    return series
+def _for_node(path: str, node: int) -> str:
+    parent, _, name = path.rpartition("/")
+    stem, suffix = os.path.splitext(name)
+    return os.path.join(parent, f"{os.fsdecode(os.fsencode(stem)[:200])}.node-{node}{suffix}")
 
 
-def _name(path: str) -> str:
-    return path.rpartition("/")[2]
+def _with_parents(tree: dict[str, Entry]) -> Tree:
+    above = {up for path in tree for up in parents(path)}
+    return tree | {up: DIRECTORY for up in above if up not in tree or tree[up].kind != "directory"}
