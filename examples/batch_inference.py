@@ -1,7 +1,8 @@
 """Train on shards of different sizes, then score every row exactly once and in order.
 
-Each node gets one shard from the foreach and divides it among its ranks. For training the loader repeats
-rows of the smaller shards, so that all ranks take the same number of steps. For inference it never does.
+Each node gets one shard from the foreach and divides it among its ranks. For training, `allow_uneven` lets
+the loader repeat rows of the smaller shards, so that all ranks take the same number of steps. Those rows
+then weigh more. For inference it never repeats one.
 
 python batch_inference.py run --sizes 1000,601,1
 """
@@ -41,8 +42,8 @@ class BatchInferenceFlow(FlowSpec):
         torch.manual_seed(0)
         model = gang.ddp(make_model())
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-        batches = gang.loader(shard, batch_size=32, split="node")
-        for _ in range(self.epochs):
+        batches = gang.loader(shard, batch_size=32, split="node", allow_uneven=True)
+        for _ in batches.epochs(self.epochs):
             for x, y in batches:
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(model(x.to(gang.device)), y.to(gang.device)).backward()

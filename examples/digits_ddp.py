@@ -37,7 +37,7 @@ class DigitsFlow(FlowSpec):
         rows = torch.utils.data.TensorDataset(torch.tensor(self.train_x), torch.tensor(self.train_y))
         batches = gang.loader(rows, batch_size=32)
 
-        for epoch in range(self.epochs):
+        for epoch in batches.epochs(self.epochs):
             for x, y in batches:
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(x.to(gang.device)), y.to(gang.device))

@@ -49,7 +49,7 @@ class TensorParallelFlow(FlowSpec):
         # Both ranks of a pair must see the same rows, so only the mesh's dp dimension splits them.
         rows = torch.utils.data.TensorDataset(torch.tensor(self.train_x), torch.tensor(self.train_y))
         batches = gang.loader(rows, batch_size=len(rows), shuffle=False, mesh=mesh)
-        for _ in range(self.steps):
+        for _ in batches.epochs(self.steps):
             for x, y in batches:
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(model(x.to(gang.device)), y.to(gang.device)).backward()

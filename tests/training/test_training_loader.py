@@ -57,10 +57,13 @@ def train_on_uneven_shards(topology):
     shard = [range(11), range(100, 103)][topology.node_rank]
     model = ddp(topology, make_model())
     optimizer, seen = adam(model), []
-    for batch in loader(topology, shard, 2, split="node"):
+    for batch in loader(topology, shard, 2, split="node", allow_uneven=True):
         model(batch.double()[:, None].expand(-1, 5)).sum().backward()
         optimizer.step()
         seen.append(batch)
+    loader(topology, range(100 + 18 * topology.node_rank), 2, split="node")
+    with pytest.raises(GangError, match=r"shards have from 100 to 119 rows.*repeat 19.*allow_uneven=True"):
+        loader(topology, range(100 + 19 * topology.node_rank), 2, split="node")
     with pytest.raises(GangError, match=r"from 3 to 11 rows.*split='node'"):
         loader(topology, shard, 2)
     with pytest.raises(GangError, match="Node 1 has no rows"):

@@ -1,7 +1,5 @@
 """Ranks whose data sets or models are in different orders are told, and no others."""
 
-import logging
-import logging.handlers
 import os
 import random
 
@@ -37,19 +35,13 @@ def listing(topology, count=200):
     return random.Random(topology.node_rank).sample(range(count), count)
 
 
-def warnings_of(call):
-    handler = logging.handlers.BufferingHandler(100)
-    logging.getLogger().addHandler(handler)
-    call()
-    return [record.getMessage() for record in handler.buffer]
-
-
 def jitter(image, row):
     return image + torch.rand(3) + random.random() + numpy.random.rand()
 
 
 def other_orders(topology):
     torch.manual_seed(topology.rank)
+    own = numpy.random.default_rng()
     within_labels = sorted(listing(topology), key=lambda row: row % 10)
     for dataset, options in [
         ([f"{row}.jpg" for row in listing(topology, 20_000)], {}),
@@ -57,10 +49,10 @@ def other_orders(topology):
         (Images(listing(topology), jitter), {"num_workers": 2}),
         (Images(within_labels), {"shuffle": False}),
         (random_split(TensorDataset(IMAGES), [0.8, 0.2])[0], {}),
+        (Images(listing(topology), lambda image, row: image + own.random()), {}),
+        (torch.randn(50, 2), {}),
     ]:
-        with pytest.raises(
-            GangError, match=r"different orders: row \d+ on rank 0 is row \d+ on rank 1.*Sort"
-        ):
+        with pytest.raises(GangError, match=r"Ranks \d and \d have different rows.*Sort.*split='node'"):
             loader(topology, dataset, 4, **options)
     loader(topology, listing(topology), 4, split="node")
     loader(topology, listing(topology), 4, check_order=False)
@@ -68,16 +60,12 @@ def other_orders(topology):
         loader(topology, listing(topology), 4, train=False)
     barrier(topology)
     if not topology.is_main:
-        with pytest.raises(GangError, match="different orders"):
+        with pytest.raises(GangError, match="different rows"):
             loader(topology, listing(topology), 4, train=False)
-    own = numpy.random.default_rng()
-    noisy = Images(listing(topology), lambda image, row: image + own.random())
-    return warnings_of(lambda: [loader(topology, rows, 4) for rows in (noisy, torch.randn(50, 2))])
 
 
-def test_data_sets_in_other_orders_are_refused_and_other_rows_draw_a_warning():
-    told, _ = run_ranks(other_orders)
-    assert len(told) == 2 and all("differ in their order or their rows" in text for text in told)
+def test_data_sets_with_other_rows_or_in_other_orders_are_refused():
+    run_ranks(other_orders)
 
 
 def augmented(topology):
@@ -85,19 +73,19 @@ def augmented(topology):
     augmentations = [
         jitter,
         lambda image, row: image.flip(0) if own.random() < 0.5 else image,
-        lambda image, row: image + random.Random(row + 1000 * topology.rank).random(),
     ]
     before = random.getstate(), torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist()
-    told = warnings_of(lambda: [loader(topology, Images(augment=each), 4) for each in augmentations])
+    for each in augmentations:
+        loader(topology, Images(augment=each), 4)
+    loader(topology, [(f"disk-{topology.rank}/{row}", IMAGES[row]) for row in range(200)], 4)
     assert before == (random.getstate(), torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist())
     lazy = Images()
     loader(topology, lazy, 4, num_workers=1)
     assert not lazy.readers
-    return told
 
 
 def test_random_augmentation_is_no_alarm_and_the_check_leaves_no_trace():
-    assert run_ranks(augmented) == [[], []]
+    run_ranks(augmented)
 
 
 def heads(names, buffers=""):

@@ -2,13 +2,13 @@
 
 import itertools
 import random
+import re
 
 import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from training.ranks import alone, run_ranks
-from training.test_training_order import warnings_of
-from training.test_training_passes import read, trained
+from training.test_training_passes import place, read, trained
 from training.test_training_samplers import everyones
 
 from metaflow_extensions.multinode.gang.errors import GangError
@@ -86,13 +86,13 @@ def check_restores(topology, make, stops, rows=ROWS):
     for batch in batches:
         second.append(trained([batch]))
         states.append(batches.state_dict())
-    assert batches.state_dict() == {"epoch": 2, "rows": 0, "trains": True}
+    assert place(batches.state_dict()) == (2, 0)
     assert everyones(topology, first) == everyones(topology, list(itertools.chain(*second))) == rows
     for stop in stops:
         resumed = make()
         resumed.load_state_dict(states[stop])
         assert [trained([batch]) for batch in resumed] == second[stop:][1:], stop
-        assert resumed.state_dict() == {"epoch": 2, "rows": 0, "trains": True}
+        assert place(resumed.state_dict()) == (2, 0)
     return first, list(itertools.chain(*second))
 
 
@@ -123,26 +123,28 @@ def test_ranks_and_workers_divide_a_stream_and_carry_on_after_a_restore():
 
 def unequal_streams(topology):
     def steps(rows, **options):
-        found = []
-        told = warnings_of(lambda: found.append(len(list(loader(topology, Stream(rows), 2, **options)))))
-        return found[0], [text.partition(" row(s)")[0] for text in told]
+        try:
+            return len(list(loader(topology, Stream(rows), 2, **options)))
+        except GangError as error:
+            return re.search(r"took (\d+) rows, and (\d+) or more.*allow_uneven=True", str(error)).groups()
 
     own = range(100 * topology.rank, 100 * topology.rank + [4, 9][topology.rank])
-    results = [
-        steps(own, split="node"),
-        steps(itertools.count() if topology.rank else own, split="rank"),
-        steps(range(9)),
-        steps(range(11), drop_last=True),
-    ]
+    endless = itertools.count() if topology.rank else own
+    assert steps(own, split="node") == ("8", "5") and steps(endless, split="rank") == ("8", "10")
+    assert steps(endless, split="rank", allow_uneven=True) == 2
+    assert steps(range(100 + 14 * topology.rank), split="rank") == 50
+    assert steps(range(100 + 15 * topology.rank), split="rank") == ("200", "15")
+    assert steps(range(9)) == steps(range(11), drop_last=True) == 2
+    results = []
     assert read(loader(topology, Stream(own), 2, split="rank", train=False)) == list(own)
 
     # Saved on the last step: one rank has nothing left, and the other has.
-    batches, resumed = (loader(topology, Stream(own), 2, split="rank") for _ in range(2))
+    batches, resumed = (loader(topology, Stream(own), 2, split="rank", allow_uneven=True) for _ in range(2))
     states = [batches.state_dict() for _ in batches]
     resumed.load_state_dict(states[-1])
     assert read(resumed) == [] and read(resumed) == list(own)[:4]
     # A look moves nothing: by one rank at first, and by all after a restore.
-    batches = loader(topology, Stream(own), 2, split="rank")
+    batches = loader(topology, Stream(own), 2, split="rank", allow_uneven=True)
     if topology.is_main:
         next(iter(batches))
     assert trained(batches) == list(own)[:4] and batches.state_dict()["epoch"] == 1
@@ -168,10 +170,7 @@ def unequal_streams(topology):
 @pytest.mark.slow
 def test_unequal_streams_end_together_and_streams_that_should_be_equal_are_compared():
     main, other = run_ranks(unequal_streams)
-    drops = [["Epoch 0 drops 5"], ["Epoch 0 drops at least 202"], ["Epoch 0 drops 1"], []]
-    assert main[:4] == [(2, told) for told in drops]
-    assert other[:4] == [(2, [])] * 4
-    assert main[4:] + other[4:] == [True]
+    assert main + other == [True]
 
 
 def carry_on(topology, path, steps):
@@ -191,7 +190,7 @@ def test_a_checkpoint_takes_a_shared_stream_to_another_world_size(tmp_path):
 
 
 def hugging_face_streams(topology):
-    from datasets import Dataset
+    from datasets import Dataset, concatenate_datasets
     from datasets.distributed import split_dataset_by_node
 
     table = Dataset.from_dict({"row": range(48)})
@@ -207,17 +206,34 @@ def hugging_face_streams(topology):
     for options in {"shards": 4, "num_workers": 2}, {"shards": 3}, {"shards": 4, "is_split": True}:
         first, second = check_restores(topology, lambda o=options: make(**o), [2], list(range(48)))
         assert first != second
-    assert len({row // 12 for row in trained(make(4))}) == 2  # It has opened only its own files.
-    try:
-        make(4, seed=topology.rank)
-    except GangError as error:
-        return str(error)
+    assert (
+        len({row // 12 for row in trained(make(4, is_split=True))}) == 2
+    )  # It has opened only its own files.
+    with pytest.raises(GangError, match="give its shuffle a seed"):
+        trained(make(4, seed=topology.rank))
+
+    files = table.to_iterable_dataset(4)
+    uneven = concatenate_datasets(
+        [table.select(rows).to_iterable_dataset() for rows in (range(44), range(44, 48))]
+    )
+    for stream, workers, reshuffles in [
+        (uneven, 0, True),
+        (files.skip(8), 2, False),
+        (files.take(8), 2, False),
+        (files.skip(8).shuffle(1, buffer_size=8), 0, True),
+        (files.shuffle(1, buffer_size=8).skip(8), 0, False),
+        (files.filter(lambda _, index: index >= 8, with_indices=True), 2, False),
+    ]:
+        of_one_process = sorted(each["row"] for each in stream)
+        batches = loader(topology, stream, 2, collate_fn=collate, num_workers=workers)
+        epochs = [trained(batches) for _ in range(4 if stream is uneven else 2)]
+        assert all(everyones(topology, rows) == of_one_process for rows in epochs)
+        assert any(rows != epochs[0] for rows in epochs) == reshuffles
 
 
 @pytest.mark.slow
-def test_hugging_face_streams_lose_nothing_from_their_shuffle_buffers():
-    (told,) = filter(None, run_ranks(hugging_face_streams))
-    assert "give its shuffle a seed" in told
+def test_a_hugging_face_stream_gives_the_gang_the_rows_of_one_process():
+    run_ranks(hugging_face_streams)
 
 
 def saved_after(steps, dataset, **options):
@@ -232,7 +248,31 @@ def saved_after(steps, dataset, **options):
 def test_a_stream_with_a_state_is_not_read_again(replay, reads):
     resumed = loader(alone(), stream := Stateful(), 4, replay=replay)
     resumed.load_state_dict(saved_after(10, Stateful(), replay=replay))
-    assert (read(resumed), stream.reads) == (ROWS[40:], reads)
+    assert (trained(resumed), stream.reads) == (ROWS[40:], reads)
+
+
+def test_a_stream_with_a_state_is_measured_whole_after_a_restore():
+    resumed = loader(alone(), Stateful(), 4)
+    next(iter(resumed))
+    resumed.load_state_dict(saved_after(10, Stateful()))
+    with torch.no_grad():
+        assert read(resumed) == ROWS
+    assert trained(resumed) == ROWS[40:]
+
+
+def test_a_stream_with_a_state_goes_on_in_the_epoch_after_a_break():
+    stopped, resumed = (loader(alone(), Stateful(), 4) for _ in range(2))
+    trained(stopped, 2)
+    stopped.set_epoch(1)
+    resumed.load_state_dict(stopped.state_dict())
+    assert trained(resumed, 2) == trained(stopped, 2) == ROWS[8:16]
+
+
+def test_a_begun_epoch_ends_with_the_workers_that_it_began_with():
+    head = trained(stopped := loader(alone(), ByWorker(), 4, num_workers=2), 3)
+    resumed = loader(alone(), ByWorker(), 4)
+    resumed.load_state_dict(stopped.state_dict())
+    assert sorted(head + trained(resumed)) == trained(resumed) == ROWS
 
 
 @pytest.mark.parametrize("rows", [ROWS[::-1], ROWS[:7]])

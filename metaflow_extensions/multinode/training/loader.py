@@ -1,9 +1,7 @@
 """A DataLoader that gives each rank its part of a data set."""
 
 import hashlib
-import logging
 import operator
-import sys
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
@@ -16,14 +14,14 @@ from ..gang import values
 from ..gang.errors import GangError
 from ..gang.topology import Topology
 from . import row_order
+from .base_loader import BaseLoader, require_even
 from .group import gather
-from .passes import Passes, Peers
-from .row_order import OwnOrder
+from .passes import Passes, Position
+from .row_order import OwnOrder, Witness
 from .streams import Share, StreamLoader
 
 T = TypeVar("T")
 EPOCHS_BETWEEN_SHARDS = 1_000_003
-_log = logging.getLogger(__name__)
 
 
 class GangSampler(DistributedSampler[int]):
@@ -35,38 +33,20 @@ class GangSampler(DistributedSampler[int]):
     """
 
     own: OwnOrder | None = None
-    begun: tuple[int, int] | None = None  # a restored epoch, and the seed with which it has to end
-
-    def __init__(
-        self,
-        dataset: Any,
-        part: int,
-        parts: int,
-        *,
-        shuffle: bool,
-        seed: int,
-        padded_rows: int | None,
-        passes: Passes,
-        shard: int | None,
-    ) -> None:
-        super().__init__(dataset, num_replicas=parts, rank=part, shuffle=shuffle, seed=seed)
-        self.rows = len(dataset)
-        self.padded_rows = padded_rows
-        self.passes = passes
-        self.shard = shard  # Nodes with shards of their own shuffle each in its own way.
-        self.epoch_shuffled_alike: int | None = None
-        self.epoch, self.skip = passes.next_epoch, 0
+    shard: int | None = None  # Nodes with shards of their own shuffle each in its own way.
+    start: Position | None = None  # of the pass that is reading
+    rows: int
+    padded_rows: int | None
+    passes: Passes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release stored none of these."""
-        vars(self).update(
-            {"passes": Passes(state["epoch"], None), "shard": None, "epoch_shuffled_alike": None} | state
-        )
+        """The first release stored no passes, and the rows of one part."""
+        if "passes" not in state and state["padded_rows"]:
+            state["padded_rows"] *= state["num_replicas"]
+        vars(self).update({"passes": Passes(state["epoch"])} | state)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A restored position holds only for its own epoch."""
-        self.epoch, self.skip = operator.index(epoch), 0
-        self.passes.choose(self.epoch)
+        self.passes.suggest(operator.index(epoch))
 
     def __len__(self) -> int:
         if self.own:
@@ -74,21 +54,38 @@ class GangSampler(DistributedSampler[int]):
         return len(self._positions(0))
 
     def __iter__(self) -> Iterator[int]:
+        start = self.start or Position(self.passes.next_start().epoch)
         if self.own:
-            trains = self.padded_rows is not None
-            order = self.own.of(self.epoch if trains else 0, is_begun=trains and self.skip > 0)
+            order, _ = self.own.of(start.epoch if self.padded_rows else 0)
             self._resize(len(order))
-            return iter([order[position % len(order)] for position in self._positions(self.skip)])
-        positions = torch.tensor(self._positions(self.skip), dtype=torch.long) % max(self.rows, 1)
-        if self.shuffle and self.padded_rows is None:
+            return iter([order[position % len(order)] for position in self._positions(start.rows)])
+        positions = torch.tensor(self._positions(start.rows), dtype=torch.long) % max(self.rows, 1)
+        if (order_of := self.order_from(start))["seed"] is None:
+            return iter(positions.tolist())
+        seed = order_of["seed"] + ("shuffled_by_node" in order_of) * (self.shard or 0) * EPOCHS_BETWEEN_SHARDS
+        if self.padded_rows is None:
             # Ranks evaluate at their own pace, so only the order within a part may depend on the epoch.
-            positions = self._shuffled(self.rows, 0)[positions][self._shuffled(len(positions), self.epoch)]
-        elif self.shuffle:
-            positions = self._shuffled(self.rows, self.epoch)[positions]
-        return iter(positions.tolist())
+            positions = _shuffled(self.rows, seed)[positions]
+            return iter(positions[_shuffled(len(positions), seed + start.epoch)].tolist())
+        return iter(_shuffled(self.rows, seed + start.epoch)[positions].tolist())
 
-    def seed_of(self, epoch: int) -> int:
-        return self.begun[1] if self.begun and self.begun[0] == epoch else self.seed
+    def order_from(self, start: Position) -> dict[str, Any]:
+        """What fixes the order of an epoch. One that has begun ends as it began."""
+        order: dict[str, Any] = {"seed": self.seed if self.shuffle else None, "length": self.padded_rows}
+        if self.own:
+            order = {"order": self.own.of(start.epoch if self.padded_rows else 0)[1]}
+        if not start.rows:
+            return order if self.shard is None else order | {"shuffled_by_node": True}
+        if "order" in order | start.order and order.get("order") != start.order.get("order"):
+            change = "its sampler now gives that epoch another order"
+        elif start.order.get("length", self.padded_rows) != self.padded_rows:
+            change = f"its data set had {start.order['length']} rows and now has {self.padded_rows}"
+        else:
+            return order | start.order
+        raise GangError(
+            f"The loader was saved inside epoch {start.epoch}, and {change}. Build it as it was then, or "
+            f"give up the rest of that epoch with batches.set_epoch({start.epoch + 1}) after restore()."
+        )
 
     def _resize(self, rows: int) -> None:
         """An order of the user's may have another length in each epoch."""
@@ -105,11 +102,6 @@ class GangSampler(DistributedSampler[int]):
                 "split='node', its len() when the loader is made must be the most that it ever gives."
             )
 
-    def _shuffled(self, count: int, epoch: int) -> torch.Tensor:
-        shard = 0 if epoch == self.epoch_shuffled_alike else self.shard or 0
-        seed = self.seed_of(self.epoch) + epoch + shard * EPOCHS_BETWEEN_SHARDS
-        return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
-
     def _positions(self, skip: int) -> range:
         parts = self.num_replicas
         if self.padded_rows is not None:
@@ -119,82 +111,38 @@ class GangSampler(DistributedSampler[int]):
         return range(start, start + each + (self.rank < extra))
 
 
-class GangLoader(DataLoader[T]):
-    """A DataLoader that counts its epochs, and whose position can go into a checkpoint."""
+class GangLoader(BaseLoader[T]):
+    """The loader of a data set with a length and indexing."""
 
     sampler: GangSampler
     _augmentation_seed = "0"
-    _open_passes = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass; later passes count on from it."""
-        self.sampler.set_epoch(epoch)
+    _passes = property(lambda self: self.sampler.passes)
+    _train = property(lambda self: self.sampler.padded_rows is not None)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        sampler, passes = self.sampler, self.sampler.passes
-        current = passes.begin()
-        sampler.epoch, sampler.skip = current.epoch, current.rows
+        # To predict, Lightning builds another of this class, around a batch sampler that wraps ours.
+        return super().__iter__() if isinstance(self.sampler, GangSampler) else DataLoader.__iter__(self)
+
+    def batches_done(self) -> int:
+        """How many fewer than len() the next pass has."""
+        left, size = len(self.sampler._positions(self._passes.next_start().rows)), self.batch_size or 1
+        return len(self) - (left // size if self.drop_last else -(-left // size))
+
+    def _read(self, start: Position, measures: bool) -> Iterator[tuple[Any, Position]]:
+        sampler, outer = self.sampler, self.sampler.start
+        order, step = sampler.order_from(start), (self.batch_size or 1) * sampler.num_replicas
         # Workers take their seeds from it, so a resumed epoch repeats its random augmentation.
-        digest = hashlib.sha256(f"{sampler.seed}/{current.epoch}/{self._augmentation_seed}".encode()).digest()
+        digest = hashlib.sha256(f"{sampler.seed}/{start.epoch}/{self._augmentation_seed}".encode()).digest()
         self.generator.manual_seed(int.from_bytes(digest[:8], "big"))
-        # Persistent workers serve one pass at a time, and a look from inside a loop would rewind its pass.
-        batches = self._get_iterator() if self._open_passes else super().__iter__()
-        self._open_passes += 1
+        sampler.start, sampler.epoch = start, start.epoch
         try:
-            for batch in batches:
-                # Counted here, because workers run the sampler ahead of training.
-                current.rows += self._rows_in_a_step
-                current.batches += 1
-                passes.follow(current)
-                yield batch
-            current.is_finished = True
-            passes.follow(current)
+            # Persistent workers serve one pass at a time, and a look from inside a loop would rewind it.
+            batches = self._get_iterator() if outer else DataLoader.__iter__(self)
+            # Counted here, because workers run the sampler ahead of training.
+            for count, batch in enumerate(batches, 1):
+                yield batch, Position(start.epoch, start.rows + count * step, order)
         finally:
-            self._open_passes -= 1
-            passes.end(current)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The epoch, and how many of its rows all ranks together have taken."""
-        state = self.sampler.passes.state(self._rows_in_an_epoch)
-        if self.sampler.shard is not None and state["epoch"] != self.sampler.epoch_shuffled_alike:
-            state["shuffled_by_node"] = True
-        if (own := self.sampler.own) and state["rows"] and state["epoch"] in own.digests:
-            state["order"] = own.digests[state["epoch"]]
-        elif state["rows"] and not own and self.sampler.padded_rows:
-            state["seed"] = self.sampler.seed_of(state["epoch"]) if self.sampler.shuffle else None
-            state["length"] = self.sampler.padded_rows
-        return state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass carry on from `state`. An evaluation pass always starts at its first row."""
-        self.sampler.passes.restore(state, self._rows_in_an_epoch)
-        if self.sampler.own and "order" in state:
-            self.sampler.own.digests[state["epoch"]] = state["order"]
-        # An epoch that began with one order for all nodes has to end with it.
-        if state["rows"] and "shuffled_by_node" not in state:
-            self.sampler.epoch_shuffled_alike = state["epoch"]
-        if state.get("seed") is not None:
-            self.sampler.begun = state["epoch"], state["seed"]
-        if "length" in state and (change := self._change_of_order(state)):
-            _log.warning(
-                f"Warning: the loader was saved inside epoch {state['epoch']}, and {change}. So the rest "
-                "of that epoch may miss some rows and repeat others. To avoid that, save between epochs."
-            )
-
-    def _change_of_order(self, state: dict[str, Any]) -> str | None:
-        if self.sampler.padded_rows not in (None, state["length"]):
-            return f"its data set had {state['length']} rows and now has {self.sampler.padded_rows}"
-        if self.sampler.padded_rows and self.sampler.shuffle != (state["seed"] is not None):
-            return "its shuffle has been switched since"
-        return "it has in_order=False" if self.num_workers > 1 and not self.in_order else None
-
-    @property
-    def _rows_in_a_step(self) -> int:
-        return (self.batch_size or 1) * self.sampler.num_replicas
-
-    @property
-    def _rows_in_an_epoch(self) -> int:
-        return sys.maxsize if self.sampler.own else len(self) * self._rows_in_a_step
+            sampler.start = outer if sampler.start is start else sampler.start
 
 
 def loader(
@@ -209,49 +157,50 @@ def loader(
     epoch: int = 0,
     mesh: DeviceMesh | None = None,
     check_order: bool = True,
+    allow_uneven: bool = False,
     **dataloader_kwargs: Any,
 ) -> GangLoader[Any] | StreamLoader:
-    """This rank's part of `dataset`, in batches of `batch_size` rows a rank.
-
-    For training, all ranks must call this, and rows repeat until all take the same number of steps. For
-    evaluation each row comes once, and the ranks' parts, joined in rank order, are the data set.
-    With split="node", `dataset` is the node's own shard. With a `mesh`, only its dp dimension splits rows.
-    An iterable data set gets a `StreamLoader`.
-    """
+    """See `Gang.loader`. For training, all ranks must call this."""
     train, check_order = values.flag("train", train), values.flag("check_order", check_order)
+    allow_uneven = values.flag("allow_uneven", allow_uneven)
     shuffle = None if shuffle is None else values.flag("shuffle", shuffle)
     if "drop_last" in dataloader_kwargs:
         dataloader_kwargs["drop_last"] = values.flag("drop_last", dataloader_kwargs["drop_last"] or False)
     _check(dataset, train, shuffle, split, dataloader_kwargs)
-    part, parts = _mesh_part(topology, split, mesh) if mesh is not None else _part(topology, split)
+    part, parts = _part(topology, split, mesh)
     shuffle, seed, epoch = train if shuffle is None else shuffle, operator.index(seed), operator.index(epoch)
     by_node, together = split == "node", train and topology.world_size > 1
     dataloader_kwargs.setdefault("pin_memory", topology.device != "cpu")
+    passes = Passes(epoch, Witness(topology, "epochs") if together else None)
     if isinstance(dataset, IterableDataset):
         share = {
             "gang": Share(0, 1, part, parts),
             "node": Share(topology.node_rank, topology.num_nodes, part, parts),
             "rank": Share(part, parts, 0, 1),
         }[split]
-        options: dict[str, Any] = {"train": train, "seed": seed, "epoch": epoch, "check_order": check_order}
-        return StreamLoader(topology, dataset, batch_size, share, **options, **dataloader_kwargs)
+        flags: dict[str, Any] = {"train": train, "check_order": check_order, "allow_uneven": allow_uneven}
+        return StreamLoader(topology, dataset, batch_size, share, passes, seed, **flags, **dataloader_kwargs)
     role = "sampler" if dataloader_kwargs.get("batch_sampler") is None else "batch_sampler"
     own = dataloader_kwargs.pop(role, None)
-    padded_rows = (
-        _longest(topology, len(own if by_node and own is not None else dataset), split) if train else None
-    )
-    if together and (shuffle or own is not None):
-        _require_same_shuffle(topology, seed, epoch, by_node)
-    if check_order and _part(topology, split)[1] > 1 and len(dataset) and topology.main_port:
-        rows = row_order.Rows(dataset, dataloader_kwargs)
-        row_order.check_order(topology, rows, by_node=by_node, together=together)
-    passes = Passes(epoch, Peers(topology) if together else None)
-    shard = topology.node_rank if by_node else None
-    sampler = GangSampler(
-        dataset, part, parts, shuffle=shuffle, seed=seed, padded_rows=padded_rows, passes=passes, shard=shard
-    )
+    sampler = GangSampler(dataset, num_replicas=parts, rank=part, shuffle=shuffle, seed=seed)
+    sampler.rows, sampler.padded_rows, sampler.passes = len(dataset), None, passes
+    shard = sampler.shard = topology.node_rank if by_node else None
+    if train:
+        step = None if allow_uneven else (batch_size or 1) * parts * topology.num_nodes
+        rows = len(own if by_node and own is not None else dataset)
+        sampler.padded_rows = _longest(topology, rows, split, step)
+        dataloader_kwargs.pop("in_order", None)  # A position means that all batches before it are done.
+    seeds = Witness(topology, f"seed/{together}/{shard}")
+    if together and (shuffle or own is not None) and (ranks := seeds.disagreeing("", f"{seed}/{epoch}")):
+        raise GangError(
+            f"loader() got another seed= or epoch= on {ranks}. Ranks divide one shuffled order, so give "
+            "all the same values. Augmentation in workers differs by rank anyway."
+        )
+    sharers = topology.local_world_size if by_node else topology.world_size
+    if check_order and sharers > 1 and len(dataset) and topology.main_port:
+        row_order.check_order(topology, dataset, dataloader_kwargs, by_node=by_node, together=together)
     if own is not None:
-        witness = row_order.Witness(topology, f"sampler/{train}/{shard}/{len(dataset)}")
+        witness = Witness(topology, f"sampler/{train}/{shard}/{len(dataset)}")
         own_seed = seed + (shard or 0) * EPOCHS_BETWEEN_SHARDS
         sampler.own = OwnOrder(own, role == "batch_sampler", own_seed, witness)
     dataloader_kwargs[role] = sampler
@@ -292,16 +241,10 @@ def _check(dataset: object, train: bool, shuffle: bool | None, split: str, optio
         raise GangError("drop_last=True would lose rows in evaluation. Remove it, or pass train=True.")
 
 
-def _part(topology: Topology, split: str) -> tuple[int, int]:
-    if split == "node":
-        return topology.local_rank, topology.local_world_size
-    return topology.rank, topology.world_size
-
-
-def _mesh_part(topology: Topology, split: str, mesh: DeviceMesh) -> tuple[int, int]:
-    if "dp" not in (mesh.mesh_dim_names or ()):
+def _part(topology: Topology, split: str, mesh: DeviceMesh | None) -> tuple[int, int]:
+    if mesh is not None and "dp" not in (mesh.mesh_dim_names or ()):
         raise GangError("loader() splits over a mesh's dp dimension, and this mesh has none. Add dp=-1.")
-    peers = dist.get_process_group_ranks(mesh.get_group("dp"))
+    peers = range(topology.world_size) if mesh is None else dist.get_process_group_ranks(mesh.get_group("dp"))
     if split == "node":
         local = [rank for rank in peers if rank // topology.local_world_size == topology.node_rank]
         if len(local) * topology.num_nodes != len(peers):
@@ -313,7 +256,7 @@ def _mesh_part(topology: Topology, split: str, mesh: DeviceMesh) -> tuple[int, i
     return peers.index(topology.rank), len(peers)
 
 
-def _longest(topology: Topology, rows: int, split: str) -> int:
+def _longest(topology: Topology, rows: int, split: str, step: int | None) -> int:
     """The most rows that any rank has to split. Every rank raises alike, so that none is left waiting."""
     lengths = gather(topology, rows) if topology.world_size > 1 else [rows]
     if 0 in lengths:
@@ -324,15 +267,12 @@ def _longest(topology: Topology, rows: int, split: str) -> int:
             f"The ranks' data sets differ in length, from {min(lengths)} to {max(lengths)} rows. "
             "If each node holds a shard of its own, pass split='node'."
         )
+    shards = lengths[:: topology.local_world_size]
+    if step and (repeated := max(lengths) * len(shards) - sum(shards)):
+        sizes = f"The nodes' shards have from {min(shards)} to {max(shards)} rows"
+        require_even(sum(shards), repeated, step, f"{sizes}, so each epoch would repeat {repeated} of them.")
     return max(lengths)
 
 
-def _require_same_shuffle(topology: Topology, seed: int, epoch: int, by_node: bool) -> None:
-    given = gather(topology, f"seed={seed}, epoch={epoch}")
-    for rank, own in enumerate(given):
-        first = rank - rank % topology.local_world_size if by_node else 0
-        if own != given[first]:
-            raise GangError(
-                f"loader() got {given[first]} on rank {first} and {own} on rank {rank}. Ranks divide one "
-                "shuffled order, so give all the same values. Augmentation in workers differs by rank anyway."
-            )
+def _shuffled(count: int, seed: int) -> torch.Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))

@@ -1,218 +1,237 @@
-"""Which passes over a loader are epochs, and where in its epoch the loop stands.
+"""Where a loader stands, and where its next pass begins.
 
-All ranks must shuffle by the same epoch, or they lose some rows and double others. Yet one rank may look at
-a batch, or go through the loader alone. So a pass counts only once it is known to be the whole gang's:
-because the ranks communicated during it, or because all of them say afterwards that they made it.
-And once the loader has trained, a pass under `torch.no_grad()` only measures.
+The position is that of the last optimizer step, or while there is none, of the last batch taken; a pass that
+runs to its end finishes its epoch. A pass continues a restored position, and otherwise begins the next epoch.
+Under `torch.no_grad()`, or outside `epochs()` where that is used, it begins at row 0, and only steps move it.
 """
 
-import itertools
-import logging
-import time
-from collections import Counter
-from dataclasses import dataclass
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..gang.errors import GangError
-from ..gang.topology import Topology
-from .group import shared_store
+from .row_order import Witness
 
-# How long a rank that made a pass without communicating waits to hear that the others made it too.
-PATIENCE_SECONDS = 10.0
-_loaders = itertools.count()
-_log = logging.getLogger(__name__)
+VERSION = 2  # of a stored position. The first had no number, and differs only in which keys it has.
+ALL_ROWS = sys.maxsize
+# So many passes of one batch in a row are peeks. More are a loop that trains on next(iter(batches)).
+PEEKS = 2
 
 
-@dataclass
+@dataclass(frozen=True)
+class Position:
+    epoch: int
+    rows: int = 0  # taken by all ranks together; of a stream, the steps
+    order: dict[str, Any] = field(default_factory=dict)  # what the loader needs to end the epoch as it began
+    trains: bool | None = None  # whether gradients were on
+
+
+@dataclass(eq=False)
 class Pass:
     epoch: int
-    rows: int  # taken by all ranks together, since the start of the epoch; of a stream, the steps
-    collectives: tuple[int, ...] = ()  # as it began
-    generation: int = 0
+    taken: Position
+    before: Position  # the last batch
+    measures: bool
+    collectives: int | None  # as it began, until the ranks have compared their epochs
     batches: int = 0
+    stepped: int = 0  # of those batches
     is_open: bool = True
-    is_finished: bool = False
-    is_look: bool = False
-    is_counted: bool = False
-    has_gradients: bool = False
-    position: Any = None  # where a stream stands after those steps
-
-
-class Peers:
-    """Asks the other ranks about a pass. Through the store, since they may never make the same call."""
-
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
-        self._number = next(_loaders)
-        self._asked: Counter[str] = Counter()
-
-    def all_made_a_pass(self) -> bool:
-        store, key = shared_store(self._topology, "passes"), self._key(f"pass/{collectives()[:1]}")
-        everyone = store.add(f"{key}/ranks", 1) == self._topology.world_size
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not everyone and not store.check([key]) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        # The first answer stands, so a rank that comes late does as the others did.
-        if store.compare_set(key, "", str(everyone)) == b"True":
-            return True
-        _log.warning(
-            "A pass over this loader is not counted as an epoch, because other ranks did not make it. "
-            f"Call set_epoch() before each epoch to save the {PATIENCE_SECONDS:.0f} s spent waiting for them."
-        )
-        return False
-
-    def require_same_epoch(self, current: Pass) -> None:
-        began, now = current.collectives[:1], collectives()[:1]
-        if began == now:
-            return
-        store, key = shared_store(self._topology, "passes"), self._key(f"epoch/{began}/{now}")
-        epoch, rank = store.compare_set(key, "", f"{current.epoch} {self._topology.rank}").decode().split()
-        if int(epoch) != current.epoch:
-            raise GangError(
-                f"Rank {self._topology.rank} shuffles this loader for epoch {current.epoch} and rank {rank} "
-                f"for epoch {epoch}, so some rows would be lost and others doubled. "
-                "Call set_epoch(epoch) on all ranks, with the same number, before each pass."
-            )
-
-    def _key(self, moment: str) -> str:
-        self._asked[moment] += 1
-        return f"{self._number}/{moment}/{self._asked[moment]}"
+    is_peek: bool = False
 
 
 class Passes:
-    def __init__(self, epoch: int, peers: Peers | None) -> None:
-        self.next_epoch = epoch
-        self._peers = peers
-        self._generation = 0  # how many passes have counted
-        self._counted: Pass | None = None
-        self._doubtful: Pass | None = None
-        self._restored: Pass | None = None
-        self._measuring: Pass | None = None
-        self._before: Pass | None = None  # the epoch before the counted one
-        self._trains: bool | None = None  # whether the counted or restored pass had gradients
-        self._follows_a_look = False
-        self._is_chosen = False
-        self._guess = ""
+    def __init__(self, epoch: int, witness: Witness | None = None) -> None:
+        self.inside: int | None = None  # the epoch that epochs(), or a Trainer, is at
+        self.fetches_ahead = False  # by one batch, as Lightning does
+        self._position = self._chosen = Position(epoch)
+        self._mover: Pass | None = None  # the last to move the position since it was chosen
+        self._takers: list[Pass] = []  # since the last step
+        self._stride: int | None = None  # the most batches that a step has had, if steps are what counts
+        self._is_restored = self._uses_epochs = self._is_saved_after_break = False
+        self._witness, self._peeks, self._trained = witness, 0, 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader that is stored as an artifact opens where its gang is gone."""
-        return vars(self) | {"_peers": None}
+        return {"next_epoch": self.next_start().epoch}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Passes(state["next_epoch"])))
+
+    def epochs(self, count: int) -> Iterator[int]:
+        self._position, self._mover = self._chosen if self._stride is None else self._position, None
+        self.enter(self._position.epoch)
+        try:
+            for epoch in range(self._position.epoch, operator.index(count)):
+                yield epoch
+                self._go_to(epoch + 1)
+        finally:
+            self.inside = None
+
+    def enter(self, epoch: int) -> None:
+        self.inside, self._uses_epochs = epoch, True
+        self.choose(epoch)
 
     def choose(self, epoch: int) -> None:
-        self.next_epoch, self._doubtful = epoch, None
-        self._follows_a_look, self._is_chosen, self._guess = False, True, ""
-        if self._counted and not self._counted.is_open:
-            self._counted = None
+        self._go_to(epoch)
+        self._is_saved_after_break = False
 
-    def begin(self) -> Pass:
-        # Looks that follow each other are a loop that takes each batch with next(iter(batches)).
-        doubtful = self._doubtful
-        is_kept = doubtful and doubtful.is_open and doubtful.batches == 1
-        is_look = bool(doubtful and (doubtful.is_look or (is_kept and self._restored)))
-        if not is_look or self._follows_a_look:
-            self._settle()
-        self._doubtful, self._follows_a_look = None, is_look
-        if self._guess:
-            _log.warning(
-                f"The loader was saved after a break {self._guess}, call set_epoch(epoch) before each pass."
+    def suggest(self, epoch: int) -> None:
+        """For a library that counts the epochs itself, and knows nothing of a restore."""
+        if self.inside is None and self._is_restored and epoch < self._position.epoch:
+            raise GangError(
+                f"The loader was restored to epoch {self._position.epoch}, and its sampler is now set back "
+                f"to epoch {epoch}, as Fabric does. Loop with `for epoch in batches.epochs(n)`."
             )
-            self._guess = ""
-        # A position that was saved before training began is not that of the training.
-        start = (
-            Pass(self.next_epoch, 0) if self._trains is False and torch.is_grad_enabled() else self._start()
-        )
-        return Pass(start.epoch, start.rows, collectives(), self._generation, position=start.position)
+        if self.inside is None:
+            self.choose(epoch)
 
-    def follow(self, current: Pass) -> None:
-        """Call for each batch, and when there is none left."""
-        current.has_gradients |= torch.is_grad_enabled()
-        if current.is_counted:
-            self._counted, self._doubtful, self._trains = current, None, current.has_gradients
-        elif current.generation != self._generation:
-            return  # An iterator that was kept while other epochs went by.
-        elif self._trains and not current.has_gradients:
-            self._measuring = current
-        elif not current.batches:
-            self._count(current)  # What is left of an epoch that was saved on its last batch.
-        elif (current.batches > 1 or current.is_finished) and collectives() != current.collectives:
-            if self._peers:
-                self._peers.require_same_epoch(current)
-            self._count(current)
-        else:
-            self._doubtful = current
+    def expect_steps(self) -> None:
+        if self._stride is None:
+            self._stride, self._position, self._mover = 0, self._chosen, None
 
-    def end(self, current: Pass) -> None:
-        current.is_open = False
-        current.is_look = (
-            current.batches == 1 and not current.is_finished and collectives() == current.collectives
-        )
+    def next_start(self) -> Position:
+        start = Position(self._position.epoch + 1) if self._mover and self._position.rows else self._position
+        return start if self.inside is None or self.inside == start.epoch else Position(self.inside)
 
-    def state(self, rows_in_epoch: int) -> dict[str, Any]:
-        doubtful, counted, measuring = self._doubtful, self._counted, self._measuring
-        is_inside_a_loop = counted and counted.is_open and counted.batches > 1
-        if measuring and measuring.is_open and not is_inside_a_loop:
-            doubtful = self._doubtful = measuring  # A loop that saves is the work itself.
-        if (
-            doubtful
-            and (doubtful.is_open or not is_inside_a_loop)
-            and (self._is_chosen or not doubtful.is_look)
-        ):
-            self._settle()
-        if (last := self._counted) is None or last.is_finished:
-            last = self._start()
-        state = {"epoch": last.epoch, "rows": last.rows}
-        if self._trains is not None:
-            state["trains"] = self._trains
-        if last.position:
-            state["position"] = last.position
-        if not last.is_open:
-            # A break stops the training, unless it is how this loop ends its epochs.
-            before = self._before
-            is_usual = last.rows >= rows_in_epoch or bool(before and before.rows == last.rows)
-            state["ends_epoch"] = is_usual and not (before and before.is_finished)
-        return state
+    def run(self, read: Callable[[Position, bool], Iterator[tuple[Any, Position]]]) -> Iterator[Any]:
+        """One pass. `read(start, measures)` gives each batch with the position after it."""
+        _listeners().add(self)
+        start, trains, has_trained = self.next_start(), torch.is_grad_enabled(), self._position.trains
+        measures = bool(has_trained and not trains) or (self._uses_epochs and self.inside is None)
+        if trains and has_trained is False and not self._stride:
+            start = Position(self._chosen.epoch)  # What came before has only measured.
+        start = replace(Position(start.epoch) if measures else start, trains=trains)
+        current = Pass(start.epoch, start, start, measures, collectives() if self._witness else None)
+        try:
+            for batch, position in read(start, measures) if start.rows < ALL_ROWS else ():
+                current.batches += 1
+                self._take(current, replace(position, trains=trains))
+                yield batch
+            if start.rows and self._stride and not current.stepped and current.batches > 2 * self._stride:
+                raise GangError(
+                    f"A pass took the rest of the restored epoch {start.epoch} and no optimizer stepped. If "
+                    "it measures, put the whole loop under torch.no_grad(), so that it sees every row."
+                )
+            self._take(current, Position(start.epoch + 1, trains=trains))
+            if (current is self._mover or start.rows) and not self.fetches_ahead:
+                self._move(current, current.taken)
+        finally:
+            current.is_open = False
 
-    def restore(self, state: dict[str, Any], rows_in_epoch: int) -> None:
-        epoch, rows = state["epoch"], state["rows"]
-        self.choose(epoch + state.get("ends_epoch", 0))
-        self._generation, self._counted, self._is_chosen = self._generation + 1, None, False
-        # A loop that saved after a pass, under that pass's number, finds nothing left of it.
-        self._restored = Pass(epoch, rows) if rows else Pass(epoch - 1, rows_in_epoch)
-        self._restored.position = state.get("position")
-        self._trains, self._measuring = state.get("trains"), None
-        if state.get("ends_epoch") is False:
-            self._guess = (
-                f"in epoch {epoch}, and carries on with the rest of it. If the break ended the epoch"
+    def step(self) -> None:
+        """The weights now hold the batches that were taken."""
+        takers = [
+            each for each in reversed(self._takers) if each.is_open or not (each.measures or each.is_peek)
+        ]
+        self._takers = []
+        if takers:
+            # The others are looks from inside the loop, or iterators that were kept.
+            current = max(takers, key=lambda each: (not each.measures, each.is_open, each is self._mover))
+            if not current.stepped:
+                self._check_first_step(current)
+            self._stride = max(self._stride or 0, current.batches - current.stepped)
+            current.stepped, self._uses_epochs = current.batches, self.inside is not None
+            self._move(current, current.before if self.fetches_ahead and current.is_open else current.taken)
+
+    def state(self) -> dict[str, Any]:
+        if self._stride is None and (open_ := [p for p in self._takers if p.is_open and not p.measures]):
+            self._move(open_[-1], open_[-1].taken)  # A pass that saves is no peek.
+        at = self._position
+        self._is_saved_after_break = bool(at.rows and self._mover and not self._mover.is_open)
+        own = {"version": VERSION, "stride": self._stride, "uses_epochs": self._uses_epochs}
+        return at.order | own | {"epoch": at.epoch, "rows": at.rows, "trains": at.trains}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        order = dict(state)
+        if order.pop("version", 1) > VERSION:
+            raise GangError("A newer metaflow-multinode saved this loader's position. Upgrade to restore it.")
+        epoch, rows, trains = order.pop("epoch"), order.pop("rows"), order.pop("trains", True)
+        if order.pop("ends_epoch", False):
+            epoch, rows = epoch + 1, 0
+        self._stride, self._uses_epochs = order.pop("stride", None), order.pop("uses_epochs", False)
+        self._position, self._mover, self._is_restored = Position(epoch, rows, order, trains), None, True
+        self.choose(epoch)
+
+    def _move(self, mover: Pass, position: Position) -> None:
+        self._position, self._mover, self._is_restored = position, mover, False
+
+    def _go_to(self, epoch: int) -> None:
+        at = self._position
+        if self._mover or at.epoch != epoch:
+            # A loop that saved after a pass, under that pass's number, finds nothing left of it.
+            is_over = self._is_restored and (at.epoch, at.rows) == (epoch + 1, 0)
+            self._position, self._is_restored = replace(at, epoch=epoch, rows=is_over * ALL_ROWS), False
+        self._chosen, self._mover, self._takers = self._position, None, []
+        self.inside = None if self.inside is None else epoch
+
+    def _take(self, current: Pass, position: Position) -> None:
+        current.before, current.taken = current.taken, position
+        self._peeks = self._peeks + 1 if current.batches == 1 and position.rows else 0
+        current.is_peek = 0 < self._peeks <= PEEKS
+        others = [
+            p for p in self._takers if p is not current and (p.is_open or current.measures > p.measures)
+        ]
+        self._takers = [*others, current]
+        if current.measures:
+            return
+        if current.batches > 1 and any(each.taken == position and not each.measures for each in others):
+            raise GangError("Two passes take turns at this loader, and get the same rows. Make a second one.")
+        if self._stride is None and not current.is_peek:
+            self._move(current, position)
+        if current.collectives is not None and current.batches and current.collectives != collectives():
+            # The ranks have communicated, so all are in this pass, even if no optimizer says so.
+            self._require_same_epoch(f"{current.collectives}/{collectives()}", current.epoch)
+            current.collectives = None
+
+    def _check_first_step(self, current: Pass) -> None:
+        if current.measures and self._is_restored and self._position.rows:
+            raise GangError(
+                "The loader was restored inside an epoch, and this pass trains from row 0, as it is under "
+                "torch.no_grad() or outside epochs(). Train inside `for epoch in batches.epochs(n)`."
             )
-        elif "ends_epoch" in state and rows >= rows_in_epoch:
-            self._guess = f"at the end of epoch {epoch}, and goes on to the next. If your loop does not"
+        if self._is_saved_after_break:
+            raise GangError(
+                "The loader was saved after a break, so a restore would go on with that epoch, but the loop "
+                "has begun another. If a break ends an epoch, call set_epoch(epoch + 1) before saving."
+            )
+        self._trained += 1
+        self._require_same_epoch(str(self._trained), current.epoch)
 
-    def _start(self) -> Pass:
-        """Where the next pass begins."""
-        restored = self._restored
-        return restored if restored and restored.epoch == self.next_epoch else Pass(self.next_epoch, 0)
-
-    def _settle(self) -> None:
-        doubtful, self._doubtful = self._doubtful, None
-        if doubtful and (self._peers is None or self._peers.all_made_a_pass()):
-            self._count(doubtful)
-
-    def _count(self, current: Pass) -> None:
-        before = self._counted or self._restored
-        self._before = before if before and before.epoch < current.epoch else None
-        current.is_counted, self._trains, self._measuring = True, current.has_gradients, None
-        self.next_epoch, self._generation = current.epoch + 1, self._generation + 1
-        self._counted, self._doubtful, self._restored, self._is_chosen = current, None, None, False
+    def _require_same_epoch(self, moment: str, epoch: int) -> None:
+        if self._witness and (ranks := self._witness.disagreeing(moment, str(epoch))):
+            raise GangError(
+                f"The loader gives {ranks} different epochs (this one has {epoch}), so some rows would be "
+                "lost and others doubled. Loop with `for epoch in batches.epochs(n)`, or give all ranks the "
+                "same set_epoch(). A pass that only some ranks make belongs under torch.no_grad()."
+            )
 
 
-def collectives() -> tuple[int, ...]:
-    """How many collectives each process group has started, the default group first."""
-    return tuple(map(collectives_of, dist.distributed_c10d._world.pg_map))
+@functools.cache
+def _listeners() -> "weakref.WeakSet[Passes]":
+    """Those that hear of every optimizer's steps."""
+    listeners = weakref.WeakSet[Passes]()
+
+    def announce(*_: object) -> None:
+        for passes in list(listeners):
+            passes.step()
+
+    register_optimizer_step_post_hook(torch.compiler.disable(announce))
+    return listeners
+
+
+def collectives() -> int:
+    return sum(map(collectives_of, dist.distributed_c10d._world.pg_map))
 
 
 def collectives_of(group: Any) -> int:
+    """How many collectives the group has started."""
     # From the backends, since on torch 2.6 a group with one for each device cannot tell.
     return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)

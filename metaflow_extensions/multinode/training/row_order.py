@@ -2,15 +2,11 @@
 
 import ctypes
 import hashlib
-import itertools
 import json
-import logging
 import pickle
 import random
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,39 +19,9 @@ from .group import gather, shared_store
 from .randomness import GlobalRandomness
 
 SAMPLE_ROWS = 32
-SEARCH_SECONDS = 5.0
 MAX_FIELDS = 32
-ADVICE = (
-    "Ranks take rows by index, so some would be lost and others doubled. Sort file listings, and give "
-    "random_split or a shuffle one seed on all ranks. If each node has a shard of its own, pass "
-    "split='node'. To skip this check, pass check_order=False."
-)
 Row = dict[str, str]  # a digest of each field, such as the image and the label
-_evaluations: Counter[int] = Counter()
 _witnesses: Counter[str] = Counter()
-_log = logging.getLogger(__name__)
-
-
-@dataclass
-class Rows:
-    """Reads rows where the loader will: a data set may open its files in the first process that reads."""
-
-    dataset: Any
-    options: Mapping[str, Any]
-
-    def digests(self, indices: Iterable[int]) -> Iterator[Row]:
-        names = ("worker_init_fn", "multiprocessing_context", "timeout")
-        worker: dict[str, Any] = {name: self.options[name] for name in names if name in self.options}
-        reader = DataLoader(
-            self.dataset,
-            sampler=itertools.chain([0], indices),  # The first row is read before anything is seeded.
-            collate_fn=_digest_and_seed,
-            generator=torch.Generator(),
-            num_workers=min(self.options.get("num_workers", 0), 1),
-            **worker,
-        )
-        with GlobalRandomness().kept():
-            yield from itertools.islice(reader, 1, None)
 
 
 class Witness:
@@ -73,13 +39,18 @@ class Witness:
         """A loader that is stored as an artifact opens where its gang is gone."""
         return vars(self) | {"_topology": None}
 
+    def first(self, key: str, value: str) -> tuple[int, str]:
+        """The first rank to give a value, and that value."""
+        if not self._topology:
+            return 0, value
+        store, own = shared_store(self._topology, "rows"), f"{self._topology.rank}:{value}"
+        rank, first = store.compare_set(f"{self._scope}/{key}", "", own).decode().split(":", 1)
+        return int(rank), first
+
     def disagreeing(self, key: str, value: str) -> str | None:
         """Words such as "ranks 0 and 3", if another rank gave another value."""
-        if not self._topology:
-            return None
-        store, rank = shared_store(self._topology, "rows"), self._topology.rank
-        other, first = store.compare_set(f"{self._scope}/{key}", "", f"{rank}:{value}").decode().split(":")
-        return None if first == value or int(other) == rank else f"ranks {other} and {rank}"
+        (other, first), rank = self.first(key, value), self._topology.rank if self._topology else 0
+        return None if first == value or other == rank else f"ranks {other} and {rank}"
 
 
 class OwnOrder:
@@ -87,13 +58,12 @@ class OwnOrder:
 
     def __init__(self, sampler: Any, gives_batches: bool, seed: int, witness: Witness) -> None:
         self.sampler = sampler
-        self.digests: dict[int, str] = {}  # by epoch, of the orders that were drawn or restored
         self._gives_batches, self._seed, self._witness = gives_batches, seed, witness
         self._drawn: dict[int, tuple[list[Any], str]] = {}
         self._next_epoch = 0
 
-    def of(self, epoch: int, is_begun: bool) -> list[Any]:
-        """The indices, or the batches of them, for all ranks together."""
+    def of(self, epoch: int) -> tuple[list[Any], str]:
+        """The indices, or the batches of them, for all ranks together, and their digest."""
         if epoch not in self._drawn:
             self._skip_to(epoch)
             order = self._draw(epoch)
@@ -105,14 +75,7 @@ class OwnOrder:
                     "lost and others doubled. loader() divides one order among the ranks: give all the same "
                     "sampler over the whole data set, not a DistributedSampler, and seed its generator alike."
                 )
-        order, found = self._drawn[epoch]
-        if is_begun and self.digests.get(epoch, found) != found:
-            raise GangError(
-                f"The loader was saved inside epoch {epoch}, and its sampler now gives that epoch another "
-                "order. Build the sampler as it was then, or leave the loader out of restore()."
-            )
-        self.digests[epoch] = found
-        return order
+        return self._drawn[epoch]
 
     def _skip_to(self, epoch: int) -> None:
         """A sampler with a generator of its own has to pass through the epochs before a restored one."""
@@ -132,63 +95,44 @@ class OwnOrder:
             return [list(item) if self._gives_batches else item for item in self.sampler]
 
 
-def check_order(topology: Topology, rows: Rows, *, by_node: bool, together: bool) -> None:
-    """Raise if another rank has these rows in another order, and warn if it has other rows.
-
-    Unless all ranks call this `together`, each compares its rows with those of the first to have called.
-    """
-    length = len(rows.dataset)
+def check_order(
+    topology: Topology, dataset: Any, options: Mapping[str, Any], *, by_node: bool, together: bool
+) -> None:
+    """Raise unless this rank has the same rows as the first to get here. `together`, all ranks raise."""
+    length = len(dataset)
     indices = sorted({0, length - 1, *random.Random(0).sample(range(length), min(length, SAMPLE_ROWS))})
-    twice = list(rows.digests(indices * 2))
-    sample = twice[: len(indices)]
+    # Where the loader will read, since a data set may open its files in the first process that does.
+    reader = DataLoader(
+        dataset,
+        sampler=[0, *indices, *indices],  # The first row is read before anything is seeded.
+        collate_fn=_digest_and_seed,
+        generator=torch.Generator(),
+        num_workers=min(options.get("num_workers", 0), 1),
+        **{
+            key: options[key]
+            for key in ("worker_init_fn", "multiprocessing_context", "timeout")
+            if key in options
+        },
+    )
+    with GlobalRandomness().kept():
+        rows = list(reader)[1:]
+    fields = {name: [row.get(name) for row in rows] for row in rows for name in row}
     # A field that differs between two readings is augmented from a generator of the data set's own.
-    pairs = zip(sample, twice[len(indices) :], strict=True)
-    unsteady = sorted({name for one, other in pairs for name, _ in one.items() ^ other.items()})
-    mine: list[Any] = [topology.rank, sample, unsteady]
-    if together:
-        theirs = gather(topology, mine)[topology.rank - topology.local_rank if by_node else 0]
-    else:
-        _evaluations[length] += 1
-        key = f"{topology.node_rank if by_node else ''}/{length}/{_evaluations[length]}"
-        theirs = json.loads(shared_store(topology, "rows").compare_set(key, "", json.dumps(mine)))
-    finding = _compare(rows, indices, mine, theirs)
-    findings = list(filter(None, gather(topology, finding) if together else [finding]))
-    for is_certain, text in findings:
-        if is_certain:
-            raise GangError(f"{text} {ADVICE}")
-    if findings and (topology.is_main or not together):
-        _log.warning(f"Warning: {findings[0][1]} {ADVICE}")
-
-
-def _compare(rows: Rows, indices: list[int], mine: list[Any], theirs: list[Any]) -> tuple[bool, str] | None:
-    (rank, here, unsteady_here), (other_rank, there, unsteady_there) = mine, theirs
-    steady = {name for row in here + there for name in row} - {*unsteady_here, *unsteady_there}
-    unequal = [name for name in steady if [row.get(name) for row in here] != [row.get(name) for row in there]]
-    if not unequal:
-        return None
-
-    def identity(row: Row) -> tuple[str | None, ...]:
-        return tuple(map(row.get, unequal))
-
-    # A label that many rows share proves nothing by turning up at another index.
-    tells_rows_apart = len(set(map(identity, there))) > 0.75 * len(there)
-    moved = {
-        identity(other): index
-        for index, own, other in zip(indices, here, there, strict=True)
-        if identity(own) != identity(other) and tells_rows_apart
-    }
-    deadline = time.monotonic() + SEARCH_SECONDS
-    search = itertools.takewhile(lambda _: time.monotonic() < deadline, range(len(rows.dataset)))
-    for index, row in enumerate(rows.digests(search) if moved else ()):
-        if identity(row) in moved:
-            return True, (
-                f"The ranks' data sets are in different orders: row {moved[identity(row)]} on rank "
-                f"{other_rank} is row {index} on rank {rank}."
-            )
-    # Where a field such as the label agrees, the rest is augmentation that is seeded by rank.
-    if any(len({row.get(name) for row in here}) > 1 for name in steady.difference(unequal)):
-        return None
-    return False, f"The data sets of ranks {other_rank} and {rank} differ in their order or their rows."
+    half = len(indices)
+    here = {name: column[:half] for name, column in fields.items() if column[:half] == column[half:]}
+    witness = Witness(topology, f"rows/{together}/{by_node and topology.node_rank}/{length}")
+    other, text = witness.first("sample", json.dumps(here))
+    there = json.loads(text)
+    equal = {name: column == there[name] for name, column in here.items() if name in there}
+    # A field that tells the rows apart proves their order, even if another, such as a path, differs.
+    is_same = all(equal.values()) or any(equal[name] and len(set(here[name])) == half for name in equal)
+    finding = None if is_same else f"Ranks {other} and {topology.rank} have different rows at the same index."
+    for found in filter(None, gather(topology, finding) if together else [finding]):
+        raise GangError(
+            f"{found} Ranks take rows by index, so some would be lost and others doubled. Sort file "
+            "listings, and give random data, random_split or a shuffle one seed on all ranks. If each node "
+            "has a shard of its own, pass split='node'. If they differ on purpose, pass check_order=False."
+        )
 
 
 def _digest_and_seed(batch: list[Any]) -> Row:

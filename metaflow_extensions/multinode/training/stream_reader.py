@@ -22,7 +22,7 @@ class Place(NamedTuple):
     rows: int = 0
     last_row: str = ""  # its digest, if rows are checked
     has_ended: bool = False
-    state: bytes = b""  # the data set's own, unless it is to be read again from the start
+    state: bytes | None = None  # the data set's own, unless it is to be read again from the start
 
 
 class Step(NamedTuple):
@@ -52,9 +52,9 @@ class Route:
 class Reader(IterableDataset[Step | None]):
     """Has the data set's attributes, since a worker_init_fn reaches for them through get_worker_info()."""
 
-    _reads: tuple[Any, Route]
+    _reads: tuple[Any, Route | None]
 
-    def __init__(self, dataset: Any, route: Route) -> None:
+    def __init__(self, dataset: Any, route: Route | None) -> None:
         vars(self)["_reads"] = dataset, route
 
     def __getattr__(self, name: str) -> Any:
@@ -67,6 +67,11 @@ class Reader(IterableDataset[Step | None]):
 
     def __iter__(self) -> Iterator[Step | None]:
         (dataset, route), info = self._reads, get_worker_info()
+        if route is None:
+            raise GangError(
+                "A loader that is rebuilt from this one, as by skip_first_batches(), would give each rank "
+                "the whole stream. Pass the loader to gang.checkpoint() and gang.restore() instead."
+            )
         worker = info.id if info else 0
         place, size = route.places[worker], (route.batch_size or 1) * route.parts
         if worker < route.turn:
@@ -87,7 +92,7 @@ class Reader(IterableDataset[Step | None]):
                 generators = randomness.state_dict()
             if not taken:
                 return
-            state = pickle.dumps((dataset.state_dict(), generators)) if route.keeps_state else b""
+            state = pickle.dumps((dataset.state_dict(), generators)) if route.keeps_state else None
             last_row = digest(taken[-1]) if route.checks else ""
             place = Place(place.rows + len(taken), last_row, len(taken) < size, state)
             own = taken[route.part :: route.parts]
@@ -96,9 +101,9 @@ class Reader(IterableDataset[Step | None]):
             yield Step(worker, place, len(own), is_batch, batch)
 
 
-def load_state(dataset: Any, place: Place) -> dict[str, Any]:
+def load_state(dataset: Any, state_and_generators: bytes) -> dict[str, Any]:
     """Give the data set its state back, and return that of the generators."""
-    state, generators = pickle.loads(place.state)
+    state, generators = pickle.loads(state_and_generators)
     dataset.load_state_dict(state)
     return dict(generators)
 
@@ -107,7 +112,7 @@ def _resume(dataset: Any, place: Place, checks: bool) -> Iterator[Any]:
     if place.has_ended:
         return iter(())
     if place.state:
-        GlobalRandomness().load_state_dict(load_state(dataset, place))
+        GlobalRandomness().load_state_dict(load_state(dataset, place.state))
     rows: Iterator[Any] = iter(dataset)
     if place.rows and not place.state:
         last = list(islice(rows, place.rows - 1, place.rows))

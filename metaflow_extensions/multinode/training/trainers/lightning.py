@@ -9,6 +9,9 @@ from typing import Any
 import torch
 
 from ...gang.node.stop_switch import StepStopped
+from ..base_loader import BaseLoader
+from ..loader import GangLoader
+from ..passes import Passes
 from ..randomness import GlobalRandomness
 from . import gang_of
 
@@ -17,6 +20,8 @@ HOW_TO_RESUME = (
 )
 # A key of the checkpoint. Its value has each rank's generators, without which dropout would differ.
 RANDOM_STATES = "multinode_random_states_v1"
+# Another, with the states of each rank's loaders, where Lightning keeps only rank 0's.
+POSITIONS = "multinode_positions_v1"
 
 
 class GangHooks:
@@ -26,10 +31,16 @@ class GangHooks:
         self._shown: dict[str, float] = {}
         self._saves_randomness = False
         self._loaded: dict[str, Any] | None = None
+        self._positions: list[Any] | None = None  # of a fit that resumes
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        states = checkpoint.get(RANDOM_STATES, ())
-        if trainer.state.fn == "fit" and len(states) == trainer.world_size:
+        if trainer.state.fn != "fit" or not gang_of(trainer.world_size):
+            return
+        # Lightning would not load them at all once it has asked its loaders for their length.
+        self._positions = checkpoint.get("loops", {}).get("fit_loop", {}).pop("combined_loader", [])
+        if len(positions := checkpoint.get(POSITIONS, ())) == trainer.world_size:
+            self._positions = positions[trainer.global_rank]
+        if len(states := checkpoint.get(RANDOM_STATES, ())) == trainer.world_size:
             self._loaded = states[trainer.global_rank]
             self._restore_randomness(trainer)
 
@@ -42,8 +53,9 @@ class GangHooks:
         found = [path for pattern in patterns if folders for path in glob.glob(f"{pattern}/*.ckpt")]
         gang.check_start(steps, max(found, default=None), HOW_TO_RESUME)
         self._saves_randomness = bool(folders)
-        if self._loaded:
-            _skip_finished_batches(trainer.fit_loop)
+        if self._positions is not None:
+            _resume_loaders(trainer.fit_loop, self._positions, can_skip=bool(self._loaded))
+        _enter_epoch(trainer.fit_loop)
         if trainer.fit_loop.restarting:
             # The loader has drawn a seed for this epoch, which in the first run it did before the checkpoint.
             self._restore_randomness(trainer)
@@ -53,6 +65,8 @@ class GangHooks:
         would repeat the order of epoch 0. A loader that has a state knows its own place.
         """
         loop = trainer.fit_loop
+        if gang_of(trainer.world_size):
+            _enter_epoch(loop)
         is_first = self._loaded and getattr(loop, "is_resuming", False)
         if is_first and not _knows_its_place(loop):
             self._restore_randomness(trainer)
@@ -61,11 +75,14 @@ class GangHooks:
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._saves_randomness and (gang := gang_of(trainer.world_size)):
             checkpoint[RANDOM_STATES] = gang.gather(GlobalRandomness(gang.topology.device).state_dict())
+            checkpoint[POSITIONS] = gang.gather(trainer.fit_loop._combined_loader._state_dicts())
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._saves_randomness = False  # This rank may now save a checkpoint alone.
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        for passes in _passes(trainer.fit_loop):
+            passes.step()  # Lightning goes on after its last batch, even if no optimizer stepped.
         interval = trainer.log_every_n_steps
         # Reading a value waits for the GPU, so it is done no more often than for a logger.
         if not (trainer.is_last_batch or (interval and trainer.global_step % interval == 0)):
@@ -87,10 +104,12 @@ class GangHooks:
             self._show(trainer, trainer.callback_metrics)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        for passes in _passes(trainer.fit_loop):
+            passes.inside, passes.fetches_ahead = None, False
         self._show(trainer, trainer.callback_metrics)
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        self._saves_randomness, self._loaded = False, None
+        self._saves_randomness, self._loaded, self._positions = False, None, None
         # Every rank reads the file for trainer.test(ckpt_path="best").
         if (gang := gang_of(trainer.world_size)) and gang.topology.num_nodes > 1:
             for folder in gang.compare(trainer.global_step, _directories(trainer))[1]:
@@ -143,15 +162,41 @@ def _save_as_last(trainer: Any) -> None:
     trainer.save_checkpoint(keeper.last_model_path)
 
 
+def _passes(loop: Any) -> list[Passes]:
+    return [each._passes for each in loop._combined_loader.flattened if isinstance(each, BaseLoader)]
+
+
+def _enter_epoch(loop: Any) -> None:
+    fetcher = loop._data_fetcher
+    for passes in _passes(loop):
+        passes.enter(loop.epoch_progress.current.processed)
+        passes.fetches_ahead = fetcher.length is None and hasattr(fetcher, "prefetch_batches")
+
+
 def _knows_its_place(loop: Any) -> bool:
-    return any(hasattr(each, "state_dict") for each in loop._combined_loader.flattened)
+    """Beside a loader that has no state, the gang's are read again with it."""
+    loaders = loop._combined_loader.flattened
+    others = [each for each in loaders if not isinstance(each, BaseLoader)]
+    return not others or any(hasattr(each, "state_dict") for each in others)
 
 
-def _skip_finished_batches(loop: Any) -> None:
+def _resume_loaders(loop: Any, positions: list[Any], can_skip: bool) -> None:
     """Resumed inside an epoch, Lightning would take its first batches again in place of its last."""
-    progress = loop.epoch_loop.batch_progress
-    if not getattr(loop, "restarted_mid_epoch", False) or progress.is_last_batch or _knows_its_place(loop):
+    progress, loaders = loop.epoch_loop.batch_progress, loop._combined_loader
+    if _knows_its_place(loop):
+        if loop.restarting or len(_passes(loop)) == len(loaders.flattened):
+            loaders._load_state_dicts(positions)
+            _enter_epoch(loop)
+            iter(loop._data_fetcher)
+        first, *others = loaders.flattened
+        if isinstance(first, GangLoader) and not others and not progress.is_last_batch:
+            # Lightning ends the epoch by its count of batches, whose size changes with the gang's.
+            shift = first.batches_done() - progress.current.processed if loop.restarting else 0
+            vars(progress.current).update({name: n + shift for name, n in vars(progress.current).items()})
         return
+    if not can_skip or not getattr(loop, "restarted_mid_epoch", False) or progress.is_last_batch:
+        return
+    _enter_epoch(loop)
     for each in loop._combined_loader.flattened:
         for sampler in (
             getattr(each, "sampler", None),

@@ -1,0 +1,84 @@
+"""What the loaders of indexed data sets and of streams have in common."""
+
+import functools
+import importlib
+import operator
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..gang.errors import GangError
+from .passes import Passes, Position
+from .stream_reader import Reader
+
+T = TypeVar("T")
+
+
+class BaseLoader(DataLoader[T]):
+    """A DataLoader that counts its epochs, and whose position can go into a checkpoint."""
+
+    _passes: Passes
+    _train: bool
+    _is_prepared = _has_told_length = False
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        batches = self._passes.run(self._read) if self._train else self._evaluate()
+        if not self._is_prepared:
+            return batches
+        accelerate = importlib.import_module("accelerate")
+        move = functools.partial(accelerate.utils.send_to_device, device=accelerate.PartialState().device)
+        return map(move, batches)
+
+    def __len__(self) -> int:
+        self._has_told_length = True
+        return super().__len__()
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """Yield the epochs below `count` that are not finished, and set each."""
+        return self._passes.epochs(count)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A restored position holds only for its own epoch."""
+        self._passes.choose(operator.index(epoch))
+
+    def expect_steps(self) -> None:
+        """An optimizer is saved with this loader, so no batch counts before the first step."""
+        if self._train:
+            self._passes.expect_steps()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position of the last optimizer step, or while there is none, of the last batch."""
+        return self._passes.state()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass carry on from `state`. An evaluation pass always starts at its first row."""
+        self._passes.restore(state)
+
+    def _join_accelerate(self) -> bool:
+        if not self._train or (self._has_told_length and not self._is_prepared):
+            raise GangError(
+                "Accelerate expects as many batches on all ranks, which train=False does not give, and a "
+                "len() before prepare() that counts those of all ranks. Give prepare() a plain DataLoader."
+            )
+        if isinstance(self.dataset, IterableDataset):
+            vars(self)["dataset"] = Reader(self.dataset, None)
+        self._is_prepared = True
+        return True
+
+    # Only `Accelerator.prepare` asks. It then keeps this loader, and does not divide its rows again.
+    _is_accelerate_prepared = property(_join_accelerate, lambda *_: None)
+
+    def _evaluate(self) -> Iterator[Any]:
+        epoch = self._passes.next_start().epoch
+        yield from (batch for batch, _ in self._read(Position(epoch), True))
+        self._passes.choose(epoch + 1)
+
+    def _read(self, start: Position, measures: bool) -> Iterator[tuple[Any, Position]]:
+        raise NotImplementedError
+
+
+def require_even(rows: int, odd: int, step: int, what: str) -> None:
+    """`odd` of an epoch's `rows` are repeated or dropped, and a step has `step`."""
+    if odd - step > rows / 20:
+        raise GangError(f"{what} Divide the rows more evenly, or accept it with allow_uneven=True.")

@@ -1,0 +1,128 @@
+"""A library that rebuilds or wraps a loader neither divides its rows again nor loses its place."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from training.ranks import run_ranks
+from training.test_training_passes import ROWS, Reshuffled, Stream, read, trained
+from training.test_training_samplers import everyones
+from training.test_training_streams import Stateful
+
+from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.training import trainers
+from metaflow_extensions.multinode.training.loader import loader
+
+pytestmark = pytest.mark.slow
+
+
+class SizedStream(Reshuffled):
+    def __len__(self):
+        return len(self.rows)
+
+
+def check_place(topology, make, wrap):
+    """The wrapped loader is stopped inside its second epoch."""
+    whole, stopped, resumed = make(), make(), make()
+    expected = [trained(whole) for _ in range(3)]
+    wrapped = wrap(stopped)
+    assert trained(wrapped) == expected[0] and everyones(topology, expected[0]) == list(ROWS)
+    head = trained(wrapped, 2)
+    wrapped = wrap(resumed)
+    resumed.load_state_dict(stopped.state_dict())
+    rest, last = (trained(wrapped) for _ in resumed.epochs(3))
+    assert [head + rest, last] == expected[1:]
+
+
+def with_accelerate(topology):
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    from accelerate import Accelerator
+
+    accelerator = Accelerator()
+    for rows in ROWS, Reshuffled():
+        check_place(topology, lambda rows=rows: loader(topology, rows, 2), accelerator.prepare)
+    # A scheduler that is sized by this length would run out early, as Accelerate steps it once for each rank.
+    len(sized := loader(topology, ROWS, 2))
+    for batches in sized, loader(topology, ROWS, 2, train=False):
+        with pytest.raises(GangError, match=r"Give prepare\(\) a plain DataLoader"):
+            accelerator.prepare(batches)
+    with pytest.raises(GangError, match="skip_first_batches"):
+        read(accelerator.skip_first_batches(accelerator.prepare(loader(topology, Stream(), 2)), 1))
+
+
+def test_accelerate_keeps_the_loader():
+    run_ranks(with_accelerate)
+
+
+def with_lightning(topology, folder):
+    os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK=str(topology.rank), LOCAL_WORLD_SIZE="1")
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    trainers.connect(
+        trainers.GangLink(topology, lambda *_: None, {"": folder}, lambda _: None, lambda: False)
+    )
+    cluster = {"accelerator": "cpu", "strategy": "ddp", "num_nodes": 2, "devices": 1}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+    class Recorder(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.level, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+
+        def training_step(self, rows):
+            self.seen.append(read(rows if isinstance(rows, list) else [rows]))
+            return self.level.sum()
+
+        def validation_step(self, rows):
+            pass
+
+        def predict_step(self, rows):
+            return rows
+
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches  # It starts the loaders before they are restored.
+            return torch.optim.SGD(self.parameters())
+
+    def fit(batches, path, start=None, **options):
+        savers = [
+            ModelCheckpoint(path, "{step}", save_top_k=-1, every_n_train_steps=1),
+            ModelCheckpoint(path, "{epoch}", save_top_k=-1),
+        ]
+        trainer = lightning.Trainer(**cluster, **quiet, max_epochs=3, callbacks=savers, **options)
+        trainer.fit(
+            module := Recorder(), batches, DataLoader([0, 1]), ckpt_path=start and path / f"{start}.ckpt"
+        )
+        return module.seen
+
+    makers = [
+        lambda: loader(topology, ROWS, 4),
+        lambda: loader(topology, Reshuffled(), 4),
+        lambda: loader(topology, SizedStream(), 4),
+        lambda: loader(topology, Stateful(ROWS[topology.rank :: 2]), 4, split="rank"),
+        lambda: [loader(topology, ROWS, 4), loader(topology, range(16), 4)],
+        lambda: [loader(topology, ROWS, 4), DataLoader(ROWS, 4)],
+    ]
+    for number, make in enumerate(makers):
+        whole = fit(make(), path := folder / str(number))
+        assert everyones(topology, [*itertools.chain(*(rows[:4] for rows in whole[3:6]))]) == list(ROWS)
+        for start, steps in {"step=4": 4, "step=5": 5, "step=6": 6, "epoch=0": 3}.items():
+            assert fit(make(), path, start) == whole[steps:], (number, start)
+
+    # Batches of another size, as in a gang of another size.
+    rest = fit(loader(topology, ROWS, 8), folder / "0", "step=1")[:1]
+    assert rest == [read(loader(topology, ROWS, 4))[4:]]
+
+    predicted = lightning.Trainer(**cluster, **quiet).predict(
+        Recorder(), loader(topology, range(7), 2, train=False)
+    )
+    assert everyones(topology, read(predicted)) == list(range(7))
+    fabric = lightning.Fabric(**cluster)
+    fabric.launch()
+    check_place(topology, makers[0], fabric.setup_dataloaders)
+
+
+def test_lightning_goes_on_where_it_saved(tmp_path):
+    run_ranks(with_lightning, tmp_path)
