@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..base_loader import BaseLoader
 from . import layout, models, optimizers
 from .matching import Namer
 from .packing import Packer, named_tensors, outline_key
@@ -94,6 +95,9 @@ def collect(values: Mapping[str, Any], namer: Namer) -> Contents:
         if isinstance(value, nn.Module):
             _add_object(contents, name, value)
     namer.meet(values)
+    if any(isinstance(value, Optimizer) for value in values.values()):
+        for loader in (value for value in values.values() if isinstance(value, BaseLoader)):
+            loader.expect_steps()
     for name, value in values.items():
         if is_stateful(value) and not isinstance(value, nn.Module):
             _add_object(contents, name, value)
