@@ -169,3 +169,19 @@ def test_an_export_that_fails_says_why_and_leaves_the_earlier_one(store, tmp_pat
             export(History([store]), to, name, format)
     assert list(folder.iterdir()) == [file]
     assert_same(load_file(file), weights(model))
+
+
+def test_extra_state_is_not_left_out_of_safetensors(tmp_path):
+    class Scaled(torch.nn.Linear):
+        scale = None
+
+        def get_extra_state(self):
+            return self.scale
+
+    model, store = Scaled(1, 1), DirectoryStore(tmp_path / "store")
+    Checkpoints(alone(), store).save(model=model)
+    assert (export(History([store]), tmp_path / "out", "model", "safetensors") / "model.safetensors").exists()
+    model.scale = 2.0
+    Checkpoints(alone(), store).save(model=model)
+    with pytest.raises(GangError, match=r"has '_extra_state'\. Use format='dcp'"):
+        export(History([store]), tmp_path / "out", "model", "safetensors")

@@ -7,7 +7,7 @@ from gang_flow import gang_flow
 from safetensors.numpy import load_file
 
 
-def test_a_resumed_run_is_told_what_it_restored_and_what_was_not_saved(local):
+def test_a_gang_that_diverges_fails_and_is_resumed_from_its_last_sound_checkpoint(local):
     body = """
         import torch
         model = gang.ddp(torch.nn.Linear(2, 2))
@@ -18,13 +18,11 @@ def test_a_resumed_run_is_told_what_it_restored_and_what_was_not_saved(local):
             for _ in range(2):
                 gang.checkpoint(best=model)
             model.module.bias.data.fill_(float("nan"))
-            gang.checkpoint(model=model, step=2)
-            gang.barrier()
-            raise ValueError("diverged")
+            gang.checkpoint(model=model, step=2, background=True)
     """
     flow = gang_flow(local, body, framework="torch", join="report(inputs[1].state)")
     first = local.run(flow, "run", ok=False)
-    assert "'model/bias' has turned to NaN" in first.output and "Restored" not in first.output
+    assert "'model/bias' has turned to NaN" in first.root_cause and "Restored" not in first.output
     second = local.run(flow, "resume")
     assert second.result == {"step": 1}
     [line] = [line for line in second.output.splitlines() if "Restored checkpoint 00000001-" in line]

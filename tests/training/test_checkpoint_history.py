@@ -1,6 +1,7 @@
 """Which checkpoint a restore takes and which are kept, with other names and NaN in between."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from training.ranks import adam, alone, assert_same, make_model, run_ranks, trai
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore, load_checkpoint
+from metaflow_extensions.multinode.training.checkpoint.checkpoints import Elsewhere
+from metaflow_extensions.multinode.training.checkpoint.models import Partly
 from metaflow_extensions.multinode.training.parallel import shard
 
 
@@ -41,11 +44,34 @@ def test_other_names_neither_hide_nor_prune_a_checkpoint(store):
     assert_same(model.state_dict(), make_model(2).state_dict())
 
 
-def test_a_newer_save_of_the_same_objects_is_taken_with_a_word_on_what_it_lacks(store, caplog):
-    start(store).save(model=make_model(), epoch=3)
-    start(store).save(model=make_model())
-    assert start(store).restore(model=make_model()) == {}
-    assert "lacks ['epoch'], which an older one has" in caplog.text
+@pytest.mark.parametrize("is_resumed", [False, True])
+@pytest.mark.parametrize("tag", [None, "best"])
+@pytest.mark.parametrize("names", [["model"], []])
+def test_a_checkpoint_that_lacks_an_earlier_ones_value_is_refused(store, tmp_path, names, tag, is_resumed):
+    before, model = DirectoryStore(tmp_path / "before"), make_model(2)
+    start(before if is_resumed else store).save(tag, model=make_model(0), epoch=3, step=15)
+    for step in 16, 17, 18:
+        start(store, before).save(tag, model=make_model(1), step=step)
+    objects = dict.fromkeys(names, model)
+    with pytest.raises(GangError, match=r"lacks \['epoch'\], which the earlier 00000001") as refusal:
+        start(store, before).restore(None, tag, **objects)
+    assert_same(model.state_dict(), make_model(2).state_dict())
+
+    newest = re.search(r"restore\('FLOW/RUN/STEP', '(.*?)'", str(refusal.value))[1]
+    source = Elsewhere(lambda: [str(tmp_path / "own"), str(tmp_path / "before")], DirectoryStore)
+    assert start(DirectoryStore(tmp_path / "new")).restore(source, newest, **objects) == {"step": 18}
+
+
+def test_a_source_that_lacks_a_value_serves_for_fine_tuning_and_not_to_continue(store, tmp_path):
+    before, model = DirectoryStore(tmp_path / "before"), make_model()
+    source, optimizer = Elsewhere(lambda: [str(tmp_path / "before")], DirectoryStore), adam(model)
+    start(before).save(model=model, optimizer=optimizer, epoch=3)
+    start(before).save(model=model, optimizer=optimizer)
+    with pytest.raises(GangError, match=r"lacks \['epoch'\]"):
+        start(store).restore(source, model=model, optimizer=optimizer)
+    assert start(store).restore(source, model=Partly(model, ())) == load_checkpoint(before, model=model) == {}
+    start(before).save(model=model)
+    assert start(store).restore(source, model=model) == {}
 
 
 def test_a_checkpoint_gives_way_to_those_that_have_all_its_names(store):
@@ -54,7 +80,7 @@ def test_a_checkpoint_gives_way_to_those_that_have_all_its_names(store):
     checkpoints.save(step=2, loss=0.5)
     checkpoints.save(step=3)
     assert numbers(store) == [2, 3]
-    assert checkpoints.restore() == {"step": 3}
+    assert load_checkpoint(store) == {"step": 3}
 
 
 def test_other_names_do_not_hide_the_run_before(store, tmp_path):
@@ -65,14 +91,24 @@ def test_other_names_do_not_hide_the_run_before(store, tmp_path):
     assert load_checkpoint(store, before, model=model) == {"step": 1}
 
 
-def test_a_gang_that_has_saved_only_other_names_starts_afresh_and_says_so(store, caplog):
+def test_a_gang_that_dies_before_its_first_full_checkpoint_starts_afresh(store):
     model, first = make_model(), start(store)
-    assert first.restore(model=model) == {}
-    first.save(best=model)
-    assert start(store).restore(model=model) == {}
-    assert "has no 'model', only ['best']" in caplog.text and "afresh" in caplog.text
+    objects = {"model": model, "optimizer": adam(model)}
+    assert first.restore(**objects) == {}
+    first.save(best=model, loss=0.5)
+    assert start(store).restore(**objects) == {}
     with pytest.raises(GangError, match="has no 'model'"):
         load_checkpoint(store, model=model)
+
+
+@pytest.mark.parametrize("form", [lambda each: each, lambda each: each.state_dict()])
+def test_training_that_was_saved_under_other_names_is_not_begun_again(store, form):
+    model, first = make_model(), start(store)
+    objects = {"model": model, "optimizer": adam(model)}
+    first.restore(**objects)
+    first.save(net=form(model), opt=form(objects["optimizer"]), epoch=9)
+    with pytest.raises(GangError, match=r"has no 'model', only \['epoch', 'net', 'opt'\]"):
+        start(store).restore(**objects)
 
 
 def test_names_that_were_never_saved_together_are_an_error(store):
@@ -107,40 +143,52 @@ def trained(dtype=torch.float64):
         ),
     ],
 )
-def test_nan_does_not_push_out_the_last_sound_checkpoint(store, caplog, background, key, dtype, find):
+def test_nan_in_a_weight_fails_and_leaves_the_last_sound_checkpoint(store, background, key, dtype, find):
     model, optimizer = trained(dtype)
     checkpoints = start(store, keep=1)
     checkpoints.save(model=model, optimizer=optimizer, step=1)
     find(model, optimizer).data.view(-1)[-1] = math.nan
-    for step in 2, 3:
-        checkpoints.save(background, model=model, optimizer=optimizer, step=step)
+    with pytest.raises(GangError, match=f"'{key}' has turned to NaN"):
+        checkpoints.save(background, model=model, optimizer=optimizer, step=2)
+        checkpoints.wait()
     assert checkpoints.restore(model=model, optimizer=optimizer) == {"step": 1}
-    assert caplog.text.count(f"stored nothing, because '{key}' has turned to NaN") == 2
     checkpoints.save(model=model, optimizer=optimizer, step=4)
     assert checkpoints.restore() == {"step": 4}
 
 
-@pytest.mark.parametrize("form", [nn.Module.state_dict, lambda model: list(model.parameters())])
-def test_nan_in_weights_saved_as_plain_values_after_a_resume(store, tmp_path, form):
-    before, model = DirectoryStore(tmp_path / "before"), make_model()
-    start(before).save(weights=form(model), step=1)
+@pytest.mark.parametrize("tag", [None, "best"])
+@pytest.mark.parametrize("form", [torch.compile, nn.Module.state_dict, lambda model: [*model.parameters()]])
+def test_nan_in_a_trained_weight_fails_the_first_save_too(store, form, tag):
+    model = make_model()
     model[0].weight.data.fill_(math.nan)
-    start(store, before).save(weights=form(model), step=2)
-    assert start(store, before).restore()["step"] == 1
+    with pytest.raises(GangError, match=r"'weights/0(\.weight)?' has turned to NaN"):
+        start(store).save(tag, weights=form(model))
+    assert not store.list()
 
 
-def test_masks_placeholders_and_metrics_are_no_divergence(store, caplog):
+def test_a_frozen_weight_may_hold_nan_and_may_not_turn_to_it(store, tmp_path):
+    before, average = DirectoryStore(tmp_path / "before"), make_model().requires_grad_(False)
+    average[0].bias.fill_(math.nan)
+    start(before).save(average=average, step=1)
+    start(store, before).save(average=average, step=2)
+    average[0].weight.fill_(math.nan)
+    with pytest.raises(GangError, match=r"'average/0\.weight' has turned to NaN"):
+        start(store, before).save(average=average, step=3)
+    assert start(store, before).restore() == {"step": 2}
+
+
+def test_nan_in_a_metric_is_only_a_value(store):
     model, checkpoints = make_model(), start(store)
-    model.register_buffer("mask", torch.zeros(2))
-    model.register_buffer("unset", torch.tensor(math.nan))
+    names = "mask", "accuracy", "weight", "running_mean"
+    for name in names:
+        model.register_buffer(name, torch.zeros(2))
     checkpoints.save(model=model, loss=torch.tensor(1.0), step=1)
-    assert "'model/unset' holds NaN" in caplog.text
-    model.mask.copy_(torch.tensor([math.inf, -math.inf]))
+    for name in names:
+        model.get_buffer(name).copy_(torch.tensor([-math.inf, math.nan]))
     checkpoints.save(model=model, loss=torch.tensor(math.nan), step=2)
-    assert "stored nothing" not in caplog.text
-    model[0].bias.data.fill_(math.nan)
-    checkpoints.save(model=model, loss=torch.tensor(math.nan), step=3)
+    model.accuracy.zero_()
     assert checkpoints.restore(model=model)["step"] == 2
+    assert model.accuracy.isnan().tolist() == [False, True]
 
 
 def diverge_in_one_shard(topology, path):
@@ -149,7 +197,8 @@ def diverge_in_one_shard(topology, path):
     checkpoints.save(model=model, step=1)
     if topology.rank == 1:
         model[0].weight.detach().to_local()[0, 0] = math.nan
-    checkpoints.save(model=model, step=2)
+    with pytest.raises(GangError, match=r"'model/0\.weight' has turned to NaN"):
+        checkpoints.save(model=model, step=2)
     return checkpoints.restore(model=model)
 
 

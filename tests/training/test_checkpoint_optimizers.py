@@ -9,7 +9,13 @@ from torch.optim import lr_scheduler
 from training.ranks import adam, alone, assert_same, make_model, run_ranks, train, trained_alone
 
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore, load_checkpoint
+from metaflow_extensions.multinode.training.checkpoint import (
+    Checkpoints,
+    DirectoryStore,
+    catalog,
+    load_checkpoint,
+)
+from metaflow_extensions.multinode.training.checkpoint.history import History
 from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, shard
 
 
@@ -132,11 +138,31 @@ def test_without_its_model_in_the_call_a_parameter_is_known_by_value_label_or_sh
     assert not caplog.text
 
 
-@pytest.mark.parametrize("form", [lambda optimizer: optimizer, torch.optim.Adam.state_dict])
-def test_parameters_that_only_their_position_speaks_for_are_a_warning(store, caplog, form):
+def test_parameters_that_only_their_position_speaks_for_are_refused(store):
     model, other = layers(0), layers(1)
     step(model, optimizer := adam(model))
-    save(store, optimizer=form(optimizer))
+    save(store, optimizer=optimizer)
+    with pytest.raises(GangError, match=r"only by their position.*read_checkpoint"):
+        load_checkpoint(store, optimizer=(restored := adam(other)))
+    restored.load_state_dict(catalog.read(History([store]), ["optimizer"])["optimizer"])
+    assert_same(states(other, restored), states(model, optimizer))
+
+
+def test_they_are_refused_before_the_first_step_unless_they_have_names(store):
+    checkpoints, model = Checkpoints(alone(), store), layers(0)
+    with pytest.raises(GangError, match=r"2 parameters of an optimizer.*\(name, parameter\) pairs"):
+        checkpoints.restore(model=model, optimizer=with_loose(model, True))
+    loose = [(name, nn.Parameter(torch.zeros(2))) for name in "ab"]
+    assert (
+        checkpoints.restore(model=model, optimizer=torch.optim.Adam([*model.named_parameters(), *loose]))
+        == {}
+    )
+
+
+def test_a_state_dict_that_was_saved_for_its_optimizer_goes_by_position(store, caplog):
+    model, other = layers(0), layers(1)
+    step(model, optimizer := adam(model))
+    save(store, optimizer=optimizer.state_dict())
     load_checkpoint(store, optimizer=(restored := adam(other)))
     assert_same(states(other, restored), states(model, optimizer))
     assert "'optimizer' is restored on trust that its order is the same" in caplog.text

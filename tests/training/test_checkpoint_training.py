@@ -265,13 +265,13 @@ def fail_in_storage(topology, path, background):
         assert isinstance(raised.value, PeerError) == (topology.rank != culprit)
         assert checkpoints.restore()["step"] == 1
     store.ending = None
-    checkpoints.save(step=3)
+    checkpoints.save(step=3, own=0)
     return checkpoints.restore()
 
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_storage_error_on_one_rank_reaches_all_and_leaves_the_previous(tmp_path, background):
-    assert run_ranks(fail_in_storage, tmp_path, background) == [{"step": 3}] * 2
+    assert run_ranks(fail_in_storage, tmp_path, background) == [{"step": 3, "own": 0}] * 2
     assert len(list(tmp_path.iterdir())) == 2
 
 

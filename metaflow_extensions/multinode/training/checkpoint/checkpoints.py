@@ -1,16 +1,15 @@
 """Save and restore a gang's training state."""
 
 import gc
-import logging
 import os
+import sys
 import threading
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -25,11 +24,9 @@ from .exchange import Exchange
 from .history import History
 from .matching import Namer
 from .pacing import Pacing
-from .restoring import Restoration, check_target
+from .restoring import Restoration, check_target, rehearse
 from .saving import Saving
 from .sharing import Stock
-
-_log = logging.getLogger(__name__)
 
 
 class Elsewhere(NamedTuple):
@@ -77,7 +74,7 @@ class Checkpoints:
         keep: int = 2,
         *,
         runs: Sequence[str] = (),
-        on_stored: Callable[[], None] | None = None,
+        on_stored: Callable[[], None] = lambda: None,
         began: float | None = None,
         alongside: Callable[[], Callable[[], None]] = lambda: lambda: None,
     ) -> None:
@@ -91,12 +88,13 @@ class Checkpoints:
         self._stocks: dict[str | None, Stock] = defaultdict(Stock)
         self._namer, self._staging = Namer(), Staging()
         self._awaited: set[str] = set()
-        self._warn_once, self._has_warned_of_tag = cache(_log.warning), False
         self._exchange = Exchange(topology)
         self._randomness = GlobalRandomness(topology.device)
         self._pending: Future[None] | None = None
         self._pacing, self._last_was_paced = Pacing(topology, began or time.time()), False
-        self._from_elsewhere: dict[str, weakref.ref[torch.nn.Module]] = {}
+        # What restore() was given together with a source, and the models that were last saved.
+        self._from_elsewhere: list[tuple[str, Callable[[], object]]] = []
+        self._saved = weakref.WeakValueDictionary[str, torch.nn.Module]()
 
     def is_due(self) -> bool:
         """Whether it is time for a save without a tag. All ranks get one answer."""
@@ -121,44 +119,33 @@ class Checkpoints:
         values = {name: models.whole(values[name]) for name in sorted(values)}
         call = f"checkpoint({f'{tag!r}, ' if tag else ''}{', '.join(values)})"
         with self._exchange.guard(call):
+            if tag is None:
+                self._require_same_objects(values)
+                self._saved.update({k: v for k, v in values.items() if isinstance(v, torch.nn.Module)})
             values[layout.RANDOMNESS] = self._randomness
-            saving = Saving(self._topology, values, self._namer, self._awaited, self._warn_once)
+            saving = Saving(self._topology, values, self._namer, self._awaited)
             await_alongside = self._alongside()
             self._settle_gpu()
             for piece in saving.pieces if background else ():
                 piece.data = self._staging.copy(piece.data)  # which training cannot change
 
         def finish() -> None:
-            is_stored = saving.finish(call, self._exchange, history, self._stocks[tag], keep, await_alongside)
-            if is_stored and self._on_stored:
-                self._on_stored()
+            saving.finish(call, self._exchange, history, self._stocks[tag], keep, await_alongside)
+            self._on_stored()
 
         if background:
             self._finish_in_thread(finish, saving)
         else:
             finish()
         self._last_was_paced = tag is None and self._pacing.note_save(began, values)
-        if tag is None and self._topology.is_main:
-            self._warn_of_names(values)
 
-    def _warn_of_names(self, values: Mapping[str, Any]) -> None:
-        if isinstance(values.get("tag"), str) and not self._has_warned_of_tag:
-            self._has_warned_of_tag = True
-            _log.warning(
-                "Warning: checkpoint(tag=...) stores a plain value of that name, and the checkpoint is "
-                f"pruned like any other. To tag it, put the tag first: checkpoint({values['tag']!r}, ...)."
-            )
-        for name in self._from_elsewhere.keys() & values.keys():
-            restored, saved = self._from_elsewhere.pop(name)(), values[name]
-            if (
-                isinstance(saved, torch.nn.Module)
-                and restored is not None
-                and models.are_apart(restored, saved)
-            ):
-                _log.warning(
-                    f"Warning: restore() loaded another run's '{name}' into one model, and another is saved "
-                    "under that name. After a restart, the first would get the weights of the second. Load a "
-                    "teacher or a reference model with load_checkpoint()."
+    def _require_same_objects(self, saved: Mapping[str, object]) -> None:
+        for name, restored in self._from_elsewhere:
+            if name in saved and not models.holds(saved[name], restored()):
+                raise GangError(
+                    f"restore() was given one '{name}' with a source, and the gang saves another under that "
+                    "name, whose state the first would then get. Load a teacher or a reference model with "
+                    "load_checkpoint(), and pass checkpoint() the very objects that restore() got."
                 )
 
     def _finish_in_thread(self, finish: Callable[[], None], saving: Saving) -> None:
@@ -202,36 +189,44 @@ class Checkpoints:
         self.wait()
         call, topology, began = "restore()", self._topology, time.time()
         history = History(self._sources, which) if which is not None and not start else self._history
+        whole = {name: models.whole(each) for name, each in objects.items()}
+        is_partly = any(whole[name] is not each for name, each in objects.items())
 
         def report() -> list[str]:
             for name, target in objects.items():
                 check_target(name, target)
+            for name in objects if start else ():
+                with suppress(TypeError):  # not every object can be referred to weakly
+                    self._from_elsewhere.append((name, weakref.ref(models.unwrapped(whole[name]))))
+            self._require_same_objects(self._saved)
             return list(objects)
 
         def choose(names: list[list[str]]) -> tuple[list[str], list[tuple[int, str]]]:
             wanted, urls = set[str]().union(*names), []
             if history is not self._history and wanted:
                 chosen = history.require(wanted)
-            elif not (chosen := history.choose(wanted, for_training=True)):
-                self._awaited |= wanted
-                if start:
-                    urls = start.find_urls()
-                    chosen = History(list(map(start.open_store, urls)), which).require(wanted)
+            else:
+                # As many objects as are wanted, or only plain values, could be these under other names.
+                chosen = history.choose(wanted, aside=range(sys.maxsize) if start else range(1, len(wanted)))
+            history.require_values(chosen, lambda other: other.names >= wanted)
+            self._awaited |= set() if chosen else wanted
+            if start and not chosen:
+                urls = start.find_urls()
+                theirs = History(list(map(start.open_store, urls)), which)
+                chosen = theirs.require(wanted)
+                if not is_partly:
+                    theirs.require_values(chosen, lambda other: other.objects == chosen[0].objects)
             return urls, [(each.source, each.folder) for each in chosen]
 
         # One rank chooses, so that all read the same checkpoint whatever each would have listed.
         urls, found = self._exchange.run(call, report, choose, opens=True)
         place, restorations = (topology.rank, topology.world_size, topology.device), []
-        randomness = self._randomness if objects else None
+        # Fine-tuning is a new run, with seeds of its own.
+        randomness = self._randomness if objects and not (urls and is_partly) else None
         if start and urls:
             history = History(list(map(start.open_store, urls)), which)
-            for name, target in objects.items():
-                if isinstance(target, models.Partly):
-                    randomness = None  # Fine-tuning is a new run, with seeds of its own.
-                if isinstance(model := models.whole(target), torch.nn.Module):
-                    self._from_elsewhere[name] = weakref.ref(model)
         elif start:  # The gang's own checkpoint has the new head too.
-            objects = {name: models.whole(each) for name, each in objects.items()}
+            objects = whole
 
         def prepare() -> None:
             self._settle_gpu()
@@ -254,6 +249,8 @@ class Checkpoints:
                 self._pacing.note_restore(began, objects)
             if topology.is_main:
                 self._say_restored(history, found, urls)
+        elif objects:
+            self._exchange.together(call, lambda: rehearse(whole, self._namer))
         return {name: value for restoration in restorations for name, value in restoration.plain.items()}
 
     def _say_restored(self, history: History, found: list[tuple[int, str]], urls: list[str]) -> None:
@@ -262,12 +259,11 @@ class Checkpoints:
             f"{folder} of run {runs[source]}" if runs else f"{folder} in {history.stores[source]}"
             for source, folder in found
         )
+        advice = ""
         if urls:
             advice = "The gang has none of its own yet. To start afresh, give restore() no source."
         elif history is self._history and any(source for source, _ in found):
             advice = "To start afresh, use `run` instead of `resume`."
-        else:
-            advice = ""
         print(f"Restored checkpoint {taken}. {advice}".strip(), flush=True)
 
     def _settle_gpu(self) -> None:
@@ -284,6 +280,11 @@ def _check_values(background: object, values: Mapping[str, object]) -> None:
         )
     if not values:
         raise GangError("There is nothing to save. Name the values, as in checkpoint(model=model, step=5).")
+    if "tag" in values:
+        raise GangError(
+            "tag= would store a plain value, in a checkpoint that is pruned like any other. Put the tag "
+            "first, as in checkpoint('best', model=model), or give the value another name."
+        )
     for name in values:
         if not name.isidentifier():
             raise GangError(f"{name!r} cannot name a value in a checkpoint. Use a Python identifier.")

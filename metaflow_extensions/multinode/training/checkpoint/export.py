@@ -1,7 +1,6 @@
 """Write one value of a checkpoint in a format that other tools read, holding one tensor at a time."""
 
 import json
-import logging
 import os
 import shutil
 import tempfile
@@ -31,7 +30,6 @@ _SAFETENSORS_TYPES = {
     "complex64": "C64",
     "bool": "BOOL",
 }
-_log = logging.getLogger(__name__)
 
 
 def export(history: History, to: str | os.PathLike[str], name: str, format: str) -> Path:
@@ -70,11 +68,8 @@ def _without_wrappers(state: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _write_safetensors(folder: Path, name: str, state: dict[str, Any], fetch: Fetch) -> None:
     tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    others = [key for key in state if key not in tensors]
-    if unfit := [key for key in others if not key.endswith("_extra_state")]:
+    if unfit := [key for key, value in state.items() if key not in tensors and value is not None]:
         raise GangError(f"safetensors holds only tensors, and '{name}' has '{unfit[0]}'. Use format='dcp'.")
-    if others:
-        _log.warning("'%s' of '%s' is not a tensor, and is left out. format='dcp' keeps it.", others[0], name)
     # Wide types first, so that each tensor is aligned when the file is mapped into memory.
     keys = sorted(tensors, key=lambda key: -tensors[key].element_size())
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

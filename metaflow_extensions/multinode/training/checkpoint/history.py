@@ -1,7 +1,7 @@
 """The checkpoints of a gang as a series: which to restore from, and which to keep."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...gang.errors import GangError
@@ -18,6 +18,7 @@ class Summary:
     source: int
     folder: str
     names: frozenset[str]
+    objects: frozenset[str]
     plain: frozenset[str]
     nan: frozenset[str]
     awaited: frozenset[str]
@@ -46,7 +47,7 @@ class History:
 
     def require(self, wanted: Collection[str]) -> list[Summary]:
         """As `choose`, where it is an error to find nothing."""
-        if chosen := self.choose(wanted, for_training=False):
+        if chosen := self.choose(wanted):
             return chosen
         tags = sorted({tag for store in self._roots for tag in layout.series(store) if tag})
         if self._which is None:
@@ -57,39 +58,51 @@ class History:
         hint = f"Give one of the tags {tags}." if tags else hint
         raise GangError(f"There is no complete checkpoint{asked} in {self._roots[0]}. {hint}")
 
-    def choose(self, wanted: Collection[str], for_training: bool) -> list[Summary]:
-        """The newest checkpoint that has all the `wanted` names, or none if they are yet to be saved."""
+    def choose(self, wanted: Collection[str], aside: range = range(0)) -> list[Summary]:
+        """The newest checkpoint that has all the `wanted` names, or none if they are yet to be saved.
+
+        Saves of other names since the gang asked are passed over, if their number of objects is in `aside`.
+        """
         if not wanted:
             return self._with_plain_values()
         others = []
         for source, folder in self._complete():
             summary = self._summary(source, folder)
             if summary.names.issuperset(wanted):
-                if for_training:
-                    self._warn_of_hidden_values(summary, wanted)
                 return [summary]
             others.append(summary)
-        if not others:
+        if all(
+            each.names.isdisjoint(wanted) and each.awaited.issuperset(wanted) and len(each.objects) in aside
+            for each in others
+        ):
             return []
-        # A gang may save its best model and die before its first full checkpoint.
-        is_early = all(each.names.isdisjoint(wanted) and each.awaited.issuperset(wanted) for each in others)
-        if not (for_training and is_early):
-            raise GangError(self._lack(wanted, others))
-        _log.warning("%s Starting afresh.", self._lack(wanted, others))
-        return []
+        closest = max(others, key=lambda summary: len(summary.names.intersection(wanted)))
+        raise GangError(
+            f"No checkpoint has all of {sorted(wanted)}: {closest.folder} in {self.stores[closest.source]} "
+            f"has no '{min(set(wanted) - closest.names)}', only {sorted(closest.names)}. "
+            "Restore under the names that one call of checkpoint() was given, and give other saves a tag."
+        )
+
+    def require_values(self, chosen: list[Summary], is_alike: Callable[[Summary], bool]) -> None:
+        """Refuse to go on without a plain value that a like checkpoint has: the loop would take a default."""
+        names = set[str]().union(*(each.names for each in chosen))
+        for other in filter(is_alike, self._readable() if chosen else ()):
+            if lost := sorted(other.plain - names):
+                folder, store = chosen[0].folder, self.stores[chosen[0].source]
+                raise GangError(
+                    f"Checkpoint {folder} lacks {lost}, which the earlier {other.folder} has. Pass the same "
+                    "values to every checkpoint() of these objects, or give the odd one a tag. Then take it "
+                    f"as it is in a new run, with restore('FLOW/RUN/STEP', '{folder}', ...), or go back to "
+                    f"the one before: delete {folder}/manifest.json in {store}, and `resume`."
+                )
 
     def newest_names(self) -> frozenset[str]:
         return next((self._summary(*newest).names for newest in self._complete()), frozenset())
 
-    def turned_to_nan(self, keys: Sequence[str]) -> tuple[str, Summary] | None:
-        """The first of these tensors with NaN that had none when last saved, and that checkpoint."""
-        last: dict[str, Summary | None] = {}
-        for key in keys:
-            if (name := layout.name_of(key)) not in last:
-                last[name] = next((each for each in self._readable() if name in each.names), None)
-            if (summary := last[name]) and key not in summary.nan:
-                return key, summary
-        return None
+    def turned_to_nan(self, keys: Collection[str]) -> str | None:
+        """The first of these tensors with NaN that had none when last saved."""
+        last = {name: each for each in reversed([*self._readable()] if keys else []) for name in each.names}
+        return next((k for k in keys if (each := last.get(layout.name_of(k))) and k not in each.nan), None)
 
     def begin(self) -> str:
         """Clear away unfinished checkpoints, and open a folder for a new one. No write may be running."""
@@ -105,26 +118,13 @@ class History:
 
     def _with_plain_values(self) -> list[Summary]:
         """The newest checkpoint with plain values, and older ones whose values it would hide."""
-        for newest in self._complete():
-            self._summary(*newest)  # raises if it is damaged
-            break
-        chosen, newer = [], set[str]()
-        summaries = list(self._readable())
+        self.newest_names()  # raises if the newest is damaged
+        chosen, newer, summaries = [], set[str](), list(self._readable())
         for summary in summaries:
             if summary.plain and newer.isdisjoint(summary.plain):
                 chosen.append(summary)
             newer |= summary.plain
         return chosen or summaries[:1]
-
-    def _warn_of_hidden_values(self, chosen: Summary, wanted: Collection[str]) -> None:
-        for other in self._readable(sources=chosen.source + 1):
-            if other.names.issuperset(wanted) and (hidden := other.plain - chosen.names):
-                _log.warning(
-                    "Checkpoint %s is the newest with %s, but lacks %s, which an older one has. If it is not "
-                    "meant to replace that one, save it under other names, as in checkpoint(best=model).",
-                    *(chosen.folder, sorted(wanted), sorted(hidden)),
-                )
-                return
 
     def _superseded(self, keep: int) -> Iterator[str]:
         kept: list[Summary] = []
@@ -164,19 +164,7 @@ class History:
         return self._summaries[source, folder]
 
     def _remember(self, source: int, folder: str, manifest: layout.Manifest) -> None:
-        sets = (
-            manifest["objects"] + manifest["plain"],
-            manifest["plain"],
-            manifest["nan"],
-            manifest["awaited"],
-            {layout.file_of(chunk, folder) for _, chunk in layout.chunks(manifest)},
-        )
+        objects, plain = manifest["objects"], manifest["plain"]
+        files = {layout.file_of(chunk, folder) for _, chunk in layout.chunks(manifest)}
+        sets = objects + plain, objects, plain, manifest["nan"], manifest["awaited"], files
         self._summaries[source, folder] = Summary(source, folder, *map(frozenset, sets))
-
-    def _lack(self, wanted: Collection[str], others: list[Summary]) -> str:
-        closest = max(others, key=lambda summary: len(summary.names.intersection(wanted)))
-        return (
-            f"No checkpoint has all of {sorted(wanted)}: {closest.folder} in {self.stores[closest.source]} "
-            f"has no '{min(set(wanted) - closest.names)}', only {sorted(closest.names)}. "
-            "Restore under the names that one call of checkpoint() was given."
-        )

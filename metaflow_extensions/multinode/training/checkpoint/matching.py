@@ -35,7 +35,6 @@ class Match:
 
     positions: list[int]
     groups: list[list[int]]
-    guessed: list[int]  # parameters that nothing but their position speaks for
 
     @cached_property
     def same_groups(self) -> bool:
@@ -94,31 +93,27 @@ def match(saved: Sequence[Description], present: Sequence[Description], group_co
         for found, indices in now.items():
             if found and len(indices) == len(then[found]) == 1:
                 pairs[indices[0]] = then[found][0]
-    guessed = [index for index in range(len(present)) if index not in pairs]
     _check_names(saved, present, pairs)
     if len(saved) != len(present):
         raise ValueError(f"it has {len(present)} parameters and had {len(saved)}, so they {_DIFFER}")
-    moved = any(index != position for index, position in pairs.items())
-    positions = [pairs.get(index, index) for index in range(len(present))]
+    left = (position for position in range(len(saved)) if position not in pairs.values())
+    positions = [pairs[index] if index in pairs else next(left) for index in range(len(present))]
     for index, position in enumerate(positions):
         old, new = saved[position], present[index]
-        if index not in pairs and (moved or old["group"] != new["group"]):
-            raise ValueError(f"its groups have changed, and {ambiguity(present, guessed)}")
         if new["shape"] not in (None, old["shape"]) and old["shape"] is not None:
             raise ValueError(f"its parameters {_DIFFER}: {_title(new)} had the shape {old['shape']}")
         if old["names"] and new["names"] and set(old["names"]).isdisjoint(new["names"]):
             raise ValueError(f"it trains {_title(new)}, and the saved one trained {_title(old)} instead")
+    if len(unknown := [each for index, each in enumerate(present) if index not in pairs]) > 1:
+        raise ValueError(
+            f"{len(unknown)} parameters of an optimizer, such as {_title(unknown[0])}, can be told apart "
+            "only by their position. Pass a model that has them to checkpoint() and restore(), or build it "
+            "from (name, parameter) pairs. read_checkpoint() gives a stored one's state by position"
+        )
     sources: list[set[int]] = [set() for _ in range(group_count)]
     for new, position in zip(present, positions, strict=True):
         sources[new["group"]].add(saved[position]["group"])
-    return Match(positions, [sorted(each) for each in sources], guessed)
-
-
-def ambiguity(present: Sequence[Description], guessed: Sequence[int]) -> str:
-    return (
-        f"{len(guessed)} of its parameters, such as {_title(present[guessed[0]])}, can be told apart only by "
-        "their position. Put them in a model, and pass it to checkpoint() and restore() with the optimizer"
-    )
+    return Match(positions, [sorted(each) for each in sources])
 
 
 def _pair_by_name(saved: Sequence[Description], present: Sequence[Description]) -> dict[int, int]:

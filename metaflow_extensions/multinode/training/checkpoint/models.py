@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ...gang.errors import GangError
@@ -53,9 +54,32 @@ def whole(target: object) -> object:
     return target.model if isinstance(target, Partly) else target
 
 
-def are_apart(one: nn.Module, other: nn.Module) -> bool:
-    """Whether neither is, wraps or shares a layer with the other."""
-    return set(one.modules()).isdisjoint(other.modules())
+def unwrapped(model: Any) -> Any:
+    while isinstance(model, nn.Module) and (inner := _wrapped_child(model)):
+        model = getattr(model, inner)
+    return model
+
+
+def holds(saved: object, target: object) -> bool:
+    """Whether `saved` is `target`, a model around it, or a state_dict() that may be its own."""
+    if isinstance(saved, nn.Module):
+        return any(each is target for each in saved.modules())
+    if isinstance(saved, Mapping) and isinstance(target, nn.Module):
+        return set(map(address, target.parameters())) <= set(map(address, copied_tensors(saved).values()))
+    return target is not None and (saved is target or isinstance(saved, Mapping))
+
+
+def address(tensor: torch.Tensor) -> int:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data_ptr()
+
+
+def weights(model: nn.Module) -> Iterator[tuple[str, bool]]:
+    """Its parameters and BatchNorm's statistics, each with whether it is trained rather than frozen."""
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        yield plain_name(model, path), parameter.requires_grad
+    for path, module in model.named_modules():
+        if getattr(module, "track_running_stats", False):
+            yield from ((plain_name(model, name), True) for name, _ in module.named_buffers(path))
 
 
 def _is_within(key: str, path: str) -> bool:
@@ -64,8 +88,7 @@ def _is_within(key: str, path: str) -> bool:
 
 def pretrained_files(model: Any) -> dict[str, str]:
     """What from_pretrained() needs beside the weights, if this is a model of Hugging Face's transformers."""
-    while inner := _wrapped_child(model):
-        model = getattr(model, inner)
+    model = unwrapped(model)
     # Under adapters the weights have other names, and from_pretrained() would fill the model at random.
     if not hasattr(type(model), "config_class") or hasattr(model, "peft_config"):
         return {}

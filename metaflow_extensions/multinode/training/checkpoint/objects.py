@@ -27,7 +27,7 @@ class Contents:
     """One rank's checkpoint, as views of the live tensors."""
 
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    weights: set[str] = field(default_factory=set)  # the keys in which NaN means that training diverged
+    weights: dict[str, bool] = field(default_factory=dict)  # by key, whether it is trained or frozen
     may_differ: set[str] = field(default_factory=set)  # the keys in which ranks need not agree
     forms: dict[str, str] = field(default_factory=dict)  # for each object, a digest of all but tensors' data
 
@@ -37,13 +37,13 @@ class Contents:
         )
         self.tensors |= packer.tensors
         self.may_differ.add(outline_key(name))
-        if isinstance(holder, nn.Module | Optimizer):
-            self.weights.update(packer.tensors)
+        if isinstance(holder, nn.Module):
+            self.weights |= {f"{name}/{key}": is_trained for key, is_trained in models.weights(holder)}
             return
         for path, tensor in named_tensors(name, state):
-            is_trained = tensor.requires_grad and tensor.is_leaf
-            if (is_trained or _WEIGHT.search(path)) and (key := packer.key_of(tensor)):
-                self.weights.add(key)
+            is_weight = isinstance(holder, Optimizer) or _WEIGHT.search(path)
+            if (is_weight or (tensor.requires_grad and tensor.is_leaf)) and (key := packer.key_of(tensor)):
+                self.weights[key] = True
 
 
 def is_stateful(value: object) -> bool:

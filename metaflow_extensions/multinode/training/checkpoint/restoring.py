@@ -25,10 +25,21 @@ def check_target(name: str, target: object) -> None:
     if not objects.is_stateful(target):
         raise GangError(
             f"'{name}' ({type(target).__name__}) cannot be restored in place, as it has no "
-            f"load_state_dict(). Plain values are returned: write restore(...).get('{name}', default)."
+            f"load_state_dict(). Plain values are returned: write restore(...).get('{name}', default). "
+            "A tag or a source goes first, with no keyword."
         )
     if isinstance(target, nn.Module) and any(parameter.is_meta for parameter in target.parameters()):
         raise GangError(f"'{name}' is on the meta device, which holds no data. Call its to_empty() first.")
+
+
+def rehearse(targets: Mapping[str, Any], namer: matching.Namer) -> None:
+    """With nothing to restore yet: refuse now an optimizer that would be refused after a restart."""
+    # After state_dict(), FSDP's parameters are those that the optimizer has.
+    if [each.state_dict() for each in targets.values() if isinstance(each, nn.Module)]:
+        namer.meet(targets)
+        for optimizer in (each for each in targets.values() if isinstance(each, Optimizer)):
+            present = [each | {"sample": None} for each in namer.describe(optimizer)]
+            matching.match(present, present, len(optimizer.param_groups))
 
 
 class Restoration:
@@ -173,8 +184,7 @@ class Restoration:
         taken = set()
         for key, tensor in models.copied_tensors(state).items() if in_place else ():
             # Tied weights may have been saved untied, and threads would mix the two.
-            address = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data_ptr()
-            if address not in taken:
+            if (address := models.address(tensor)) not in taken:
                 self._live[f"{name}/{key}"] = tensor
                 taken.add(address)
 
@@ -190,13 +200,8 @@ class Restoration:
         # A scheduler that is loaded by itself may well have another optimizer.
         with _fitting(name) if optimizer is target else suppress(ValueError):
             match = saved and matching.match(saved["parameters"], present, len(optimizer.param_groups))
-        if optimizer is target:
-            if match and match.guessed and self._rank == 0:
-                doubt = matching.ambiguity(present, match.guessed)
-                _log.warning("'%s' is restored on trust that its order is the same: %s.", name, doubt)
-            for index, parameter in enumerate(optimizers.parameters(optimizer)):
-                position = match.positions[index] if match else index
-                self._parameters[objects.state_part(name, position)] = parameter
+        for index, parameter in enumerate(optimizers.parameters(optimizer) if optimizer is target else ()):
+            self._parameters[objects.state_part(name, match.positions[index] if match else index)] = parameter
         return match
 
     def _rearrange(
