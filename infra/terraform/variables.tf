@@ -224,7 +224,7 @@ variable "extra_policy_arns" {
 }
 
 variable "log_retention_days" {
-  description = "How long job logs are kept. Null leaves the log group to Batch, which keeps them for ever."
+  description = "How long the metadata service's logs are kept. Null keeps them for ever."
   type        = number
   default     = 30
 }

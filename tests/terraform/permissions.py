@@ -41,7 +41,9 @@ def needs(call: Call, jobs: list[Job]) -> list[tuple[str, str]]:
     resource = str(call.resource)
     if not resource.startswith("arn:"):
         prefix = f"arn:aws:{call.service}:{account.REGION}:{account.ACCOUNT_ID}:{RESOURCE_KINDS[call.name]}"
-        resource = prefix + resource + (":log-stream:any" if call.service == "logs" else "")
+        resource = prefix + resource
+    if call.service == "logs":  # The log of calls has no stream, so that of any job may be meant.
+        return [(call.name, f"{resource}:log-stream:{job.definition['jobDefinitionName']}/") for job in jobs]
     found = [(call.name, resource)]
     if call.name == "batch:SubmitJob":
         for job in (job for job in jobs if job.request["jobQueue"] == call.resource):

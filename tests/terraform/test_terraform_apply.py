@@ -128,15 +128,17 @@ def test_nodes_reach_each_other_under_either_group(applied: Applied, group: str)
     assert rules_of(applied.main, applied.main.outputs()["network"][group]) == EFA_RULES
 
 
-def test_datastore_is_private_and_encrypted_and_logs_expire(applied: Applied) -> None:
+def test_datastore_is_private_and_encrypted(applied: Applied) -> None:
     s3, bucket = applied.main.client("s3"), applied.main.outputs()["bucket"]
     blocks = s3.get_public_access_block(Bucket=bucket)["PublicAccessBlockConfiguration"]
     (rule,) = s3.get_bucket_encryption(Bucket=bucket)["ServerSideEncryptionConfiguration"]["Rules"]
-    (logs,) = applied.main.client("logs").describe_log_groups()["logGroups"]
 
     assert list(blocks.values()) == [True] * 4
     assert rule["ApplyServerSideEncryptionByDefault"]["SSEAlgorithm"] == "AES256"
-    assert (logs["logGroupName"], logs["retentionInDays"]) == ("/aws/batch/job", 30)
+
+
+def test_the_regions_job_logs_are_left_to_batch(applied: Applied) -> None:
+    assert applied.main.client("logs").describe_log_groups(logGroupNamePrefix="/aws/batch")["logGroups"] == []
 
 
 def test_every_image_comes_through_a_cache_that_instances_may_fill(applied: Applied) -> None:
@@ -217,6 +219,7 @@ def test_each_role_may_do_its_work_and_no_other(applied: Applied, which: str) ->
     cpu = arn("batch", f"job-queue/{profile['METAFLOW_BATCH_JOB_QUEUE'].rpartition('/')[2]}")
     definition = arn("batch", "job-definition/metaflow_abc:1")
     flow = f"{profile['METAFLOW_SFN_STATE_MACHINE_PREFIX']}_Train"
+    streams = arn("logs", "log-group:/aws/batch/job:log-stream:")
     readers, submitters = {"task", "launcher", "user"}, {"launcher", "states", "user"}
     expected = {
         ("s3:PutObject", artifact): readers,
@@ -243,7 +246,8 @@ def test_each_role_may_do_its_work_and_no_other(applied: Applied, which: str) ->
         ("batch:ListJobs", "*"): {"launcher", "user"},
         ("ec2:DescribeCapacityReservations", "*"): {"launcher", "user"},
         ("batch:RegisterJobDefinition", definition): {"user"},
-        ("logs:GetLogEvents", arn("logs", "log-group:/aws/batch/job:log-stream:a/b")): {"launcher", "user"},
+        ("logs:GetLogEvents", f"{streams}metaflow_1/default/2"): {"launcher", "user"},
+        ("logs:GetLogEvents", f"{streams}payroll/default/2"): set(),
         ("events:PutRule", arn("events", "rule/StepFunctionsGetEventsForBatchJobsRule")): {"states"},
         ("events:DisableRule", arn("events", f"rule/{flow}")): {"user"},
         ("states:CreateStateMachine", arn("states", f"stateMachine:{flow}")): {"user"},

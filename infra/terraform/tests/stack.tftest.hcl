@@ -68,7 +68,6 @@ run "only_pools" {
       b = { instance_type = "p4d.24xlarge", in_profile = false }
     }
     step_functions                = false
-    log_retention_days            = null
     container_image               = null
     existing_bucket               = { name = "mine" }
     existing_cpu_queue_arn        = "arn:aws:batch:us-east-1:123456789012:job-queue/mine"
@@ -89,7 +88,7 @@ run "only_pools" {
   }
 
   assert {
-    condition     = length(concat(module.cpu_queue, module.datastore, module.instance_profile, aws_dynamodb_table.foreach, aws_cloudwatch_log_group.jobs, aws_ecr_pull_through_cache_rule.public)) == 0
+    condition     = length(concat(module.cpu_queue, module.datastore, module.instance_profile, aws_dynamodb_table.foreach, aws_ecr_pull_through_cache_rule.public)) == 0
     error_message = "Nothing that the user has should be made again."
   }
 }

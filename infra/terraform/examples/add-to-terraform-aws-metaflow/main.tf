@@ -34,5 +34,4 @@ module "multinode" {
   step_functions       = local.role_arns.step_functions != ""
   existing_table_name  = lookup(local.profile, "METAFLOW_SFN_DYNAMO_DB_TABLE", null)
   state_machine_prefix = lookup(local.profile, "METAFLOW_SFN_STATE_MACHINE_PREFIX", "")
-  log_retention_days   = null
 }

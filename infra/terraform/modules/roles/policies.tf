@@ -13,6 +13,7 @@ locals {
   bucket          = "arn:${local.partition}:s3:::${var.bucket}"
   jobs            = "${local.arn.batch}:job/*"
   job_definitions = "${local.arn.batch}:job-definition/metaflow_*"
+  job_logs        = "${local.arn.logs}:log-group:/aws/batch/job:log-stream:metaflow_*" # named after the definition
   tables          = [for settings in var.step_functions[*] : "${local.arn.dynamodb}:table/${settings.table}"]
   flow_names      = [for settings in var.step_functions[*] : "${settings.state_machine_prefix}*"]
   state_machines  = formatlist("${local.arn.states}:stateMachine:%s", local.flow_names)
@@ -46,7 +47,7 @@ locals {
     WatchJobs   = { actions = ["batch:DescribeJobs"], on = ["*"] }
     FindJobs    = { actions = ["batch:ListJobs"], on = ["*"] }
     StopJobs    = { actions = ["batch:TerminateJob"], on = [local.jobs] }
-    ReadJobLogs = { actions = ["logs:GetLogEvents"], on = ["${local.arn.logs}:log-group:/aws/batch/job:*"] }
+    ReadJobLogs = { actions = ["logs:GetLogEvents"], on = [local.job_logs] }
     DefineJobs  = { actions = ["batch:RegisterJobDefinition"], on = [local.job_definitions] }
     ReadBlocks  = { actions = ["ec2:DescribeCapacityReservations"], on = ["*"] }
     DescribeBatch = {
