@@ -18,3 +18,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
+  # Closes a gang's ports to other pods. `patch` makes its pods owners too, so that it outlasts them.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create, patch]

@@ -157,6 +157,6 @@ def namespace(cluster, folder):
     try:
         yield workspace
         assert workspace.survivors() == []
-        workspace.until_there_are_no("jobs,pods")
+        workspace.until_there_are_no("jobs,pods,networkpolicies")
     finally:
         cluster.kubectl("delete", "namespace", workspace.name, "--wait=false")

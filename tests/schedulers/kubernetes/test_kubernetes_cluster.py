@@ -244,3 +244,31 @@ def test_timeout_is_the_root_cause(kubernetes):
     # Metaflow allows no less on Kubernetes.
     run = kubernetes.start_gang("wait_for_ever()", above=["@timeout(seconds=60)"]).finish(ok=False)
     assert "@timeout" in run.root_cause
+
+
+def test_network_policy_is_there_from_before_the_ranks_start_until_the_last_pod_has_ended(kubernetes):
+    kubernetes.write("../above.txt", "above")
+    body = """
+        gang.should_stop()
+        print("UP with", open("../above.txt").read())
+        while not gang.should_stop():
+            time.sleep(0.05)
+        print("SAVING")
+        wait_for_ever()
+    """
+    run = kubernetes.start_gang(body, files="../above.txt")
+    run.wait_for("UP with above", 2)
+    (policy,), (job,), pods = map(kubernetes.items, ("networkpolicies", "jobs", "pods"))
+    own = policy["spec"]["podSelector"]
+    assert policy["spec"]["ingress"] == [{"from": [{"podSelector": own}]}]
+    assert own["matchLabels"] and all(
+        own["matchLabels"].items() <= p["metadata"]["labels"].items() for p in pods
+    )
+    owners = {owner["uid"] for owner in policy["metadata"]["ownerReferences"]}
+    assert owners == {each["metadata"]["uid"] for each in (job, *pods)} and len(pods) == 2
+
+    kubernetes.kubectl("delete", "jobs", "--all")
+    run.wait_for("SAVING", 2)
+    assert len(kubernetes.items("networkpolicies")) == 1
+    kubernetes.kubectl("delete", "pods", "--all", "--grace-period=1")
+    run.finish(ok=False)

@@ -16,7 +16,9 @@ PERMISSIONS = {
     "jobs": ("create", "get", "list", "patch", "delete"),
     "pods": ("list", "delete"),
     "events": ("list",),
+    "networkpolicies": ("create", "patch"),
 }
+GROUPS = {"jobs": "batch", "networkpolicies": "networking.k8s.io"}
 CALL_SECONDS = 30.0
 
 
@@ -51,9 +53,13 @@ class KubernetesApi:
         self.now = parsedate_to_datetime(reply.headers["Date"]).timestamp()
         return answer
 
-    def create(self, job: Json, **query: str) -> bool:
+    def create(self, kind: str, manifest: Json, **query: str) -> bool:
         """False if it exists."""
-        return self._unless(409, "POST", self._path("jobs"), job, **query) is not None
+        return self._unless(409, "POST", self._path(kind), manifest, **query) is not None
+
+    def create_or_update(self, kind: str, manifest: Json) -> None:
+        if not self.create(kind, manifest):
+            self.call("PATCH", self._path(kind, manifest["metadata"]["name"]), manifest)
 
     def job(self, name: str) -> Json | None:
         return self._unless(404, "GET", self._path("jobs", name))
@@ -70,7 +76,12 @@ class KubernetesApi:
 
     def missing_permissions(self) -> list[str]:
         def is_allowed(kind: str, verb: str) -> bool:
-            what = {"namespace": self.namespace, "group": _group(kind), "resource": kind, "verb": verb}
+            what = {
+                "namespace": self.namespace,
+                "group": GROUPS.get(kind, ""),
+                "resource": kind,
+                "verb": verb,
+            }
             path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
             return bool(self.call("POST", path, {"spec": {"resourceAttributes": what}})["status"]["allowed"])
 
@@ -78,7 +89,7 @@ class KubernetesApi:
         return [f"{verb} {kind}" for kind, verb in wanted if not is_allowed(kind, verb)]
 
     def _path(self, kind: str, *name: str) -> str:
-        root = f"/apis/{group}/v1" if (group := _group(kind)) else "/api/v1"
+        root = f"/apis/{group}/v1" if (group := GROUPS.get(kind)) else "/api/v1"
         return "/".join([root, "namespaces", self.namespace, kind, *name])
 
     def _unless(
@@ -105,10 +116,6 @@ class KubernetesApi:
             )
         except HTTPError as error:
             raise Unavailable(f"{self.server} does not answer: {getattr(error, 'reason', error)}") from None
-
-
-def _group(kind: str) -> str:
-    return "batch" if kind == "jobs" else ""
 
 
 def _connect() -> Any:

@@ -24,7 +24,8 @@ def render(entry: Json) -> Iterator[str]:
     for position, choice in enumerate(entry["choices"]):
         title = f"Step {entry['step']}" + (", if there is no capacity for that" if position else "")
         count = entry["nodes"] + entry["spare_nodes"]
-        yield f"{title}: {count} x {choice['machines']}.\n{json.dumps(choice['manifest'], indent=2)}"
+        manifests = (json.dumps(choice[key], indent=2) for key in ("manifest", "network_policy"))
+        yield "\n".join([f"{title}: {count} x {choice['machines']}.", *manifests])
 
 
 def refuse_what_cannot_run(step: Any, options: Options) -> None:
@@ -55,8 +56,9 @@ def _required(choices: list[Json]) -> Iterator[Finding]:
         )
     yield ok(f"you may run gangs in namespace {api.namespace}", "your permissions")
     for choice in choices:
-        api.create(choice["manifest"], dryRun="All")
-        yield ok(f"the cluster accepts a Job for {choice['machines']}", "manifest")
+        api.create("jobs", choice["manifest"], dryRun="All")
+        api.create("networkpolicies", choice["network_policy"], dryRun="All")
+        yield ok(f"the cluster accepts a Job and its NetworkPolicy for {choice['machines']}", "manifest")
 
 
 def _room_for(choice: Json) -> Finding:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -33,7 +34,7 @@ def gang_label(spec: GangSpec) -> str:
 
 
 def choices(step: Any, spec: GangSpec, package: internals.CodePackage) -> list[Json]:
-    """For each entry of `instance_type`: the machines in words, their `hardware` and the Job's `manifest`."""
+    """For each entry of `instance_type`: its `machines`, `hardware`, Job `manifest` and `network_policy`."""
     types: tuple[str | None, ...] = spec.step.options.instance_type or (None,)
     return [_choice(step, spec, package, index, name) for index, name in enumerate(types)]
 
@@ -66,7 +67,45 @@ def _choice(
     gpus = int(float(attributes["gpu"] or 0)) if attributes["gpu_vendor"].lower() == "nvidia" else 0
     hardware = Hardware(gpus, efa, int(attributes["shared_memory"]))
     machines = f"{instance_type or 'any node'} in namespace {attributes['namespace']}"
-    return {"machines": machines, "hardware": asdict(hardware), "manifest": job}
+    return {
+        "machines": machines,
+        "hardware": asdict(hardware),
+        "manifest": job,
+        "network_policy": _policy(job),
+    }
+
+
+def _policy(job: Json) -> Json:
+    """torch's ports have no authentication, and whoever reaches them can run code in a rank."""
+    label = {GANG_LABEL: job["metadata"]["labels"][GANG_LABEL]}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {
+            "name": job["metadata"]["name"],
+            "namespace": job["metadata"]["namespace"],
+            "labels": label,
+        },
+        "spec": {
+            "podSelector": {"matchLabels": label},
+            "policyTypes": ["Ingress"],
+            "ingress": [{"from": [{"podSelector": {"matchLabels": label}}]}],
+        },
+    }
+
+
+def owned(policy: Json, job: Json, pod_uids: Mapping[str, str]) -> Json:
+    """The cluster deletes it with the last of its owners. Pods outlast a deleted Job while they save."""
+    owners = [
+        {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "name": job["metadata"]["name"],
+            "uid": job["metadata"]["uid"],
+        },
+        *({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid} for name, uid in pod_uids.items()),
+    ]
+    return policy | {"metadata": policy["metadata"] | {"ownerReferences": owners}}
 
 
 def _sized(step: Any, instance_type: str | None) -> tuple[Json, int]:

@@ -84,8 +84,9 @@ class KubernetesScheduler(Scheduler):
         records, job = Records(spec), copy.deepcopy(request.body)
         manifest.with_instructions(job, store_instructions(records.datastore, {"spec": asdict(spec)}))
         self.stop_request.pause(0)
-        action = "Created" if self._api.create(job) else "Found"
+        action = "Created" if self._api.create("jobs", job) else "Found"
         self.console.say(f"{action} Kubernetes Job {name}: {spec.num_machines} x {request.machines}.")
+        self._policy_owners: dict[str, str] | None = None
         self._gathering = Gathering(name, records, self.console)
         threading.Thread(target=self._renew_lease, args=(name,), daemon=True).start()
         return name
@@ -94,6 +95,8 @@ class KubernetesScheduler(Scheduler):
         if self._final is None:
             job = self._api.job(self._job_name)
             pods = [pod for pod in self._pods() if pod.job == self._job_name]
+            if job:
+                self._close_ports(job, pods)
             status = self._ending(job) or self._gathering.review(
                 pods, self._why_no_pod(job, pods), self._api.now
             )
@@ -111,6 +114,14 @@ class KubernetesScheduler(Scheduler):
 
     def end_of(self, machine: int) -> Failure | None:
         return self._gathering.ends.get(machine)
+
+    def _close_ports(self, job: Json, pods: list[Pod]) -> None:
+        """Comes before each review, since a pod opens no port until a review has put it in a lineup."""
+        owners = {pod.name: pod.uid for pod in pods if not pod.has_ended}
+        if self._policy_owners is None or not owners.items() <= self._policy_owners.items():
+            policy = self.config["choices"][self._request.choice]["network_policy"]
+            self._api.create_or_update("networkpolicies", manifest.owned(policy, job, owners))
+            self._policy_owners = owners
 
     def _ending(self, job: Json | None) -> Status | None:
         """If the Job as a whole has been ended."""
