@@ -6,6 +6,7 @@ directory outlasts a restart, and the lock ends with its process.
 
 import fcntl
 import hashlib
+import json
 import os
 import pickle
 import shutil
@@ -28,15 +29,25 @@ from ..gang.node.rank_link import RankLink
 from ..gang.topology import Topology
 from ..storage import download
 from . import artifacts
+from .contents import digest_of
 
 T = TypeVar("T")
 
 
 class Preparations:
     def __init__(
-        self, scratch: Mapping[str, str], topology: Topology, link: RankLink, framework: Framework
+        self,
+        scratch: Mapping[str, str],
+        topology: Topology,
+        link: RankLink,
+        framework: Framework,
+        folders: Mapping[str, Path],
     ) -> None:
-        """`scratch` has the `path` of the machine's directory or an `error`, and this node's `slot` in it."""
+        """`scratch` has the `path` of the machine's directory or an `error`, and this node's `slot` in it.
+
+        `folders` are those that the rank has opened so far.
+        """
+        self._folders = folders
         self._scratch, self._topology, self._link = scratch, topology, link
         self._calls: Counter[str] = Counter()
         self._has_collectives = type(framework) is not Framework
@@ -89,12 +100,13 @@ class Preparations:
                 "gang.once_per_node was called from a thread or a worker process, where the ranks' calls "
                 "have no common order. Call it in the step, and start the threads inside the function."
             )
-        # Ranks match their calls by the place in the code, since their arguments may differ.
+        # Ranks match their calls by the place in the code, since equal objects may pickle differently.
         caller = sys._getframe(2)
         place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         self._calls[place] += 1
         slot = self._slot(f"{self._topology.restart_count} {place} {self._calls[place]}")
         with self._turn(slot, then_pause=True):
+            _require_same_arguments(slot.with_suffix(".arguments"), args, kwargs)
             if slot.exists():
                 return self._read(slot)  # type: ignore[no-any-return]
             self._write(slot, failure="the process ended")
@@ -113,7 +125,9 @@ class Preparations:
         if this_round.exists():
             repeated.touch()
         this_round.touch()
-        if kept.exists() and not repeated.exists():
+        written, before = kept.with_suffix(".files"), self._files_in_folders()
+        # A restart may have set a folder back.
+        if kept.exists() and not repeated.exists() and before.keys() >= set(json.loads(written.read_text())):
             result = self._read(kept)
         else:
             # Nodes on one machine take turns, since the function may write to a fixed path.
@@ -123,10 +137,23 @@ class Preparations:
                     result = function(*args, **kwargs)
                 finally:
                     self._is_inside = False
+            changed = self._files_in_folders().items() - before.items()
+            written.write_text(json.dumps([file for file, _ in changed]))
             self._write(kept, result=result)
         os.link(kept, partial := slot.with_suffix(".partial"))
         partial.replace(slot)
         return result
+
+    def _files_in_folders(self) -> dict[str, int]:
+        """Each as its size and path, with the time of its last change."""
+        found = {}
+        for folder in list(self._folders.values()):
+            for directory, _, names in os.walk(folder):
+                for name in names:
+                    with suppress(OSError):
+                        status = os.lstat(path := os.path.join(directory, name))
+                        found[f"{status.st_size} {path}"] = status.st_mtime_ns
+        return found
 
     def _write(self, slot: Path, result: Any = None, failure: str = "") -> None:
         with (partial := slot.with_suffix(".partial")).open("wb") as file:
@@ -157,6 +184,22 @@ class Preparations:
         then_pause &= not (self._is_alone or self._is_inside)
         with self._link.preparing(then_pause), _locked(slot.with_suffix(".lock")):
             yield
+
+
+def _require_same_arguments(record: Path, args: Any, kwargs: Any) -> None:
+    """Otherwise the result would be that of whichever rank happened to come first."""
+
+    def plain(value: Any) -> Any:
+        return value if type(value) in (list, tuple, set, dict) or isinstance(value, Path) else ()
+
+    own = str(digest_of([args, kwargs], plain))
+    if not record.exists():
+        record.write_text(own)
+    elif record.read_text() != own:
+        raise GangError(
+            "The ranks of a node gave gang.once_per_node different arguments, but all get one result. Pass "
+            "only what is the same on the node, such as gang.node_rank, or call the function in each rank."
+        )
 
 
 @contextmanager

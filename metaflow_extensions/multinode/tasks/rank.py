@@ -69,7 +69,7 @@ class RankRole(Role):
     def task_pre_step(self, *_: Any) -> None:
         topology = self.topology
         folders = RankFolders(self._link)
-        preparations = Preparations(self._scratch, topology, self._link, self._framework)
+        preparations = Preparations(self._scratch, topology, self._link, self._framework, folders.paths)
         self._gang = Gang(
             *(topology, self._framework, self.spec, self._checkpoint_urls),
             *(self._figures, folders, preparations, self._link),

@@ -1,0 +1,47 @@
+"""The ranks of one node, in one process and one after another."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.gang.framework import Framework
+from metaflow_extensions.multinode.tasks.preparation import Preparations
+
+
+@pytest.fixture
+def call(tmp_path):
+    (tmp_path / "output").mkdir()
+    link = SimpleNamespace(is_steps_thread=lambda: True, preparing=nullcontext)
+
+    def once_per_node(rank, *arguments):
+        return rank.once_per_node(*arguments)
+
+    def in_a_new_rank(*arguments, restarts=0):
+        scratch, folders = {"path": str(tmp_path), "slot": "node"}, {"output": tmp_path / "output"}
+        topology = SimpleNamespace(rank=0, restart_count=restarts)
+        return once_per_node(Preparations(scratch, topology, link, Framework(), folders), *arguments)
+
+    return in_a_new_rank
+
+
+@pytest.mark.parametrize(("one", "other"), [(0, 1), (["a"], ["b"]), ({"to": Path("0")}, {"to": Path("1")})])
+def test_rank_does_not_get_the_result_for_anothers_arguments(call, one, other):
+    assert call(str, one) == call(str, one) == str(one)
+    with pytest.raises(GangError, match="different arguments"):
+        call(str, other)
+
+
+def test_work_is_done_again_only_once_a_folder_has_lost_it(call, tmp_path, capsys):
+    def prepare(file):
+        print("call")
+        file.write_text("rows")
+
+    file = tmp_path / "output" / "rows"
+    call(prepare, file)
+    call(prepare, file, restarts=1)
+    file.unlink()
+    call(prepare, file, restarts=2)
+    assert file.read_text() == "rows" and capsys.readouterr().out.count("call") == 2
