@@ -70,6 +70,7 @@ def test_pythons_warnings_show_under_the_users_own_filters(run):
     ("work", "cause"),
     [
         ("after_the_step(wait_for_ever)", "thread 'copier' was still at work 3 s after the step"),
+        ("self.rows = []; after_the_step(lambda: self.rows.append(1))", "a thread changed self.rows after"),
         ("after_the_step(os.abort)", "SIGABRT before its threads and exit handlers ended"),
     ],
 )

@@ -39,7 +39,7 @@ class ArtifactWatch:
     def finish(self) -> list[str]:
         return [
             name
-            for name, value in vars(self._flow).items()
+            for name, value in vars(self._flow).copy().items()
             if not internals.is_bookkeeping(self._flow, name)
             and not isinstance(value, FunctionType | MethodType)
             and self._has_changed(name, value)

@@ -1,5 +1,6 @@
 """A rank: Metaflow sets the task up as for any step, the body runs, and the supervisor gets the result."""
 
+import atexit
 import os
 import runpy
 import sys
@@ -118,19 +119,27 @@ class RankRole(Role):
     def task_post_step(self, step_name: str, flow: Any, *_: Any) -> None:
         self._gang.wait_for_checkpoint()
         self._around_body.close()
-        digests = self._results.digests()
-        self._link.report_return(list(digests.items()))
+        reported = self._results.digests()
+        self._link.report_return(list(reported.items()))
         while (message := self._link.receive())["type"] == "hang_up":
             if self.topology.backend != "nccl":  # whose shutdown tells peers nothing, and may block
                 self._framework.shut_down()
         # A gang that was stopped is asked for nothing.
-        digests = {name: digests[name] for name in message["given"]}
+        digests = {name: reported[name] for name in message["given"]}
         stored = self._results.store(self._datastore, digests, message["artifacts"])
         cards = internals.export_cards() if self.topology.local_rank == 0 else {}
         self._link.send("stored", artifacts=stored, cards=cards)
         self._has_reported = True
         watch_end(self._link, self._framework.shut_down, self.spec.step.tuning.exit_grace, HIDDEN)
+        if len(digests) == len(reported):
+            atexit.register(self._check_late_changes)  # The last to be registered runs first.
         sys.exit(0)
+
+    def _check_late_changes(self) -> None:
+        try:
+            self._results.check_late_changes()
+        except GangError as error:
+            self._link.report_failure(error, is_setup=False)
 
     def task_exception(self, exception: Exception, *_: Any) -> None:
         if (explained := self._framework.explain(exception, self.topology)) is not exception:

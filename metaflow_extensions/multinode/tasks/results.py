@@ -1,6 +1,7 @@
 """A rank's part of its node's artifacts: it says what it has set, and stores what its supervisor asks for."""
 
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Collection, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from .. import internals
 from ..frameworks.torch import torch_artifacts, torch_contents, torch_shards
 from ..frameworks.torch.pytorch import Torch
+from ..gang.errors import GangError
 from ..gang.framework import Framework
 from ..gang.topology import Topology
 from .artifacts import ArtifactWatch
@@ -29,13 +31,25 @@ class Results:
 
     def digests(self) -> dict[str, str]:
         """For each artifact that this rank has set, a text that another rank has only for equal contents."""
+        self._had_threads = sum(not thread.daemon for thread in threading.enumerate()) > 1
+        self._reported = self._digests()
+        return self._reported
+
+    def check_late_changes(self) -> None:
+        """Call once the threads have ended. Some end only with the main one, so storing cannot wait."""
+        if self._had_threads and (late := self._digests().items() - self._reported.items()):
+            raise GangError(
+                f"a thread changed self.{min(late)[0]} after the step had returned. Join the thread, or wait "
+                "for its executor, before self.next()."
+            )
+
+    def _digests(self) -> dict[str, str]:
         with _quietly():
-            return {
-                name: self._digest(name) or f"rank {self._topology.rank}" for name in self._watch.finish()
-            }
+            names = self._watch.finish()
+            return {name: self._digest(name) or f"rank {self._topology.rank}" for name in names}
 
     def _digest(self, name: str) -> str | None:
-        if self._topology.local_world_size == 1:
+        if self._topology.local_world_size == 1 and not self._had_threads:
             return None
         value = vars(self._flow)[name]
         return digest_of(value, torch_contents.Essence()) if "torch" in sys.modules else digest_of(value)
