@@ -55,15 +55,10 @@ class HuggingFaceFlow(FlowSpec):
     @multinode(procs_per_node=1, max_restarts=1)
     @step
     def train(self):
-        from transformers import Trainer, TrainerCallback, TrainingArguments
+        from transformers import Trainer, TrainingArguments
         from transformers.trainer_utils import get_last_checkpoint
 
         gang = current.multinode
-
-        # A snapshot is taken by itself when writing pauses for 5 s. This model saves more often than that.
-        class Snapshot(TrainerCallback):
-            def on_save(self, *args, **kwargs):
-                gang.save_folder()
 
         arguments = TrainingArguments(
             output_dir=gang.folder(),
@@ -82,7 +77,7 @@ class HuggingFaceFlow(FlowSpec):
             disable_tqdm=True,
         )
         model, (rows, held_out) = make_model(), make_rows()
-        trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=held_out, callbacks=[Snapshot()])
+        trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=held_out)
         trainer.train(resume_from_checkpoint=get_last_checkpoint(gang.folder()))
         if gang.is_main:
             model.merge_and_unload().save_pretrained(gang.folder() / "final")

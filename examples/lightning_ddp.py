@@ -54,7 +54,7 @@ class LightningFlow(FlowSpec):
     @step
     def train(self):
         import lightning
-        from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+        from lightning.pytorch.callbacks import ModelCheckpoint
         from lightning.pytorch.loggers import CSVLogger
         from torch.utils.data import DataLoader
 
@@ -62,15 +62,13 @@ class LightningFlow(FlowSpec):
         lightning.seed_everything(0)
         best = ModelCheckpoint(gang.folder() / "checkpoints", filename="best", monitor="val_loss")
         last = ModelCheckpoint(gang.folder() / "checkpoints", save_last=True)
-        # A snapshot is taken by itself when writing pauses for 5 s. This model saves more often than that.
-        snapshot = LambdaCallback(on_train_epoch_start=lambda *_: gang.save_folder())
         trainer = lightning.Trainer(
             strategy="ddp",
             num_nodes=gang.num_nodes,
             devices=gang.local_world_size,
             accelerator=gang.device.type,
             max_epochs=self.epochs,
-            callbacks=[best, last, snapshot],
+            callbacks=[best, last],
             logger=CSVLogger(gang.folder(), name="logs"),
             log_every_n_steps=5,
             enable_progress_bar=False,

@@ -12,7 +12,6 @@ import metaflow
 from .frameworks.torch.pytorch import Torch
 from .gang.errors import GangError, ScriptError
 from .gang.framework import Framework
-from .tasks.folders import download_folder
 from .tasks.gang import Gang
 from .tasks.rank_values import rank_values
 from .tasks.stored_checkpoints import (
@@ -22,6 +21,7 @@ from .tasks.stored_checkpoints import (
     partly,
     read_checkpoint,
 )
+from .tasks.stored_folders import download_folder
 
 __all__ = [
     "Framework",

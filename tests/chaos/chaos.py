@@ -35,6 +35,12 @@ MOMENTS = {
 # Gangs with spares, which must end as if nothing had happened.
 WITH_SPARES = ["any instant", "restart", "checkpoint", "storing"]
 MOMENTS |= dict.fromkeys(("node lost", "node cut off", "two nodes lost"), WITH_SPARES)
+WROTE = re.compile(r"WROTE (\d+-\d+)")
+FILES = """
+from metaflow_extensions.multinode.api import download_folder
+root = download_folder(Flow("ChaosFlow").latest_run["train"], to="fetched")
+answer = {path.name: path.read_text() for path in root.iterdir()}
+"""
 VERDICTS = ("hang", "orphan", "wrong culprit", "false success", "lost work", "wrong result")
 
 
@@ -85,6 +91,10 @@ def play(chosen, folder):
         "wrong culprit": chosen["fault"] != "run killed"
         and [c.startswith(culprit) for c in causes] != [True],
     }
+    if chosen["fault"] not in ("supervisor killed", "run killed") and (wrote := WROTE.findall(run.output)):
+        files = workspace.ask(FILES)
+        found["lost work"] = set(wrote) - files.keys()
+        found["wrong result"] = set(files.values()) - {"first half\nsecond half\n"}
     return [verdict for verdict, happened in found.items() if happened], seconds, run.output
 
 

@@ -61,10 +61,14 @@ class Artifact:
 def train(gang):
     import torch
 
+    folder = gang.folder()
     reach("before the group")
     model = gang.ddp(torch.nn.Linear(256, 256))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     for step_number in itertools.count() if PLAN["moment"] == "any instant" else range(STEPS + 1):
+        with (folder / f"{gang.rank}-{step_number}").open("w", buffering=1) as file:
+            file.writelines(["first half\n", "second half\n"])
+        os.write(1, f"WROTE {gang.rank}-{step_number}\n".encode())
         reach("before backward", step_number)
         reach("any instant", step_number)
         model(torch.ones(8, 256)).mean().backward()

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from metaflow import FlowSpec, current, multinode, step
 
+from metaflow_extensions.multinode.api import download_folder
+
 PLAN = json.loads(os.environ["CHAOS"])
 IS_VICTIM = os.environ.get("RANK") == str(PLAN["rank"])
 STRUCK = Path("struck")
@@ -53,6 +55,9 @@ def train(gang, has_faults):
         optimizer.zero_grad()
         model(torch.full((4, 16), (number + gang.rank) / 16)).square().mean().backward()
         optimizer.step()
+        if has_faults:
+            with (gang.folder() / f"steps-{gang.rank}").open("a") as steps:
+                print(number, file=steps)
         if has_faults and number % 5 == 4:
             extra = Stored("checkpoint" if number >= PLAN["step"] else None)
             gang.checkpoint(model=model, optimizer=optimizer, step=number + 1, extra=extra)
@@ -81,7 +86,10 @@ class SparesFlow(FlowSpec):
 
     @step
     def join(self, inputs):
-        print("RESULT", json.dumps([each.is_right and each.input == i for i, each in enumerate(inputs)]))
+        steps = [set(path.read_text().split()) for path in download_folder(inputs[0]).iterdir()]
+        has_all = list(map(len, steps)) == [STEPS] * PLAN["nodes"] * PLAN["ranks"]
+        are_right = [has_all and each.is_right and each.input == i for i, each in enumerate(inputs)]
+        print("RESULT", json.dumps(are_right))
         self.next(self.end)
 
     @step

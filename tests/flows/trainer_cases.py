@@ -1,7 +1,6 @@
 """Short trainings that one gang of two nodes runs in turn, because its imports take longer than they do."""
 
 import pickle
-import shutil
 
 import lightning
 import pytorch_lightning
@@ -9,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from metaflow import current
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from metaflow_extensions.multinode.gang.errors import GangError
 
@@ -51,12 +50,7 @@ def accelerate():
     return weights(line)
 
 
-class Snapshot(TrainerCallback):
-    def on_save(self, *args, **kwargs):
-        current.multinode.save_folder()
-
-
-def hugging_face(folder, resume=None):
+def hugging_face(folder, resume=None, loads_best=True):
     """Each step is the best so far, which other nodes learn only at the next one."""
     arguments = TrainingArguments(
         folder,
@@ -67,10 +61,10 @@ def hugging_face(folder, resume=None):
         max_grad_norm=0,
         eval_strategy="epoch",
         save_strategy="epoch",
-        load_best_model_at_end=True,
+        load_best_model_at_end=loads_best,
         disable_tqdm=True,
     )
-    Trainer(line := Line(), arguments, None, ROWS, ROWS, callbacks=[Snapshot()]).train(resume)
+    Trainer(line := Line(), arguments, None, ROWS, ROWS).train(resume)
     return weights(line)
 
 
@@ -114,11 +108,21 @@ def refusal(function, *arguments, **options):
         return str(error)
 
 
+def leave_checkpoints():
+    """What an earlier start has saved."""
+    for path in (
+        "earlier/checkpoint-7/trainer_state.json",
+        "earlier/lightning_logs/version_0/checkpoints/7.ckpt",
+    ):
+        (file := current.multinode.folder() / path).parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+
+
 def run_all():
     gang = current.multinode
     found = {"alone": alone(), "accelerate": accelerate(), "hugging_face": hugging_face(gang.folder() / "hf")}
 
-    # The second time, the folder holds checkpoints and nothing resumes from them.
+    # The second time, the folder holds checkpoints of this very start, which no restart has to go on from.
     hugging_face(gang.folder() / "hf")
     for _ in range(2):
         trainer = fit(lightning, gang.loader(ROWS, 8, shuffle=False), default_root_dir=gang.folder())
@@ -130,11 +134,14 @@ def run_all():
     found["validation"] = whole_and_resumed(lightning.pytorch, "validation", check_val_every_n_epoch=2)
     found["old_name"] = whole_and_resumed(pytorch_lightning, "old_name")
 
+    earlier = gang.folder() / "earlier"
+    found["unused_hugging_face"] = refusal(hugging_face, earlier)
+    found["unused_lightning"] = refusal(fit, lightning, DataLoader(ROWS, 2), default_root_dir=earlier)
+
     # A directory for each node stands for disks that are not shared.
-    hugging_face(own := f"disk-{gang.node_rank}")
-    shutil.rmtree(own)
+    found["best_elsewhere"] = refusal(hugging_face, own := f"disk-{gang.node_rank}")
     resume = gang.folder() / "hf" / "checkpoint-1" if gang.is_main else None
-    found["unlike_hugging_face"] = refusal(hugging_face, own, resume)
+    found["unlike_hugging_face"] = refusal(hugging_face, own, resume, loads_best=False)
     resume = gang.folder() / "workers" / "epoch=1.ckpt" if gang.is_main else None
     found["unlike_lightning"] = refusal(fit, lightning, DataLoader(ROWS, 2), resume=resume, logger=False)
     return found

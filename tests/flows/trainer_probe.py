@@ -9,8 +9,6 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
-from pathlib import Path
 
 from metaflow import current
 
@@ -19,14 +17,12 @@ def report(label, value):
     print(f"\n{label}", json.dumps(value), flush=True)
 
 
-def at_step(step):
+def at_step(step, is_saving=False):
     gang = current.multinode
     fault = [*os.environ.get("FAULTS", "").split(), "", "", ""][gang.restart_count + 2 * current.retry_count]
     when, _, how = fault.partition(":")
-    if gang.rank != 1 or when != str(step):
+    if gang.rank != 1 or when != str(step) or is_saving != (how == "save"):
         return
-    while how == "settle" and not has_snapshot_of("last.ckpt"):
-        time.sleep(0.1)
     report("FAULT", fault)
     if how == "stop":
         # Until the request has arrived, since the training would be over long before.
@@ -38,18 +34,22 @@ def at_step(step):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def has_snapshot_of(name):
-    with suppress(FileNotFoundError):  # Old snapshots are being deleted.
-        return any(name in path.read_text() for path in Path(".metaflow").rglob("snapshots/*.json"))
-
-
 def report_weights(model):
     weights = [value for tensor in model.state_dict().values() for value in tensor.flatten().tolist()]
     report("WEIGHTS", hash(tuple(weights)))
 
 
 def for_hugging_face():
-    from transformers import TrainerCallback
+    from transformers import Trainer, TrainerCallback
+
+    save_rng_state = Trainer._save_rng_state
+
+    def in_the_middle_of_a_save(trainer, directory):
+        current.multinode.barrier()  # Rank 0 has written the weights.
+        at_step(trainer.state.global_step, is_saving=True)
+        save_rng_state(trainer, directory)
+
+    Trainer._save_rng_state = in_the_middle_of_a_save
 
     class Probe(TrainerCallback):
         def on_train_begin(self, args, state, control, **_):

@@ -1,7 +1,5 @@
 """What Hugging Face and Lightning do in a gang whose code has no callback of ours."""
 
-import re
-
 import pytest
 from frameworks.support import QUIET
 from gang_flow import gang_flow
@@ -12,10 +10,16 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def run(shared_local):
     shared_local.add("trainer_cases.py")
-    body = "print('\\nRESULT', json.dumps(trainer_cases.run_all()))"
+    body = """
+    if not gang.restart_count:
+        trainer_cases.leave_checkpoints()
+        raise RuntimeError("a rehearsed crash")
+    print("\\nRESULT", json.dumps(trainer_cases.run_all()))
+    """
     # Here the libraries are imported before the step. The examples import them in it.
     top = "if 'RANK' in os.environ: import trainer_cases"
-    return shared_local.run(gang_flow(shared_local, body, top=top, framework="torch"), "run", env=QUIET)
+    flow = gang_flow(shared_local, body, top=top, framework="torch", max_restarts=1)
+    return shared_local.run(flow, "run", env=QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +47,15 @@ def test_ranks_that_resume_at_different_steps_are_stopped(ranks, case, step):
         assert f"Rank 0 starts at step {step} and rank 1 at step 0" in rank[case]
 
 
-def test_a_checkpoint_that_goes_unused_is_named(run):
-    named = re.findall(r"starts at step 0, although the gang's folder holds \S+/output/(\S+)\. ", run.output)
-    assert named == ["hf/checkpoint-3", "lightning_logs/version_0/checkpoints/epoch=2-step=3.ckpt"]
+@pytest.mark.parametrize(("case", "name"), [("hugging_face", "checkpoint-7"), ("lightning", "7.ckpt")])
+def test_restart_that_would_not_use_its_checkpoint_is_stopped(ranks, case, name):
+    for rank in ranks:
+        assert f"{name} from an earlier start" in rank[f"unused_{case}"]
 
 
-def test_a_node_that_lacks_the_best_checkpoint_is_named(run):
-    lacking = re.findall(r"the best checkpoint, (\S+), is not on node (\d)", run.output)
-    assert lacking == [("disk-1/checkpoint-3", "1")]
+def test_best_checkpoint_that_other_nodes_cannot_reach_is_refused_before_training(ranks):
+    for rank in ranks:
+        assert "load_best_model_at_end needs rank 0's checkpoints on every node" in rank["best_elsewhere"]
 
 
 def test_lightnings_callback_can_be_pickled_with_its_trainer(ranks):

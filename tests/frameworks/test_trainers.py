@@ -12,18 +12,18 @@ from harness import EXAMPLES, Workspace, local_environment
 pytestmark = pytest.mark.slow
 
 PROGRESS = {"METAFLOW_MULTINODE_PROGRESS_INTERVAL": "0.01"}
-# Each example's glue, and the probe that stands beside it or in its place.
-CALLBACKS = {
-    "hugging_face": ("Snapshot()]", "probe.for_hugging_face()]"),
-    "lightning_ddp": ("snapshot]", "probe.for_lightning()]"),
+# Where each example gets the probe.
+PROBES = {
+    "hugging_face": ("eval_dataset=held_out", "callbacks=[probe.for_hugging_face()]"),
+    "lightning_ddp": ("callbacks=[best, last", "probe.for_lightning()"),
 }
 
 
-def probed(workspace, example, *, has_glue, faults=""):
-    glue, probe = CALLBACKS[example]
+def probed(workspace, example, faults=""):
+    place, probe = PROBES[example]
     source = (EXAMPLES / f"{example}.py").read_text()
     for old, new in {
-        glue: f"{glue[:-1]}, {probe}" if has_glue else probe,
+        place: f"{place}, {probe}",
         "from metaflow import ": "import trainer_probe as probe\nfrom metaflow import environment, ",
         # A container would get more threads than a local node, and add in another order.
         "    @card": f"    @environment(vars={{'FAULTS': {faults!r}, 'OMP_NUM_THREADS': 1}})\n    @card",
@@ -35,10 +35,9 @@ def probed(workspace, example, *, has_glue, faults=""):
 
 
 def never_killed(example, tmp_path_factory):
-    """It has no glue: only its paths lead to the gang."""
     folder = tmp_path_factory.mktemp(example)
     workspace = Workspace(folder / "flows", local_environment(folder) | QUIET | PROGRESS)
-    run = workspace.run(probed(workspace, example, has_glue=False), "run")
+    run = workspace.run(probed(workspace, example), "run")
     run.workspace = workspace
     assert workspace.survivors() == []
     return run
@@ -94,11 +93,11 @@ def test_losses_reach_the_progress_line_and_the_card(request, example, name):
 
 @pytest.mark.parametrize(
     ("example", "faults", "starts"),
-    [("hugging_face", "7:kill 17:wait", [0, 5, 15]), ("lightning_ddp", "13:kill 35:wait", [0, 10, 30])],
+    [("hugging_face", "10:save 17:wait", [0, 5, 15]), ("lightning_ddp", "13:kill 35:wait", [0, 10, 30])],
 )
 def test_killed_twice_it_ends_as_if_never_killed(request, on_batch, example, faults, starts):
     reference = request.getfixturevalue(example)
-    run = on_batch.start(probed(on_batch.workspace, example, has_glue=True, faults=faults))
+    run = on_batch.start(probed(on_batch.workspace, example, faults=faults))
     run.wait_for("FAULT .*wait")
     on_batch.aws.faults.lose_host(on_batch.aws.jobs(multinode=True)[0].id, 0)
     run.finish()
@@ -116,11 +115,11 @@ def test_killed_twice_it_ends_as_if_never_killed(request, on_batch, example, fau
 
 
 def test_lightning_resumes_in_a_local_run_with_only_its_paths_changed(local, lightning_ddp):
-    flow = probed(local, "lightning_ddp", has_glue=False, faults="35:settle")
-    run = local.run(flow, "run", env={"METAFLOW_MULTINODE_FOLDER_SETTLE": "1"})
+    flow = probed(local, "lightning_ddp", faults="35:kill")
+    run = local.run(flow, "run")
 
-    assert run.reports("FAULT") == ["35:settle"]
-    assert len(set(run.reports("START"))) == 2
+    assert run.reports("FAULT") == ["35:kill"]
+    assert set(run.reports("START")) == {0, 30}
     assert len(set(run.reports("WEIGHTS"))) == 1
     assert run.reports("WEIGHTS") == lightning_ddp.reports("WEIGHTS")
     assert losses(run) == losses(lightning_ddp)
@@ -130,7 +129,7 @@ def test_lightning_resumes_in_a_local_run_with_only_its_paths_changed(local, lig
 @pytest.mark.parametrize(("example", "step"), [("hugging_face", 7), ("lightning_ddp", 13)])
 def test_stopped_between_checkpoints_it_saves_and_ends_as_if_never_stopped(request, local, example, step):
     reference = request.getfixturevalue(example)
-    run = local.start(probed(local, example, has_glue=False, faults=f"{step}:stop"), "run")
+    run = local.start(probed(local, example, faults=f"{step}:stop"), "run")
     run.wait_for("FAULT .*stop")
     local.titled("node 1").terminate()
     run.finish()

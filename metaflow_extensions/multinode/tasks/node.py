@@ -25,8 +25,8 @@ from ..gang.node.supervisor import Supervisor
 from ..gang.processes.spawner import Spawner
 from ..gang.spec import CARD_TYPE, GangSpec
 from . import checkpoint_places, rank, rank_values
-from .folders import NodeFolders
 from .inspection import inspect_node
+from .node_folders import NodeFolders
 from .node_runner import LEFT_ITS_TASK
 from .records import ROOT_CAUSE_FIELD, Records
 from .role import Role

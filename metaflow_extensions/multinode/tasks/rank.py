@@ -22,9 +22,9 @@ from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from ..training import trainers
-from .folders import RankFolders
 from .gang import Gang
 from .preparation import Preparations
+from .rank_folders import RankFolders
 from .results import Results
 from .role import Role
 
@@ -77,11 +77,7 @@ class RankRole(Role):
             began=self._began,
         )
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
-            trainers.connect(
-                trainers.GangLink(
-                    topology, self._figures.log, folders.paths, folders.save, self._link.should_stop
-                )
-            )
+            trainers.connect(trainers.GangLink(topology, self._figures.log, folders, self._link.should_stop))
         internals.set_current(multinode=self._gang)
         internals.set_current_as_compute_decorator_does(self._step.decorators)
         internals.set_current_parallel(

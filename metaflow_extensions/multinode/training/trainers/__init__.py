@@ -3,6 +3,7 @@
 Neither library is imported here: that takes seconds, and most steps use neither.
 """
 
+import functools
 import importlib
 import os
 import sys
@@ -11,12 +12,23 @@ from dataclasses import dataclass, field
 from importlib import machinery, metadata
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from ...gang.errors import GangError
 from ...gang.topology import Topology
 
 HUGGING_FACE = "transformers.trainer"
+# The method that writes a checkpoint, and where to. Neither library has a hook on both sides of it.
+SAVES: dict[str, tuple[str, Callable[..., Any]]] = {
+    HUGGING_FACE: (
+        "_save_checkpoint",
+        lambda trainer, *_, **__: (trainer.args.world_size, trainer.args.output_dir),
+    ),
+    **dict.fromkeys(
+        ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"),
+        ("save_checkpoint", lambda trainer, filepath, *_, **__: (trainer.world_size, filepath)),
+    ),
+}
 # Lightning comes under two names, and a Trainer takes only the callbacks of its own.
 ENTRY_POINTS = f"""
 [lightning.pytorch.callbacks_factory]
@@ -26,34 +38,49 @@ multinode = {__name__}.lightning:for_pytorch_lightning
 """
 
 
+class Folders(Protocol):
+    paths: dict[str, Path]  # of those that this rank has opened, by name
+    shared: set[str]
+
+    def was_restored(self, path: str) -> bool: ...
+    def begin_save(self, name: str) -> None: ...
+    def save(self, given: str, fetches: bool = True) -> None: ...
+
+
 @dataclass(frozen=True)
 class GangLink:
     """What a callback needs of its gang."""
 
     topology: Topology
     log: Callable[[int, Mapping[str, Any]], None]
-    folders: Mapping[str, Path]  # those that this rank has opened, by name
-    save_folder: Callable[[str], None]
+    folders: Folders
     should_stop: Callable[[], bool]
     pid: int = field(default_factory=os.getpid)
+
+    def save_folder(self, name: str) -> None:
+        self.folders.save(name)
+
+    def save(self, path: Any, write: Callable[[], Any]) -> Any:
+        """A Trainer's save is in its folder whole, or not at all."""
+        for name in (names := self._holding([path])):
+            self.folders.begin_save(name)
+        result = write()
+        for name in self.gather(names)[0]:
+            self.folders.save(name, fetches=False)
+        return result
 
     def gather(self, value: Any) -> list[Any]:
         """Over the Trainer's own process group, where a rank that never comes shows as a hang."""
         import torch.distributed as dist
 
         values = [value] * self.topology.world_size
-        if len(values) > 1:
+        if len(values) > 1 and dist.is_initialized():
             dist.all_gather_object(values, value)
         return values
 
     def compare(self, step: int, directories: list[str]) -> tuple[list[int], list[str]]:
         """Every rank's step, and the names of the folders that hold rank 0's checkpoint directories."""
-        names = [
-            name
-            for name, folder in self.folders.items()
-            if any(Path(each).resolve().is_relative_to(folder.resolve()) for each in directories)
-        ]
-        answers = self.gather((step, names))
+        answers = self.gather((step, self._holding(directories)))
         return [step for step, _ in answers], answers[0][1]
 
     def check_start(self, steps: list[int], unused: str | None, how_to_resume: str) -> None:
@@ -63,12 +90,19 @@ class GangLink:
                 f"Rank 0 starts at step {steps[0]} and rank {odd[0]} at step {steps[odd[0]]}, so they did "
                 f"not load the same checkpoint. Keep checkpoints in gang.folder(), and {how_to_resume}."
             )
-        if unused and steps[0] == 0 and self.topology.is_main:
-            print(
-                f"Warning: training starts at step 0, although the gang's folder holds {unused}. "
-                f"To go on from a checkpoint, {how_to_resume}.",
-                file=sys.stderr,
+        unused = unused if unused and self.folders.was_restored(unused) else None
+        if steps[0] == 0 and (unused := self.gather(unused)[0]):
+            raise GangError(
+                f"Training would start again at step 0, although the gang's folder holds {unused} from an "
+                f"earlier start. To go on from it, {how_to_resume}. To start afresh, delete it first."
             )
+
+    def _holding(self, paths: list[Any]) -> list[str]:
+        return [
+            name
+            for name, folder in self.folders.paths.items()
+            if any(Path(each).resolve().is_relative_to(folder) for each in paths)
+        ]
 
 
 # Not in the callbacks, because a Trainer may be pickled.
@@ -80,8 +114,8 @@ def connect(link: GangLink) -> None:
     global _link
     _link = link
     sys.meta_path.insert(0, _Finder())
-    if HUGGING_FACE in sys.modules:
-        _add_default_callback(sys.modules[HUGGING_FACE])
+    for name in SAVES.keys() & sys.modules.keys():
+        _join(sys.modules[name])
 
 
 def gang_of(world_size: int) -> GangLink | None:
@@ -90,17 +124,28 @@ def gang_of(world_size: int) -> GangLink | None:
     return _link if is_whole else None
 
 
-def _add_default_callback(module: ModuleType) -> None:
-    module.DEFAULT_CALLBACKS.append(importlib.import_module(f"{__name__}.hugging_face").GangCallback)
+def _join(module: ModuleType) -> None:
+    method, describe = SAVES[module.__name__]
+    write = getattr(module.Trainer, method)
+
+    @functools.wraps(write)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        world_size, path = describe(*args, **kwargs)
+        gang, call = gang_of(world_size), functools.partial(write, *args, **kwargs)
+        return gang.save(path, call) if gang else call()
+
+    setattr(module.Trainer, method, save)
+    if module.__name__ == HUGGING_FACE:
+        module.DEFAULT_CALLBACKS.append(importlib.import_module(f"{__name__}.hugging_face").GangCallback)
 
 
 class _Finder(metadata.DistributionFinder):
-    """transformers has no plugins, so its import is followed. Lightning reads entry points, which are
-    served from here because nothing installs this package on a node.
+    """Follows the Trainers' imports. It also serves Lightning's entry points, because nothing installs this
+    package on a node.
     """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> machinery.ModuleSpec | None:
-        spec = machinery.PathFinder.find_spec(name, path) if name == HUGGING_FACE else None
+        spec = machinery.PathFinder.find_spec(name, path) if name in SAVES else None
         if spec and spec.origin:
             spec.loader = _Loader(name, spec.origin)
         return spec
@@ -113,7 +158,7 @@ class _Finder(metadata.DistributionFinder):
 class _Loader(machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _add_default_callback(module)
+        _join(module)
 
 
 class _EntryPoints(metadata.Distribution):

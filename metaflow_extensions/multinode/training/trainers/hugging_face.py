@@ -1,13 +1,14 @@
 """Hugging Face's Trainer writes a checkpoint on rank 0, but each rank adds its random state and reads all."""
 
 import os
-import sys
+import tempfile
 from numbers import Real
 from typing import Any
 
 from transformers.trainer_callback import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
+from ...gang.errors import GangError
 from ...gang.node.stop_switch import StepStopped
 from . import GangLink, gang_of
 
@@ -27,6 +28,8 @@ class GangCallback(TrainerCallback):
             steps, self._folders = gang.compare(state.global_step, [args.output_dir])
             is_kept = self._folders and os.path.isdir(args.output_dir)
             gang.check_start(steps, get_last_checkpoint(args.output_dir) if is_kept else None, HOW_TO_RESUME)
+            if args.load_best_model_at_end and not args.save_on_each_node:
+                _check_best_is_reached(gang, self._folders, args.output_dir)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if gang := gang_of(args.world_size):
@@ -51,6 +54,24 @@ class GangCallback(TrainerCallback):
             self._folders = None
 
 
+def _check_best_is_reached(gang: GangLink, folders: list[str], directory: str) -> None:
+    """A rank that does not find the best checkpoint would keep its last weights."""
+    if gang.topology.num_nodes == 1:
+        return
+    if folders:
+        reached = gang.gather(gang.folders.shared.issuperset(folders))[:1]
+    else:
+        os.makedirs(directory, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=directory) as probe:
+            first = gang.gather(os.path.basename(probe.name))[0]
+            reached = gang.gather(os.path.exists(os.path.join(directory, first)))
+    if not all(reached):
+        raise GangError(
+            f"load_best_model_at_end needs rank 0's checkpoints on every node, and {directory} is not "
+            "shared. Set output_dir to gang.folder()."
+        )
+
+
 def _share_best(gang: GangLink, folders: list[str], args: Any, state: Any) -> None:
     """Other nodes lack the best checkpoint's weights, and name an older one if it was not on their disk."""
     best = state.best_model_checkpoint
@@ -58,10 +79,4 @@ def _share_best(gang: GangLink, folders: list[str], args: Any, state: Any) -> No
         return
     for folder in folders:
         gang.save_folder(folder)
-    state.best_model_checkpoint = best = os.path.join(args.output_dir, name)
-    if gang.topology.local_rank == 0 and not os.path.exists(os.path.join(best, "trainer_state.json")):
-        print(
-            f"Warning: the best checkpoint, {best}, is not on node {gang.topology.node_rank}, whose ranks "
-            "will end with other weights than rank 0. Set output_dir to gang.folder().",
-            file=sys.stderr,
-        )
+    state.best_model_checkpoint = os.path.join(args.output_dir, name)
