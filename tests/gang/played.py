@@ -1,14 +1,17 @@
 """Plays the nodes' side of the control channel against a real coordinator, in this process."""
 
 import asyncio
+import threading
 from dataclasses import asdict
 
+from metaflow_extensions.multinode.gang.control.board import Invitation
 from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
 from metaflow_extensions.multinode.gang.control.wire import Channel
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.machine import network
+from metaflow_extensions.multinode.gang.membership.generation import Generation
 from metaflow_extensions.multinode.gang.options import Options
-from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
+from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Supply, Tuning
 
 BAD_ROW = Failure("raised", "raised ValueError: a bad row", node=1, rank=1)
 
@@ -16,25 +19,43 @@ BAD_ROW = Failure("raised", "raised ValueError: a bad row", node=1, rank=1)
 class Board:
     """Nobody looks into this gang."""
 
-    machines = None
+    def __init__(self, num_nodes):
+        self.generations, self.invitations, self.verdicts = [Generation.first(num_nodes)], {}, []
+        self.invitation, self._lock = self.invitations.get, threading.Lock()
 
-    def record_machines(self, machines):
-        self.machines = machines
+    def generation(self):
+        return self.generations[-1]
+
+    def propose(self, generation):
+        with self._lock:
+            if generation.number == len(self.generations):
+                self.generations.append(generation)
+            return self.generations[generation.number] == generation
+
+    def record_failure(self, node, failure, machine):
+        self.verdicts.append(failure)
 
     def put(self, *_):
         pass
 
-    get = stop_request = put
+    get = stop_request = news_of = put
+
+
+def gang_spec(num_nodes=2, timeout=None, tuning=None, supply=None, **options):
+    rules = Options(**options), tuning or Tuning(), timeout
+    step = StepSpec("Flow", "train", "join", [], [], "local", "", "local", *rules)
+    return GangSpec(step, "1", "2", "1/start/1", num_nodes, supply=supply or Supply())
 
 
 class Gang:
-    def __init__(self, listener, options, timeout, tuning, num_nodes):
-        step = StepSpec("Flow", "train", "join", [], [], "local", "", "local", options, tuning, timeout)
-        self.said, self.recorded, self.nodes, self.board = [], [], [], Board()
-        self._news, self.connections = asyncio.Event(), []
-        spec = GangSpec(step, "1", "2", "1/start/1", num_nodes)
-        coordinator = Coordinator(spec, "secret", self.board, self._say, self.recorded.append, print, None)
+    def __init__(self, listener, spec):
+        self.spec, self.said, self.recorded, self.nodes, self.board = spec, [], [], [], Board(spec.num_nodes)
+        self._news, self.connections, first = asyncio.Event(), [], self.board.generation()
+        coordinator = Coordinator(
+            spec, first, "secret", self.board, self._say, self.recorded.append, print, None
+        )
         self.result, self._address = asyncio.create_task(coordinator.run(listener)), listener.getsockname()
+        self.board.invitations[0] = Invitation(self._address[1], "secret")
 
     def _say(self, text):
         self.said.append(text)
@@ -48,7 +69,7 @@ class Gang:
     async def connect(self, machine, node, facts=None, trouble=None):
         streams = await asyncio.open_connection(*self._address)
         channel = await Channel.open(*streams, "secret", accepting=False, silence_limit=60)
-        place = {"machine": machine, "host": f"host-{machine}", "ip": f"10.0.0.{machine}"}
+        place = {"machine": machine, "host": f"host-{machine}", "ip": f"10.0.0.{machine}", "former": None}
         channel.send("check_in", node=node, facts=facts or {}, trouble=trouble and asdict(trouble), **place)
         self.connections.append(channel)
         return channel
@@ -85,10 +106,10 @@ class Gang:
         return verdict
 
 
-def play(script, timeout=None, tuning=None, num_nodes=2, **options):
+def play(script, **options):
     async def run():
         with network.listen(network.LOOPBACK) as listener:
-            gang = Gang(listener, Options(**options), timeout, tuning or Tuning(), num_nodes)
+            gang = Gang(listener, gang_spec(**options))
             try:
                 return await asyncio.wait_for(script(gang), 120)
             finally:

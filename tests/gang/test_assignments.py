@@ -1,6 +1,6 @@
 """Which machine the coordinator makes which node, in a gang with spares. These tests start no process."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 from gang.played import BAD_ROW, play
@@ -10,6 +10,7 @@ from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.spec import Tuning
 
 NO_GPU = Failure("setup", "7 of its 8 GPUs are there")
+EVICTED = Failure("stopped", "the node was sent SIGTERM", node=1)
 XID = Failure(
     "raised", "raised RuntimeError: CUDA error: uncorrectable ECC error encountered", node=1, rank=1
 )
@@ -57,7 +58,7 @@ def test_training_starts_without_the_spare_which_can_still_step_in_later():
         await lose(gang, 1)
         given = await become_node(gang, 2, await gang.connect(2, None))
         assert "Replaced node 1, which was host host-1, by a spare" in given["replacement"]
-        assert gang.board.machines == [0, 2]
+        assert gang.board.generation().machines == (0, 2)
         start = await gang.start_round()
         assert (start["restart_count"], start["node_ips"][1]) == (1, "10.0.0.2")
         await succeed(gang)
@@ -118,7 +119,7 @@ def test_machine_that_was_given_up_cannot_join_again():
         assert (await spare.receive())["node"] == 1
         with pytest.raises(ChannelClosed):
             await (await gang.connect(1, 1)).receive()
-        assert (await (await gang.connect(1, None)).receive())["type"] == "dismissed"
+        assert (await (await gang.connect(1, None)).receive())["type"] == "given_up"
         gang.nodes.append(await gang.connect(2, 1))
         await gang.start_round()
         await succeed(gang)
@@ -144,7 +145,7 @@ def test_spare_that_is_lost_before_it_has_become_its_node_is_replaced_too():
         await first.receive()
         first.close()
         assert (await become_node(gang, 3, second))["node"] == 1
-        assert gang.board.machines == [0, 3]
+        assert gang.board.generation().machines == (0, 3)
         await gang.start_round()
         await succeed(gang)
 
@@ -180,12 +181,58 @@ def test_spare_stores_the_task_of_a_node_that_is_lost_after_the_verdict():
     with_spares(script)
 
 
+@pytest.mark.parametrize("calls_should_stop", [False, True])
+def test_spare_follows_a_sigterm_whether_or_not_the_code_calls_should_stop(calls_should_stop):
+    async def script(gang):
+        (spare,) = await assemble(gang)
+        if calls_should_stop:
+            gang.nodes[1].send("stop_heeded")
+        gang.nodes[1].send("signalled", failure=asdict(EVICTED))
+        await gang.hear("signal_handlers", "stop_saving", ranks=[])
+        if calls_should_stop:
+            await gang.hear("hold", "finished", states=[], has_stopped=True, artifacts=[])
+        await gang.hear("stop", "stopped", failures=[], states=[])
+        assert "SIGTERM" in (await become_node(gang, 2, spare))["replacement"]
+        assert (await gang.start_round())["restart_count"] == gang.board.generation().restarts == 1
+        await succeed(gang)
+
+    with_spares(script)
+
+
+def test_main_node_that_is_taken_away_hands_the_gang_over_and_gives_no_verdict():
+    async def script(gang):
+        (spare,) = await assemble(gang)
+        gang.nodes[0].send("signalled", failure=asdict(replace(EVICTED, node=0)))
+        await gang.hear("signal_handlers", "stop_saving", ranks=[])
+        await gang.hear("stop", "stopped", failures=[], states=[])
+        assert (await gang.hear("verdict", "stored"))["regroups"]
+        with pytest.raises(ChannelClosed):
+            await spare.receive()
+        latest = gang.board.generation()
+        assert ([*latest.gone], latest.restarts, latest.is_over, gang.recorded) == ([0], 1, False, [])
+
+    with_spares(script)
+
+
+def test_main_node_that_was_given_up_lets_no_node_store_its_success():
+    async def script(gang):
+        await assemble(gang)
+        latest = gang.board.generation()
+        assert gang.board.propose(replace(latest, number=latest.number + 1, gone={0: EVICTED}))
+        for channel in gang.nodes:
+            channel.send("finished", states=[], has_stopped=False, artifacts=[])
+        verdict = await gang.hear("verdict", "stored")
+        assert verdict["regroups"] and verdict["failure"] and not gang.board.generation().is_over
+
+    with_spares(script)
+
+
 def test_machine_whose_hardware_fails_twice_is_swapped():
     async def script(gang):
         (spare,) = await assemble(gang)
         await gang.fail_round(XID)
         await gang.start_round()
-        assert gang.board.machines is None
+        assert gang.board.generation().gone == {}
         await gang.fail_round(XID)
         assert "its hardware keeps failing" in (await become_node(gang, 2, spare))["replacement"]
         await gang.start_round()

@@ -8,6 +8,7 @@ import torch
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.machine.devices import selector_of, use_of
+from metaflow_extensions.multinode.gang.membership.generation import Generation
 from metaflow_extensions.multinode.gang.metrics.figures import MAX_NAMES, MAX_POINTS, Figures
 from metaflow_extensions.multinode.gang.metrics.journal import Journal, stragglers
 from metaflow_extensions.multinode.gang.options import Options
@@ -83,7 +84,8 @@ def test_stragglers(rows, expected):
 
 def test_card_of_8000_ranks_after_many_restarts_is_small_and_shows_the_straggler():
     journal = Journal(
-        GangSpec(SimpleNamespace(options=Options()), "1", "2", "", num_nodes=1000, submitted_at=1.0)
+        GangSpec(SimpleNamespace(options=Options()), "1", "2", "", num_nodes=1000, submitted_at=1.0),
+        Generation.first(1000),
     )
     for _ in range(500):
         journal.begin_restart()

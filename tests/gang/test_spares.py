@@ -1,5 +1,7 @@
 """A gang on this machine outlives a node. test_assignments.py has the rarer orders of events."""
 
+import re
+
 import pytest
 from gang_flow import card_data, card_pages, gang_flow
 
@@ -105,9 +107,25 @@ def test_users_exception_leaves_the_spare_alone_and_is_stored_on_every_node(loca
     assert ["a bad row" in error for error in errors] == [True, True]
 
 
-@pytest.mark.parametrize("victims", [["node 0"], ["spare 2", "node 1"]], ids=["main node", "no spare left"])
+def test_spare_takes_the_place_of_the_main_node_and_then_of_another(local):
+    body = UNTIL_RESTARTED.replace("not gang.restart_count", "gang.restart_count < 2")
+    run = start(local, body, spare_nodes=2)
+    local.titled("node 0").kill()
+    run.wait_for("UP in round 1", 3)
+    run.wait_for("A spare is ready", 3)
+    local.titled("node 2").kill()
+    assert run.finish().result == [["a", 0, 2], ["b", 1, 2], ["c", 2, 2]]
+    assert re.findall(r"Replaced node (\d)", run.output) == ["0", "2"] and "Root cause" not in run.output
+    main, kept, _ = local.ask(TASKS)
+    assert main[0] and "the main node was lost" in main[1] and kept[1] is None
+    assert [task[2].count("UP in round") for task in (main, kept)] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "victims", [["spare 2", "node 0"], ["spare 2", "node 1"]], ids=["main node", "other"]
+)
 @pytest.mark.slow
-def test_retry_takes_over(local, victims):
+def test_with_no_spare_left_a_retry_takes_over(local, victims):
     body = """
         print("UP in round", gang.restart_count)
         if not current.retry_count:

@@ -71,6 +71,14 @@ class Hardware:
 
 
 @dataclass(frozen=True)
+class Supply:
+    """What a scheduler does when a machine is lost."""
+
+    outlives_main: bool = True  # The job goes on without its first machine.
+    brings_new: bool = False  # It starts another machine in the lost one's place.
+
+
+@dataclass(frozen=True)
 class GangSpec:
     step: StepSpec
     run_id: str
@@ -84,24 +92,32 @@ class GangSpec:
     submitted_at: float | None = None  # when its job entered the queue
     job_time_limit: Sequence[float] | None = None  # when the scheduler began to count, and its seconds
     machines_leave_at: float | None = None
-    # Its scheduler replaces lost machines. All nodes then start anew, and are told what came before.
-    may_regroup: bool = False
-    first_restart: int = 0
-    began_at: float | None = None
-    replacements: Sequence[str] = ()
+    supply: Supply = Supply()
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "GangSpec":
         hardware = data["hardware"] and Hardware(**data["hardware"])
-        fields: dict[str, Any] = {**data, "step": StepSpec.from_json(data["step"]), "hardware": hardware}
+        parts = {"step": StepSpec.from_json(data["step"]), "supply": Supply(**data["supply"])}
+        fields: dict[str, Any] = {**data, **parts, "hardware": hardware}
         return cls(**fields)
 
     @property
     def num_machines(self) -> int:
         return self.num_nodes + self.step.options.spare_nodes
 
+    @property
+    def has_substitutes(self) -> bool:
+        options = self.step.options
+        return options.spare_nodes > 0 or (self.supply.brings_new and options.max_restarts > 0)
+
     def may_be_replaced(self, node_rank: int) -> bool:
-        return node_rank > 0 and self.step.options.spare_nodes > 0
+        return self.has_substitutes and (node_rank > 0 or self.supply.outlives_main)
+
+    @property
+    def patience_for_machine(self) -> float:
+        """How long the gang waits for one to take a lost node's place."""
+        options = self.step.options
+        return options.start_timeout + (options.queue_timeout or 0) * self.supply.brings_new
 
     def task_id(self, node_rank: int) -> str:
         if node_rank == 0:

@@ -3,13 +3,13 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from ..gang.errors import GangError
 from ..gang.failure import Failure
 from ..gang.options import Options
-from ..gang.spec import GangSpec
+from ..gang.spec import GangSpec, Supply
 from ..tasks.logs.console import Console
 from .interrupts import StopRequest
 
@@ -52,7 +52,6 @@ class Status:
     reason: str = ""  # in the scheduler's words
     queued_for: float = 0.0
     failed_machines: tuple[int, ...] = ()  # in the order in which they were seen to fail
-    launch_id: str = ""  # if the job's machines have regrouped under a new one
     # Of a failed job.
     interruption: Failure | None = None  # what ended it as a whole, unless one of its nodes did
     found_no_capacity: bool = False
@@ -69,13 +68,15 @@ class Scheduler(ABC):
     name: ClassVar[str]  # as in "could not be run on Batch"
     # Its jobs run the code package, store their logs in S3, and go on if the launcher dies.
     is_remote: ClassVar[bool]
+    supply: ClassVar[Supply] = Supply()
     how_to_stop_by_hand: ClassVar[str] = ""
     # Of a remote one, for a flow's `plan` and `doctor`. They are names, since a launcher needs neither.
     planner: ClassVar[str]  # a module with `plan_step` and `render`
     doctor: ClassVar[str]  # a `module:function` that examines steps
 
     def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
-        self.spec, self.config, self.console, self.stop_request = spec, config, console, stop
+        self.spec = replace(spec, supply=self.supply)
+        self.config, self.console, self.stop_request = config, console, stop
         self._delay: float = config.get("delay", 0)
 
     def wait_before_retry(self) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from ..gang.errors import GangError
 from ..gang.failure import Failure
+from ..gang.membership.rules import stranded_node
 from ..gang.processes.title import show_role
 from ..gang.spec import GangSpec
 from ..tasks.logs.console import RuntimeConsole
@@ -82,7 +83,7 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
         interruption = asked_to_stop
 
     def end_of(node: int) -> Failure | None:
-        end = None if status.interruption else records.end(node) or scheduler.end_of(records.machines()[node])
+        end = None if status.interruption else records.end(node) or scheduler.end_of(records.machine(node))
         return end if end is None or end.node in (None, 0) else replace(end, node=node)
 
     failure = conclusion.find_root_cause(records, end_of, first_end, interruption)
@@ -97,12 +98,11 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> Result:
 
 
 def _failed_node(status: Status, records: "Records") -> int | None:
-    """While there are spares for the machines that have failed, it is for the coordinator to act."""
-    failed, spares = status.failed_machines, records.spec.step.options.spare_nodes
-    if len(failed) <= spares and 0 not in failed:
+    if not status.failed_machines:
         return None
-    machines = records.machines()
-    return 0 if spares and 0 in failed else next(machines.index(each) for each in failed if each in machines)
+    generation = records.generation()
+    is_open = generation.main in status.failed_machines and bool(records.invitation(generation.main))
+    return stranded_node(records.spec, generation, status.failed_machines, is_open)
 
 
 def _watch(
@@ -116,7 +116,6 @@ def _watch(
         now = time.monotonic()
         try:
             status = scheduler.observe()
-            records.launch_id = status.launch_id or job_id
             if not reason and (failed_node := _failed_node(status, records)) is not None:
                 # A scheduler may let the other nodes wait for ever. A verdict means that they are ending.
                 first_end = None if records.failure() else failed_node

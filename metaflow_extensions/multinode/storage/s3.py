@@ -53,6 +53,20 @@ class S3Store:
             source, self._bucket, self._prefix + key, dict(self._put_arguments), Config=transfer_config()
         )
 
+    def create(self, key: str, content: bytes) -> None:
+        """Store it unless the key exists. Of those who try at once, one at most succeeds."""
+        try:
+            self._client.put_object(
+                Bucket=self._bucket,
+                Key=self._prefix + key,
+                Body=content,
+                IfNoneMatch="*",
+                **self._put_arguments,
+            )
+        except self._client.exceptions.ClientError as error:
+            if error.response["Error"]["Code"] not in ("PreconditionFailed", "ConditionalRequestConflict"):
+                raise
+
     def append(self, key: str, size: int, more: Iterable[bytes]) -> None:
         """Put `more` behind the blob's first `size` bytes, which S3 copies.
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -49,6 +50,18 @@ class DirectoryStore:
                 # Or a power cut could leave the commit marker on disk without the data that it vouches for.
                 os.fsync(file.fileno())
             partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def create(self, key: str, content: bytes) -> None:
+        """Store it unless the key exists. Of those who try at once, one at most succeeds."""
+        path = self.path_of(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}{_PARTIAL}")
+        try:
+            partial.write_bytes(content)
+            with suppress(FileExistsError):
+                os.link(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -19,6 +19,7 @@ from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.failure import Failure
 from ..gang.machine.placement import NodePlacement
+from ..gang.membership.generation import Generation
 from ..gang.node.node_round import Node
 from ..gang.node.output import NodeOutput
 from ..gang.node.supervisor import Supervisor
@@ -106,6 +107,7 @@ class NodeRole(Role):
             spec=spec,
             index=self.node_rank,
             machine=self._arguments["machine"],
+            generation=Generation.from_json(self._arguments["generation"]),
             host=socket.gethostname(),
             placement=self._placement,
             framework=get_framework(spec.step.options.framework),
@@ -113,6 +115,7 @@ class NodeRole(Role):
             output=self._output,
             folders=NodeFolders(spec, self.node_rank, self._checkpoint_urls, self._output.say),
             bind_address=self._arguments["bind_address"],
+            own_ip=self._arguments["own_ip"],
             rank_entry=f"{rank.__name__}:main",
             rank_arguments={
                 "spec": asdict(spec),
@@ -164,6 +167,11 @@ class NodeRole(Role):
         if isinstance(node.framework, Torch):
             means += f", {self.spec.step.tuning.backend or first.backend}"
         self._output.say("\n".join([f"Starting a gang of {shape} ({means}).", *node.placement.notes]))
+        if node.machine:
+            self._output.say(f"{node.generation.replacements[-1].rstrip('.')}.")
+        if restarts := node.generation.restarts:
+            budget = self.spec.step.options.max_restarts
+            self._output.say(f"Restarting all ranks under a new main node (restart {restarts} of {budget}).")
 
     def _leave_task(self, status: int) -> None:
         """Metaflow would go on to store the task."""

@@ -1,9 +1,11 @@
-"""Runs the nodes that one machine holds: all of them in a local run, one in a container."""
+"""The agents of the machines that one computer holds: all of them in a local run, one in a container.
+
+An agent outlives its node's supervisor. With no node, it waits for one in a process of its own (spare.py).
+"""
 
 import json
 import os
 import queue
-import re
 import signal
 import sys
 import tempfile
@@ -23,6 +25,8 @@ from ..gang.errors import GangError
 from ..gang.failure import Failure, describe_exit, from_setup_error
 from ..gang.machine.devices import discover_machine
 from ..gang.machine.placement import NodePlacement, place_node
+from ..gang.membership.generation import Generation
+from ..gang.membership.rules import ends_with_main
 from ..gang.node.lines import write_all
 from ..gang.node.output import STDERR, STDOUT
 from ..gang.processes import reaping
@@ -40,6 +44,7 @@ NODE_ENTRY = "metaflow_extensions.multinode.tasks.node:main"
 SPARE_ENTRY = "metaflow_extensions.multinode.tasks.spare:main"
 REPLACEMENT_FIELD = "multinode-replacement"  # in a task's metadata
 LEFT_ITS_TASK = 75  # the exit status of a node whose task is to be run again
+STATUS_OF_SPARE = {"dismissed": 0, "given_up": LEFT_ITS_TASK}
 # How long nodes may take to end when told to, beyond their ranks' grace.
 STOP_SECONDS = 3.0
 
@@ -48,10 +53,11 @@ STOP_SECONDS = 3.0
 class Site:
     """What the scheduler knows of this machine's place in the gang."""
 
-    machines: Sequence[int]  # numbered from 0, the spares last
+    machines: Sequence[int]  # numbered from 0: the nodes' own, the spares, and those that came later
     launch_id: str
     main_ip: str
     bind_address: str
+    own_ip: str = ""  # where there is no `main_ip`: for the others, should this machine be the main one
     in_container: bool = False
     ignore_gpus: bool = False
     task_metadata: Mapping[str, str] = field(default_factory=dict)
@@ -103,7 +109,10 @@ class NodeRunner:
         self._spares: dict[int, Child] = {}
         self._logs: dict[int, NodeLog] = {}
         self.nodes: dict[int, int] = {}
+        self._mains: dict[int, int] = {}  # the main machine under which each became its node
         self._statuses: dict[int, int] = {}
+        # Where the main node is here, it speaks for all: it ends last, and succeeds only if they did.
+        self._speaker = site.machines[0]
         self._is_over = threading.Event()
         self.stop_reason: str | None = None
         self.ends: dict[int, Failure] = {}  # of the machines that failed before we told any to stop, in order
@@ -116,12 +125,9 @@ class NodeRunner:
         return Records(self._spec, self.site.launch_id)
 
     @property
-    def has_left_its_task(self) -> bool:
-        """Of a runner with one machine: it has ended with nothing stored, and by no fault of its own."""
-        (machine,) = self.site.machines
-        if machine in self.nodes:
-            return self._statuses.get(machine) in (LEFT_ITS_TASK, -signal.SIGTERM)
-        return machine not in self.ends or self.ends[machine].node == 0 != machine
+    def was_given_up(self) -> bool:
+        """Of a runner with one machine: the gang goes on without it."""
+        return list(self._statuses.values()) == [LEFT_ITS_TASK]
 
     def request_stop(self, reason: str) -> None:
         """Safe in a signal handler or another thread."""
@@ -160,10 +166,10 @@ class NodeRunner:
             stack.callback(self._clean_up, fork_server)
             self._spawner = fork_server.spawner
             for machine in site.machines:
-                if self._spec.may_be_replaced(machine):
+                if machine and self._spec.has_substitutes:
                     self._start_spare(machine)
                 else:
-                    self._start_node(machine, machine)
+                    self._start_node(machine, machine, Generation.first(self._spec.num_nodes))
             _ = self.records  # Here, since two threads must not import Metaflow at once.
             threading.Thread(target=self._store_logs_periodically, daemon=True).start()
             threading.Thread(target=self._finish, args=(stack.pop_all(), succeeded)).start()
@@ -195,16 +201,18 @@ class NodeRunner:
             "scratch": self._scratch | {"slot": str(site.machines.index(machine))},
             "launch_id": site.launch_id,
             "main_ip": site.main_ip,
+            "own_ip": site.own_ip,
             "bind_address": site.bind_address,
             "task_metadata": dict(site.task_metadata),
         }
 
     def _start_spare(self, machine: int) -> None:
         messages, tell = os.pipe()
+        past = self.nodes.get(machine), self._mains.get(machine)
         with open(os.devnull) as nothing:
             child = self._spawner.spawn(
                 SPARE_ENTRY,
-                self._arguments(machine, machine),
+                self._arguments(machine, machine) | {"past": past},
                 role=f"spare {machine}",
                 env=os.environ,
                 streams=(nothing.fileno(), STDERR, STDERR),
@@ -220,14 +228,16 @@ class NodeRunner:
 
         threading.Thread(target=listen, daemon=True).start()
 
-    def _start_node(self, machine: int, node: int, replacement: str | None = None) -> None:
-        site, arguments = self.site, self._arguments(machine, node)
-        is_again = replacement or self._spec.first_restart
-        earlier = self._take_over_log(node) if is_again else dict.fromkeys(STREAM_NAMES, b"")
-        own_news = (
-            text for text in self._spec.replacements[::-1] if re.match(rf"Replaced node {node}\b", text)
+    def _start_node(
+        self, machine: int, node: int, generation: Generation, replacement: str | None = None
+    ) -> None:
+        site, arguments = self.site, self._arguments(machine, node) | {"generation": asdict(generation)}
+        is_back = machine in self.nodes
+        earlier = (
+            self._take_over_log(node, machine) if replacement or is_back else dict.fromkeys(STREAM_NAMES, b"")
         )
-        replacement = replacement or next(own_news, None)
+        if node == 0:
+            self._speaker = machine
         if replacement:
             arguments["task_metadata"][REPLACEMENT_FIELD] = replacement
             earlier[STDERR] += b"".join(stamp([replacement.encode(errors="replace")], store_only=True))
@@ -252,24 +262,26 @@ class NodeRunner:
             finally:
                 write_all(answer, b".")
 
-        self._children[machine], self.nodes[machine] = child, node
-        self._logs[machine] = log = NodeLog(node, self._directory / str(machine), self._console, flush)
-        log.follow(STDOUT, stdout, earlier[STDOUT] + site.log_beginning)
+        self._children[machine], self.nodes[machine], self._mains[machine] = child, node, generation.main
+        self._logs[machine] = log = NodeLog(
+            node, self._directory / f"{machine}-{generation.number}", self._console, flush
+        )
+        log.follow(STDOUT, stdout, earlier[STDOUT] + (b"" if is_back else site.log_beginning))
         log.follow(STDERR, stderr, earlier[STDERR])
         threading.Thread(target=lambda: self._events.put((machine, child.wait())), daemon=True).start()
 
-    def _take_over_log(self, node: int) -> dict[int, bytes]:
+    def _take_over_log(self, node: int, successor: int) -> dict[int, bytes]:
         """The node's log so far. If its last machine is here too, that first has to let go of its devices."""
         for machine in (machine for machine, own in self.nodes.items() if own == node):
-            self._children[machine].send_signal(signal.SIGKILL)
+            if machine != successor:
+                self._children[machine].send_signal(signal.SIGKILL)
             self._logs[machine].wait_for_end()
             self._store_log(machine)
         task = self.records.task(node, "r")
         return {stream: task.load_logs(["task"], name)[0][1] for stream, name in STREAM_NAMES.items()}
 
     def _wait(self) -> bool:
-        # Where the main node is here, it speaks for all: it ends last, and succeeds only if they did.
-        first, statuses, deadline = self.site.machines[0], self._statuses, None
+        statuses, deadline = self._statuses, None
         while len(statuses) < len(self._children):
             try:
                 event = self._events.get(timeout=deadline and max(deadline - time.monotonic(), 0))
@@ -277,24 +289,34 @@ class NodeRunner:
                 break
             if event and (status := self._take(*event, is_stopping=bool(deadline))) is not None:
                 statuses[event[0]] = status
-            if not deadline and (event is None or first in statuses):
+            if not deadline and (event is None or self._has_main_node_ended()):
                 tuning = self._spec.step.tuning
                 # Ranks may be saving. A scheduler that sent the signal has a limit of its own.
                 saving = tuning.save_grace if self.site.in_container else 0
                 deadline = time.monotonic() + saving + tuning.stop_grace + STOP_SECONDS
-                for child in self._children.values() if statuses.get(first) != 0 else ():
+                for child in self._children.values() if statuses.get(self._speaker) != 0 else ():
                     child.send_signal(signal.SIGTERM)
-        return statuses.get(first) == 0
+        return statuses.get(self._speaker) == 0
+
+    def _has_main_node_ended(self) -> bool:
+        """For good, so that the other machines here have nothing to wait for."""
+        is_shared = len(self._children) > 1 and self._speaker in self._statuses
+        return is_shared and ends_with_main(self._spec, self.records.generation())
 
     def _take(self, machine: int, event: int | Message, is_stopping: bool) -> int | None:
         """The machine's exit status, unless it goes on as a node."""
+        if event == LEFT_ITS_TASK and self._spec.may_be_replaced(0) and not is_stopping:
+            self._start_spare(machine)
+            return None
         if isinstance(event, int):
             status, failure = event, None
         elif event["type"] == "assignment" and not is_stopping:
-            self._start_node(machine, event["node"], event["replacement"])
+            self._start_node(
+                machine, event["node"], Generation.from_json(event["generation"]), event["replacement"]
+            )
             return None
         else:
-            status, failure = int(event["type"] != "dismissed"), event.get("failure")
+            status, failure = STATUS_OF_SPARE.get(event["type"], 1), event.get("failure")
         if spare := self._spares.get(machine):
             spare.send_signal(signal.SIGKILL)  # or the gang would go on waiting for its node to check in
         if status and not is_stopping:

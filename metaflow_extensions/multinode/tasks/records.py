@@ -1,21 +1,25 @@
 """The small JSON records that a gang keeps beside its tasks in the datastore."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from .. import internals
 from ..gang.control.board import Invitation
 from ..gang.errors import GangError
 from ..gang.failure import Failure
+from ..gang.membership.generation import Generation
 from ..gang.spec import GangSpec
+from ..storage.s3 import S3Store
+from ..storage.store import DirectoryStore
+from .checkpoint_places import open_store
 
 VERSION = 1
 ROOT_CAUSE_FIELD = "multinode-root-cause"  # in a task's metadata
 DATASTORE_THREADS = 16
-LINEUP = "lineup"  # of a gang that may regroup: its `launch_id` is the one that may write
 
 
 class TaskRecords:
@@ -50,7 +54,7 @@ class Records(TaskRecords):
     def __init__(self, spec: GangSpec, launch_id: str = "") -> None:
         """`launch_id` tells apart the jobs of one attempt, when the first found no capacity."""
         self.spec, step = spec, spec.step
-        self.launch_id = launch_id
+        self.launch_id, self._generation = launch_id, Generation.first(spec.num_nodes)
         datastore = internals.open_datastore(step.flow_name, step.datastore_type, step.datastore_root)
         super().__init__(datastore, spec.run_id, step.name, spec.control_task_id, spec.attempt)
 
@@ -85,26 +89,75 @@ class Records(TaskRecords):
         for node in range(self.spec.num_nodes):
             internals.download_local_metadata(self.task(node, "r"))
 
-    def publish(self, invitation: Invitation) -> None:
-        self.put(f"invitation_{self.launch_id}", asdict(invitation))
+    def publish(self, invitation: Invitation, main: int) -> None:
+        self.put(self._name_of("invitation", 0, main), asdict(invitation))
 
-    def invitation(self) -> Invitation | None:
-        found = self.get(f"invitation_{self.launch_id}")
+    def invitation(self, main: int) -> Invitation | None:
+        found = self.get(self._name_of("invitation", 0, main))
         return Invitation(**found) if found else None
 
-    def record_machines(self, machines: list[int]) -> None:
-        self.put(f"machines_{self.launch_id}", machines)
+    def generation(self) -> Generation:
+        """The latest."""
+        latest = self._generation
+        while self.spec.has_substitutes and (found := self.get(self._generation_name(latest.number + 1))):
+            self._generation = latest = Generation.from_json(found)
+        return latest
 
-    def machines(self) -> list[int]:
-        """For each node, the machine that is or was last meant to be it."""
-        found = self.get(f"machines_{self.launch_id}") if self.spec.step.options.spare_nodes else None
-        return found or list(range(self.spec.num_nodes))
+    def propose(self, generation: Generation) -> bool:
+        """Whether this is what stands under its number."""
+        return (
+            Generation.from_json(self._claim(self._generation_name(generation.number), asdict(generation)))
+            == generation
+        )
+
+    def machine(self, node: int) -> int:
+        return self.generation().machines[node]
 
     def holds(self, machine: int, node: int) -> bool:
         """False once another machine has the node, after which this one must write nothing."""
-        if self.spec.may_regroup and self.get(LINEUP)["launch_id"] != self.launch_id:
-            return False
-        return not self.spec.may_be_replaced(node) or self.machines()[node] == machine
+        return not self.spec.may_be_replaced(node) or self.machine(node) == machine
+
+    def require_main(self, machine: int) -> None:
+        """Before a commit or a deletion in what the gang has stored."""
+        if not self.holds(machine, 0):
+            raise GangError("another machine has become the main node, so this one stores nothing more")
+
+    def enlist(self, place: int, identity: str) -> int:
+        """The number of a machine whose scheduler may have started others in its place before it."""
+        numbers = itertools.count(place, self.spec.num_machines)
+        return next(each for each in numbers if self._claim(self._machine_name(each), identity) == identity)
+
+    def machine_of(self, place: int, identity: str) -> tuple[int, bool]:
+        """The number that it has enlisted under or would have, and whether it has."""
+        while (found := self.get(self._machine_name(place))) not in (None, identity):
+            place += self.spec.num_machines
+        return place, found is not None
+
+    def relay(self, machine: int, end: Failure) -> None:
+        """For a launcher, which can see why a machine ended. The gang only says so when it replaces it."""
+        self.put(f"news_{self.launch_id}_{machine}", asdict(end))
+
+    def news_of(self, machine: int) -> Failure | None:
+        found = self.get(f"news_{self.launch_id}_{machine}")
+        return Failure.from_json(found) if found else None
+
+    def _generation_name(self, number: int) -> str:
+        return f"generation_{self.launch_id}_{number}"
+
+    def _machine_name(self, machine: int) -> str:
+        return f"machine_{self.launch_id}_{machine}"
+
+    def _claim(self, name: str, value: Any) -> Any:
+        """Write the record unless it exists. Returns the value that stands."""
+        content = json.dumps({"version": VERSION, "value": value}).encode()
+        while (found := self.get(name)) is None:
+            self._own_folder.create(f"{self.spec.attempt}.{_file_name(name)}", content)
+        return found
+
+    @cached_property
+    def _own_folder(self) -> S3Store | DirectoryStore:
+        url = internals.datastore_url(self.datastore, self.spec.task_paths[0])
+        return cast(S3Store | DirectoryStore, open_store(url))
 
     def record_failure(self, node: int, failure: Failure, machine: int) -> None:
         self._record_of_node("failure", node, failure, machine)
@@ -125,7 +178,7 @@ class Records(TaskRecords):
             _write(self.task(node, "w"), self._name_of(kind, node, machine), asdict(failure))
 
     def _of_node(self, kind: str, node: int) -> Failure | None:
-        found = _read(self.task(node, "r"), self._name_of(kind, node, node and self.machines()[node]))
+        found = _read(self.task(node, "r"), self._name_of(kind, node, self.machine(node)))
         return Failure.from_json(found) if found else None
 
     def _name_of(self, kind: str, node: int, machine: int) -> str:

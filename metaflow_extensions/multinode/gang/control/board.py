@@ -4,21 +4,25 @@ import asyncio
 import hmac
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..errors import GangError
 from ..failure import Failure
-from ..spec import StepSpec
+from ..membership.generation import Generation
+from ..spec import GangSpec, StepSpec
 from .wire import MAX_MESSAGE_BYTES, Channel, ChannelClosed, ProtocolError
 
 CONNECT_SECONDS = 10.0
+NO_ANSWER = (OSError, EOFError, asyncio.TimeoutError)
 
 
 @dataclass(frozen=True)
 class Invitation:
     port: int
     secret: str
+    address: str = ""  # unless the scheduler tells it to the machines
 
     @property
     def framework_token(self) -> str:
@@ -31,38 +35,49 @@ class Noticeboard(Protocol):
 
     def put(self, name: str, value: Any) -> None: ...
     def get(self, name: str) -> Any: ...
-    def publish(self, invitation: Invitation) -> None: ...
-    def invitation(self) -> Invitation | None: ...
+    def publish(self, invitation: Invitation, main: int) -> None: ...
+    def invitation(self, main: int) -> Invitation | None: ...
+    def generation(self) -> Generation: ...
+    def propose(self, generation: Generation) -> bool: ...
+    def news_of(self, machine: int) -> Failure | None: ...
     def record_failure(self, node: int, failure: Failure, machine: int) -> None: ...
-    def record_machines(self, machines: list[int]) -> None: ...
     def stop_request(self) -> Failure | None: ...
 
 
+async def dial(step: StepSpec, main_ip: str, invitation: Invitation) -> Channel:
+    """Raises ChannelClosed if the main node has ended, and one of NO_ANSWER if that cannot be told."""
+    limit = step.tuning.silence_limit
+    try:
+        dialling = asyncio.open_connection(
+            invitation.address or main_ip, invitation.port, limit=MAX_MESSAGE_BYTES
+        )
+        reader, writer = await asyncio.wait_for(dialling, CONNECT_SECONDS)
+        opening = Channel.open(reader, writer, invitation.secret, accepting=False, silence_limit=limit)
+        return await asyncio.wait_for(opening, limit)
+    except (ConnectionRefusedError, ProtocolError) as error:
+        raise ChannelClosed("it no longer listens") from error
+
+
+def why_unreached(main_ip: str, invitation: Invitation | None) -> str:
+    reason = "it never opened the gang"
+    if invitation:
+        reason = (
+            f"{invitation.address or main_ip}:{invitation.port} does not answer. See that the nodes' "
+            "security group allows all traffic from itself"
+        )
+    return f"could not reach the main node within start_timeout: {reason}"
+
+
 async def reach_main_node(
-    step: StepSpec, main_ip: str, board: Noticeboard, is_stopped: Callable[[], object] = lambda: False
+    spec: GangSpec, main_ip: str, board: Noticeboard, main: int, is_stopped: Callable[[], object]
 ) -> tuple[Invitation, Channel]:
-    started, silence_limit = time.monotonic(), step.tuning.silence_limit
-
-    def give_up_if_late(reason: str) -> None:
-        if is_stopped() or time.monotonic() > started + step.options.start_timeout:
-            raise GangError(f"could not reach the main node within start_timeout: {reason}")
-
-    while (invitation := await asyncio.to_thread(board.invitation)) is None:
-        give_up_if_late("it never opened the gang")
-        await asyncio.sleep(min(0.02 + (time.monotonic() - started) / 20, 2.0))
+    started = time.monotonic()
     while True:
-        try:
-            dialling = asyncio.open_connection(main_ip, invitation.port, limit=MAX_MESSAGE_BYTES)
-            reader, writer = await asyncio.wait_for(dialling, CONNECT_SECONDS)
-            opening = Channel.open(
-                reader, writer, invitation.secret, accepting=False, silence_limit=silence_limit
-            )
-            return invitation, await asyncio.wait_for(opening, silence_limit)
-        except (ConnectionRefusedError, ProtocolError) as error:
-            raise ChannelClosed("it no longer listens") from error
-        except (OSError, EOFError, asyncio.TimeoutError):
-            give_up_if_late(
-                f"{main_ip}:{invitation.port} does not answer. See that the nodes' security group "
-                "allows all traffic from itself"
-            )
-            await asyncio.sleep(1)
+        if invitation := await asyncio.to_thread(board.invitation, main):
+            with suppress(*NO_ANSWER):
+                return invitation, await dial(spec.step, main_ip, invitation)
+            if spec.may_be_replaced(0):  # Its agent has reached it before, and can look for another.
+                raise ChannelClosed("it does not answer")
+        if is_stopped() or time.monotonic() > started + spec.step.options.start_timeout:
+            raise GangError(why_unreached(main_ip, invitation))
+        await asyncio.sleep(1 if invitation else min(0.02 + (time.monotonic() - started) / 20, 2.0))

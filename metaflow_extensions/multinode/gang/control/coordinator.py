@@ -16,6 +16,8 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from ..failure import TIMEOUT_EXCEPTION, Failure, name_all
+from ..membership.generation import Generation
+from ..membership.seats import Seats
 from ..metrics.journal import Journal
 from ..spec import GangSpec
 from . import stalls
@@ -25,7 +27,6 @@ from .pauses import Pauses
 from .reporter import Reporter
 from .roster import Roster
 from .snapshots import OpenHistory, Snapshots
-from .spares import Spares
 from .stalls import RankState
 from .stopping import Stopping
 from .wire import Message
@@ -37,16 +38,13 @@ CAUSE_SECONDS = 0.7
 SURVEY_SECONDS = 2.0
 MAX_SECONDS_BETWEEN_SURVEYS = 10.0
 CHECK_IN_NEWS_SECONDS = 15.0
-WHY_NO_RESTART = {
-    "unstored": "the step would only fail to store in the same way again",
-    "garbled": "its checkpoints may hold the wrong result",
-}
 
 
 class Coordinator:
     def __init__(
         self,
         spec: GangSpec,
+        generation: Generation,
         secret: str,
         board: Noticeboard,
         say: Callable[[str], None],
@@ -55,16 +53,15 @@ class Coordinator:
         open_history: OpenHistory,
     ) -> None:
         """`record` stores the root cause, before any node hears the verdict. `show` updates the card."""
-        self.journal = journal = Journal(spec)
-        self._step, self._may_regroup = spec.step, spec.may_regroup
-        self._was_signalled = False  # in this round
+        self.journal = journal = Journal(spec, generation)
+        self._spec, self._step = spec, spec.step
         self._say, self._record = say, record
         self._changed, self._surveying = asyncio.Event(), asyncio.Lock()
         self._roster = roster = Roster(spec.num_nodes, secret, spec.step.tuning.silence_limit, self._handle)
         self._reporter = Reporter(
             spec.step, journal, board, say, show, lambda: self._snapshots.unstored_since
         )
-        self._spares = Spares(spec, roster, journal, board, say, self._changed.set)
+        self._seats = Seats(spec, generation, roster, journal, board, say, self._changed.set)
         self._stopping = Stopping(spec, roster, say)
         self._pauses = Pauses(spec.num_nodes, lambda: roster.broadcast("resume"))
         self._replies: dict[str, dict[int, Message]] = defaultdict(dict)
@@ -79,17 +76,22 @@ class Coordinator:
 
     async def run(self, listener: socket.socket) -> Failure | None:
         """Returns when every other node has stored its task or is gone, so that the main node is last."""
-        await self._roster.serve(listener, self._spares.attend)
+        await self._roster.serve(listener, self._seats.attend)
         self._reporter.start(self._stacks, self._ask_to_stop)
-        failure = await self._assemble() or await self._run_rounds()
+        failure = await self._assemble(self._step.options.start_timeout) or await self._run_rounds()
         await self._reporter.finish()
-        if failure:
-            self._spares.dismiss()
+        await self._seats.conclude()
+        if regroups := self._seats.has_handed_over:
+            failure = failure or await self._seats.fill()
+            assert failure
+            self._roster.stop_listening()
+            self._say(f"{failure.report('Failure')}\nThe nodes wait for a new main node.")
+        elif failure:
             await asyncio.to_thread(self._record, failure)
-        if failure and (regroups := self._regroups_after(failure)):
-            self._say(f"{failure.report('Failure')}\nThe nodes wait until the gang is whole again.")
+        if failure:
+            self._seats.dismiss()
         self._verdict = {
-            "regroups": bool(failure and regroups),
+            "regroups": regroups,
             "failure": asdict(failure) if failure else None,
             "journal": self.journal.for_card() if self._step.has_card else None,
         }
@@ -97,16 +99,10 @@ class Coordinator:
         self._failures = [late for late in self._failures if late.kind == "lost" and not failure]
         self._roster.broadcast("verdict", **self._verdict)
         await self._wait_for_nodes_to_store(may_replace=failure is None)
-        self._spares.dismiss()
+        self._seats.dismiss()
         if failure is None and (failure := root_cause(Evidence(self._failures))):
             await asyncio.to_thread(self._record, failure)
         return failure
-
-    def _regroups_after(self, failure: Failure) -> bool:
-        """Whether no node is to store its task, since the scheduler will start them all again."""
-        is_taken_away = self._was_signalled or (failure.kind == "stopped" and failure.node is not None)
-        has_restart = self._may_regroup and self.journal.restarts < self._step.options.max_restarts
-        return has_restart and (failure.kind == "lost" or (is_taken_away and failure.kind != "timeout"))
 
     async def _wait_for_nodes_to_store(self, may_replace: bool) -> None:
         def late() -> list[int]:
@@ -135,7 +131,6 @@ class Coordinator:
         if kind == "failed":
             self._failures.append(Failure.from_json(message["failure"]))
         elif kind == "signalled":
-            self._was_signalled = True
             self._ask_to_stop(Failure.from_json(message["failure"]))
         elif kind == "progress":
             self.journal.take(node, message)
@@ -161,7 +156,7 @@ class Coordinator:
         self._changed.set()
 
     def _welcome(self, node: int) -> None:
-        self._spares.has_joined(node)
+        self._seats.has_joined(node)
         if self._verdict is not None:
             # The ranks of a node that was lost this late have left their artifacts in the datastore.
             artifacts = self._replies["finished"].get(node, {}).get("artifacts")
@@ -200,15 +195,16 @@ class Coordinator:
 
     async def _replace_machines(self) -> bool:
         """False if the gang has a failure that no spare can mend."""
-        self._failures = self._spares.give_up(self._failures)
-        if self._failures:
-            return False
-        if shortage := await self._spares.fill():
+        if failures := list(self._failures):
+            if await self._seats.go_on(failures, uses_restart=False):
+                return False
+            del self._failures[: len(failures)]
+        if shortage := await self._seats.fill():
             self._failures.append(shortage)
         return shortage is None
 
-    async def _assemble(self) -> Failure | None:
-        roster, limit = self._roster, self._step.options.start_timeout
+    async def _assemble(self, limit: float) -> Failure | None:
+        roster = self._roster
         started = told_at = time.monotonic()
         while await self._replace_machines():
             if not (roster.missing or self._failures):
@@ -216,6 +212,8 @@ class Coordinator:
                     return None
                 self._failures.append(odd)
             elif (now := time.monotonic()) >= started + limit:
+                if lost := self._seats.generation.unreplaced:
+                    return replace(lost, summary=f"{lost.summary}, and no machine came within {limit:g} s")
                 return Failure(
                     "setup",
                     f"{name_all('node', roster.missing)} did not check in within start_timeout, {limit:g} s. "
@@ -230,44 +228,33 @@ class Coordinator:
         return root_cause(Evidence(self._failures))
 
     async def _run_rounds(self) -> Failure | None:
-        self._stopping.start_clock()
-        restarts, budget = self.journal.restarts, self._step.options.max_restarts
+        self._stopping.start_clock(self._seats.generation.began_at)
+        await self._seats.begin()
         while True:
-            has_succeeded = await self._run_round(restarts)
-            if not has_succeeded:
+            has_returned = await self._run_round(self.journal.restarts)
+            if not has_returned:
                 await self._stopping.let_handlers_save(self._until)
             self._stopping.end_round()
-            if has_succeeded:
-                has_stopped = any(reply["has_stopped"] for reply in self._replies["finished"].values())
-                return self._stopping.after_return() if has_stopped else None
+            if has_returned:
+                if not any(reply["has_stopped"] for reply in self._replies["finished"].values()):
+                    return None
+                self._failures.append(self._stopping.after_return())
             failure = await self._stop_round()
-            if restarts < budget and (reason := self._why_no_restart(failure)):
-                note = f"The gang was not restarted in spite of max_restarts, because {reason}."
-                noted = replace(failure, details=f"{failure.details.rstrip()}\n{note}".lstrip("\n"))
-                return failure if self._regroups_after(failure) else noted
-            is_mended = self._spares.is_machine_fault(failure) and not self._spares.obstacle(self._failures)
-            if not (failure.allows_restart or is_mended) or restarts == budget:
-                return failure
-            restarts, self._was_signalled = restarts + 1, False
+            failures, self._failures = self._stopping.take_requests(self._failures), []
+            if end := await self._seats.go_on(failures, uses_restart=True):
+                if not end.reason or failure.kind == "stopped":
+                    return failure
+                note = f"The gang was not restarted in spite of max_restarts, because {end.reason}."
+                return replace(failure, details=f"{failure.details.rstrip()}\n{note}".lstrip("\n"))
             self.journal.begin_restart()
             self._say(failure.report("Failure"))
-            failures, self._failures = self._failures, self._spares.give_up(self._failures)
-            self._spares.swap_failing_hardware(failures)
             place = "with a spare" if self._roster.missing else "on the same nodes"
-            self._say(f"Restarting all ranks {place} (restart {restarts} of {budget}).")
+            count = f"restart {self.journal.restarts} of {self._step.options.max_restarts}"
+            self._say(f"Restarting all ranks {place} ({count}).")
             self._replies.clear()
             self._snapshots = self._new_snapshots()
-            self._failures = [late for late in self._failures if not late.allows_restart]
-            if unassembled := await self._assemble():
+            if unassembled := await self._assemble(self._spec.patience_for_machine):
                 return unassembled
-
-    def _why_no_restart(self, failure: Failure) -> str | None:
-        is_machines = self._spares.is_machine_fault(failure)
-        if (failure.allows_restart or is_machines) and self._stopping.is_final:
-            return "it had been asked to stop"
-        if is_machines and failure.kind != "stopped":
-            return self._spares.obstacle(self._failures)
-        return WHY_NO_RESTART.get(failure.kind)
 
     async def _run_round(self, restart_count: int) -> bool:
         self._roster.broadcast("prepare")

@@ -46,6 +46,9 @@ class Roster:
             self._attend, sock=listener, backlog=4096, limit=MAX_MESSAGE_BYTES
         )
 
+    def stop_listening(self) -> None:
+        self._server.close()
+
     def broadcast(self, type_: str, **fields: Any) -> None:
         line = serialise(type_, **fields)
         for node in self.present:

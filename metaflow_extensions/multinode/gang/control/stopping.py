@@ -31,15 +31,17 @@ class Stopping:
         self._times_out_at = self._cut_off_at = math.inf
         self._counts: dict[int, int] | None = None  # by node, once the ranks have been told to hold
         self._is_heeded = False  # whether a rank of this round has called should_stop
+        self._requests: list[Failure] = []  # of people and signals, which the ranks were asked to heed
         self._is_running = False
         self._saving: dict[int, list[int] | None] = {}  # by node: its signalled ranks, or no answer yet
         self._signalled_for: Failure | None = None  # until a rank has a handler
         self._signalled_at = 0.0
 
-    def start_clock(self) -> None:
+    def start_clock(self, began_at: float | None) -> None:
+        """`began_at` is when the gang began under an earlier main node."""
         spec, step, now = self._spec, self._spec.step, time.monotonic()
         if step.timeout:
-            used = time.time() - spec.began_at if spec.first_restart and spec.began_at else 0
+            used = time.time() - began_at if began_at else 0
             self._times_out_at = now + step.timeout - used
             self._give_notice_of_timeout(step.timeout, self._times_out_at)
         if spec.job_time_limit:
@@ -70,16 +72,21 @@ class Stopping:
         self._signal_handlers(failure)
         if not self._is_heeded:
             return failure
-        if not self.is_final:
+        if failure not in self._requests:
+            self._requests.append(failure)
+        if self._cut_off_at == math.inf:
             self._reason = Failure("stopped", _in_gang(failure))
             self._cut_off_at = time.monotonic() + self._grace
         self._hold()
         return None
 
-    @property
-    def is_final(self) -> bool:
-        """Whether a person or a signal wants the gang to end, so that no restart may follow."""
-        return self._cut_off_at < math.inf
+    def take_requests(self, failures: list[Failure]) -> list[Failure]:
+        """The round's failures as they would be had no rank heeded a request: it then counts by itself."""
+        if not (requests := self._requests):
+            return failures
+        told = {_in_gang(request) for request in requests}
+        self._requests, self._reason, self._cut_off_at = [], None, math.inf
+        return [*requests, *(failure for failure in failures if failure.summary not in told)]
 
     @property
     def has_timed_out(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..control.wire import Message
+from ..membership.generation import Generation
 from ..spec import GangSpec
 
 Row = dict[str, Any]
@@ -21,19 +22,19 @@ WAITS_LESS = 0.4
 
 
 class Journal:
-    def __init__(self, spec: GangSpec) -> None:
+    def __init__(self, spec: GangSpec, generation: Generation) -> None:
         self._spec = spec
-        self._began = min(spec.began_at or math.inf, time.time())
+        self._began = min(generation.began_at or math.inf, time.time())
         self._phases = [("queued", min(spec.submitted_at, self._began))] if spec.submitted_at else []
         self._phases.append(("starting", self._began))
         self._rows: dict[int, Row] = {}
         self._gpus: dict[int, int] = {}
         self._curves: dict[int, Any] = {}
-        self.restarts = spec.first_restart
+        self.restarts = generation.restarts
         self._last_told: tuple[int, int] | None = None
         self._machines_left_at: list[float] = []
         self._checkpoint_at = self._snapshot_at = 0.0
-        self.replacements = list(spec.replacements)
+        self.replacements = list(generation.replacements)
 
     @property
     def phase(self) -> str:

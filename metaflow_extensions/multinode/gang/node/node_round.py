@@ -14,6 +14,7 @@ from ..failure import Failure, describe_exit
 from ..framework import Framework
 from ..machine import devices, network
 from ..machine.placement import NodePlacement
+from ..membership.generation import Generation
 from ..processes.spawner import Child, Spawner
 from ..spec import GangSpec
 from ..topology import Topology
@@ -37,6 +38,7 @@ class Node:
     spec: GangSpec
     index: int
     machine: int
+    generation: Generation  # when the node began
     host: str
     placement: NodePlacement
     framework: Framework
@@ -44,6 +46,7 @@ class Node:
     output: NodeOutput
     folders: Folders
     bind_address: str
+    own_ip: str  # for the other machines, unless the scheduler tells them
     rank_entry: str
     rank_arguments: Mapping[str, Any]
 
@@ -251,7 +254,7 @@ class NodeRound:
                 )
         has_stopped = any(rank.said["returned"]["has_stopped"] for rank in self.ranks)
         # With these a spare can store the task, should this machine be lost before it has.
-        is_replaceable = self._node.spec.may_be_replaced(self._node.index)
+        is_replaceable = self._node.index > 0 and self._node.spec.has_substitutes
         artifacts = [rank.said["stored"]["artifacts"] for rank in self.ranks if is_replaceable]
         self._channel.send("finished", states=self._states(), has_stopped=has_stopped, artifacts=artifacts)
 

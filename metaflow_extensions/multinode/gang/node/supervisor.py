@@ -105,7 +105,7 @@ class Supervisor:
         coordinating = await self._start_coordinator() if node.index == 0 else None
         try:
             self._invitation, self._channel = await reach_main_node(
-                node.spec.step, self._main_ip, self._board, lambda: self._stop_request
+                node.spec, self._main_ip, self._board, node.generation.main, lambda: self._stop_request
             )
             failure = await self._follow(self._channel)
             if coordinating:
@@ -114,14 +114,15 @@ class Supervisor:
         except ChannelClosed as closed:
             failure = Failure("lost", f"the main node was lost: {closed}", node=0)
             await self._stop_round()
-            await asyncio.to_thread(self._record, failure)
+            if not node.spec.may_be_replaced(0):
+                await asyncio.to_thread(self._record, failure)
         except GangError as error:
             failure = self._stop_request or from_setup_error(error, self._node.index, self._node.host)
             await asyncio.to_thread(self._record, failure)
         exited = self._round.folders.exited if self._round else []
         if self._round:
             self._round.folders.close()
-        is_replaceable = node.spec.may_regroup or node.spec.may_be_replaced(node.index)
+        is_replaceable = node.spec.may_be_replaced(node.index)
         may_store = not self._verdict["regroups"] if self._verdict else not is_replaceable
         await asyncio.to_thread(node.folders.close, failure is not None and may_store, exited)
         for finished in filter(None, (*self._past_rounds, self._round)):
@@ -135,11 +136,12 @@ class Supervisor:
 
     async def _start_coordinator(self) -> "asyncio.Task[Failure | None]":
         listener = network.listen(self._node.bind_address)
-        invitation = Invitation(listener.getsockname()[1], os.urandom(32).hex())
-        await asyncio.to_thread(self._board.publish, invitation)
+        invitation = Invitation(listener.getsockname()[1], os.urandom(32).hex(), self._node.own_ip)
+        await asyncio.to_thread(self._board.publish, invitation, self._node.machine)
         node, board = self._node, self._board
         self._coordinator = Coordinator(
             node.spec,
+            node.generation,
             invitation.secret,
             board,
             node.output.say,

@@ -11,7 +11,7 @@ from ... import internals, settings
 from ...gang.errors import GangError
 from ...gang.failure import Failure
 from ...gang.options import Options
-from ...gang.spec import GangSpec
+from ...gang.spec import GangSpec, Supply
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
 from ..containers import store_instructions
@@ -36,6 +36,7 @@ class BatchScheduler(Scheduler):
 
     name = "Batch"
     is_remote = True
+    supply = Supply(outlives_main=False)
     how_to_stop_by_hand = "end it with `batch kill`"
     planner, doctor = f"{__package__}.plan", f"{__package__}.doctor.examination:examine_steps"
 

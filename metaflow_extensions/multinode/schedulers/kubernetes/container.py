@@ -1,21 +1,16 @@
-"""What a pod runs: it waits for a lineup, runs the node, and waits again if the gang regroups."""
+"""What a pod runs: it waits until the launcher has seen enough pods, and then it is a machine's agent."""
 
 import os
 import sys
 import time
-from concurrent import futures
-from contextlib import suppress
-from dataclasses import replace
 
 from ...gang.processes.title import show_role
 from ...tasks.logs.console import Console
-from ...tasks.node_runner import NodeRunner
+from ...tasks.node_runner import LEFT_ITS_TASK, NodeRunner
 from ...tasks.records import Records
 from .. import containers, interrupts
-from .lineup import Lineup, current_lineup, report_waiting
+from .pods import IP_VARIABLE, PLACED
 
-# All pods together read the lineup about this often while they train, however many they are.
-READS_A_SECOND = 1.0
 METADATA_VARIABLES = {
     "kubernetes-pod-name": "METAFLOW_KUBERNETES_POD_NAME",
     "kubernetes-pod-namespace": "METAFLOW_KUBERNETES_POD_NAMESPACE",
@@ -25,63 +20,32 @@ METADATA_VARIABLES = {
 }
 
 
-def wait_for_lineup(records: Records, machine: int, uid: str, last: Lineup | None) -> Lineup:
-    report_waiting(records, uid, last)
-    started = time.monotonic()
-    while True:
-        lineup = current_lineup(records)
-        if lineup and (last is None or lineup.launch_id != last.launch_id):
-            if lineup.has(machine, uid) and not lineup.is_over:
-                return lineup
-            report_waiting(records, uid, last := lineup)
-        time.sleep(min(0.3 + (time.monotonic() - started) / 20, 5.0))
-
-
-def run_node(runner: NodeRunner, records: Records) -> bool:
-    succeeded, spec = runner.start(), records.spec
-    pause = spec.num_machines / READS_A_SECOND if spec.may_regroup else None
-    while futures.wait([succeeded], pause).not_done:
-        with suppress(Exception):  # Training can outlast an outage of the datastore.
-            lineup = current_lineup(records)
-            if lineup and lineup.launch_id != runner.site.launch_id:
-                os._exit(1)  # This pod was given up. Its ranks end with it, before they save anything more.
-            if lineup and lineup.is_over:
-                runner.request_stop("one of the gang's pods is gone")
-    return succeeded.result()
-
-
 def main() -> int:
     show_role("container")
-    signals: list[str] = []
-    runner: NodeRunner | None = None
-
-    def stop(reason: str) -> None:
-        signals.append(reason)
-        if runner is None:
-            sys.exit(reason)
-        runner.request_stop(reason)
-
-    interrupts.on_signals(stop)
-    spec, console = containers.own_spec(containers.own_instructions()), Console()
-    machine, uid = int(os.environ["JOB_COMPLETION_INDEX"]), os.environ["METAFLOW_KUBERNETES_POD_ID"]
-    records, lineup = Records(spec), None
+    interrupts.on_signals(lambda reason: sys.exit(reason))
+    instructions, console, env = containers.own_instructions(), Console(), os.environ
+    spec, job = containers.own_spec(instructions), instructions["job"]
+    records, started = Records(spec, job), time.monotonic()
+    # Pods are placed one by one, and the wait for room is no part of start_timeout.
+    while not records.get(f"{PLACED}_{job}"):
+        time.sleep(min(0.3 + (time.monotonic() - started) / 20, 5.0))
+    machine = records.enlist(int(env["JOB_COMPLETION_INDEX"]), env["METAFLOW_KUBERNETES_POD_ID"])
+    if machine >= spec.num_machines and not spec.has_substitutes:
+        return LEFT_ITS_TASK
     site = containers.set_up_site(
-        machine, METADATA_VARIABLES, launch_id="", main_ip="", bind_address="0.0.0.0"
+        machine,
+        METADATA_VARIABLES,
+        launch_id=job,
+        main_ip="",
+        own_ip=env[IP_VARIABLE],
+        bind_address="0.0.0.0",
     )
-    while not signals:
-        lineup = wait_for_lineup(records, machine, uid, lineup)
-        site = replace(site, launch_id=lineup.launch_id, main_ip=lineup.main_ip)
-        spec = replace(
-            spec, first_restart=lineup.restarts, began_at=lineup.began_at, replacements=lineup.replacements
-        )
-        runner = NodeRunner(spec, site, console)
-        has_succeeded = run_node(runner, records)
-        if not (spec.may_regroup and runner.has_left_its_task):
-            if not has_succeeded:
-                containers.report_failure(runner, spec, console)
-            return int(not has_succeeded)
-        runner, site = None, replace(site, log_beginning=b"")
-    return 1
+    runner = NodeRunner(spec, site, console)
+    interrupts.on_signals(runner.request_stop)
+    if runner.start().result():
+        return 0
+    containers.report_failure(runner, spec, console)
+    return LEFT_ITS_TASK if runner.was_given_up else 1
 
 
 if __name__ == "__main__":

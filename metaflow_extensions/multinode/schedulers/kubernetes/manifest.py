@@ -14,6 +14,7 @@ from ...internals import find_decorator
 from ..containers import INSTRUCTIONS_TO_COME, INSTRUCTIONS_VARIABLE, container_command
 from ..instance_types import KNOWN
 from ..interface import Json
+from .pods import IP_VARIABLE
 
 CONTAINER_MODULE = "metaflow_extensions.multinode.schedulers.kubernetes.container"
 GANG_LABEL = "metaflow/multinode-gang"
@@ -62,6 +63,7 @@ def _choice(
     for variable in container["env"]:
         if "value" in variable:
             variable["value"] = _literal(variable["value"])
+    container["env"].append({"name": IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
     if efa:
         container["resources"]["limits"][EFA] = str(efa)
     gpus = int(float(attributes["gpu"] or 0)) if attributes["gpu_vendor"].lower() == "nvidia" else 0

@@ -1,9 +1,12 @@
 """Reads a pod's status: what it waits for, and how it ended."""
 
 from ...gang.failure import Failure, describe_exit
+from ...tasks.node_runner import LEFT_ITS_TASK
 from ..interface import Json
 
 INDEX = "batch.kubernetes.io/job-completion-index"
+IP_VARIABLE = "METAFLOW_MULTINODE_POD_IP"
+PLACED = "placed"  # the record by which the launcher says that enough pods run
 ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 
 
@@ -14,8 +17,7 @@ class Pod:
         self.name: str = metadata["name"]
         self.uid: str = metadata["uid"]
         self.job: str = metadata["labels"]["job-name"]
-        self.machine = int(metadata["annotations"][INDEX])
-        self.ip: str | None = self._status.get("podIP")
+        self.index = int(metadata["annotations"][INDEX])
         self.phase: str = self._status["phase"]
         self.has_ended = self.phase in ("Succeeded", "Failed")
         # Of our container. A cluster may add others.
@@ -36,6 +38,12 @@ class Pod:
         """By an eviction, a preemption, a deletion or the loss of its node, and so by no fault of its own."""
         is_disrupted = self._condition("DisruptionTarget").get("status") == "True"
         return is_disrupted or self.is_cut_off or "deletionTimestamp" in self.described["metadata"]
+
+    @property
+    def has_crashed(self) -> bool:
+        """By itself, so that its successor would too."""
+        was_given_up = self._state.get("terminated", {}).get("exitCode") == LEFT_ITS_TASK
+        return self.phase == "Failed" and not (self.is_taken_away or was_given_up)
 
     @property
     def obstacle(self) -> str | None:
@@ -64,7 +72,7 @@ class Pod:
             how = describe_exit(ended.get("exitCode", 1))
             details = f"The end of its log:\n{ended['message']}" if ended.get("message") else ""
         host = self.described["spec"].get("nodeName")
-        return Failure("lost", f"its pod {self.name} {how}", details, node=self.machine, host=host)
+        return Failure("lost", f"its pod {self.name} {how}", details, node=self.index, host=host)
 
     def _condition(self, kind: str) -> Json:
         return next((each for each in self._status.get("conditions", ()) if each["type"] == kind), {})

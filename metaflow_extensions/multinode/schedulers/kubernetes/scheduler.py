@@ -13,7 +13,7 @@ from ... import internals
 from ...gang.errors import GangError
 from ...gang.failure import Failure
 from ...gang.options import Options
-from ...gang.spec import GangSpec, Hardware
+from ...gang.spec import GangSpec, Hardware, Supply
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
 from ..containers import store_instructions
@@ -22,7 +22,7 @@ from ..interrupts import StopRequest
 from ..steps import retry_delay
 from . import examination, manifest
 from .api import KubernetesApi
-from .gathering import Gathering
+from .pod_watch import PodWatch
 from .pods import Pod
 
 RENEWALS_A_LEASE = 10
@@ -34,6 +34,7 @@ class KubernetesScheduler(Scheduler):
 
     name = "Kubernetes"
     is_remote = True
+    supply = Supply(brings_new=True)
     how_to_stop_by_hand = "delete it with `kubectl delete job`, or leave it to end when its lease runs out"
     planner, doctor = f"{__package__}.examination", f"{__package__}.examination:examine"
 
@@ -79,15 +80,16 @@ class KubernetesScheduler(Scheduler):
             step=replace(self.spec.step, timeout=self.config["time_limit"]),
             hardware=Hardware(**self.config["choices"][request.choice]["hardware"]),
             submitted_at=self._api.now,
-            may_regroup=self.spec.step.options.max_restarts > 0,
         )
-        records, job = Records(spec), copy.deepcopy(request.body)
-        manifest.with_instructions(job, store_instructions(records.datastore, {"spec": asdict(spec)}))
+        records, job = Records(spec, name), copy.deepcopy(request.body)
+        manifest.with_instructions(
+            job, store_instructions(records.datastore, {"spec": asdict(spec), "job": name})
+        )
         self.stop_request.pause(0)
         action = "Created" if self._api.create("jobs", job) else "Found"
         self.console.say(f"{action} Kubernetes Job {name}: {spec.num_machines} x {request.machines}.")
         self._policy_owners: dict[str, str] | None = None
-        self._gathering = Gathering(name, records, self.console)
+        self._watch = PodWatch(records, self.console)
         threading.Thread(target=self._renew_lease, args=(name,), daemon=True).start()
         return name
 
@@ -97,11 +99,7 @@ class KubernetesScheduler(Scheduler):
             pods = [pod for pod in self._pods() if pod.job == self._job_name]
             if job:
                 self._close_ports(job, pods)
-            status = self._ending(job) or self._gathering.review(
-                pods, self._why_no_pod(job, pods), self._api.now
-            )
-            if lineup := self._gathering.lineup:
-                status = replace(status, launch_id=lineup.launch_id)
+            status = self._ending(job) or self._watch.review(pods, self._why_no_pod(job, pods))
             if not status.has_ended:
                 return status
             self._final = status
@@ -113,10 +111,10 @@ class KubernetesScheduler(Scheduler):
         self._delete_jobs()
 
     def end_of(self, machine: int) -> Failure | None:
-        return self._gathering.ends.get(machine)
+        return self._watch.ends.get(machine)
 
     def _close_ports(self, job: Json, pods: list[Pod]) -> None:
-        """Comes before each review, since a pod opens no port until a review has put it in a lineup."""
+        """Comes before each review, since a pod opens no port until a review has found the gang placed."""
         owners = {pod.name: pod.uid for pod in pods if not pod.has_ended}
         if self._policy_owners is None or not owners.items() <= self._policy_owners.items():
             policy = self.config["choices"][self._request.choice]["network_policy"]

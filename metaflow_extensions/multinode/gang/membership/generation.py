@@ -1,0 +1,53 @@
+"""The record of which machine is which node. Each is written only if absent, so one proposal wins.
+
+A machine's number is its own for the whole job, and it is one node at most in its life. A gang that can
+replace no machine stays in generation 0, which is never stored.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..failure import Failure
+
+
+@dataclass(frozen=True)
+class Generation:
+    number: int
+    machines: tuple[int, ...]  # by node. One that is gone keeps its node until another takes it.
+    gone: Mapping[int, Failure] = field(default_factory=dict)  # the machines that were given up, and why
+    restarts: int = 0
+    began_at: float | None = None  # when the gang was first whole
+    replacements: tuple[str, ...] = ()  # in words
+    is_over: bool = False  # There is a verdict, so a lost main node is not replaced any more.
+
+    @classmethod
+    def first(cls, num_nodes: int) -> "Generation":
+        return cls(0, tuple(range(num_nodes)))
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Generation":
+        gone = {int(machine): Failure.from_json(failure) for machine, failure in data["gone"].items()}
+        tuples = {name: tuple(data[name]) for name in ("machines", "replacements")}
+        fields: dict[str, Any] = data | tuples | {"gone": gone}
+        return cls(**fields)
+
+    @property
+    def main(self) -> int:
+        return self.machines[0]
+
+    @property
+    def unreplaced(self) -> Failure | None:
+        """The loss of the first node that has no machine again yet."""
+        return next((self.gone[machine] for machine in self.machines if machine in self.gone), None)
+
+    def seating(self, node: int, machine: int, host: str, more: Failure | None = None) -> "Generation":
+        """With the node given to another machine. `more` is how its last one ended, as seen from outside."""
+        lost = self.gone.get(self.machines[node])
+        was = f", which was host {lost.host}" if lost and lost.host else ""
+        reason = (
+            "; ".join(each.summary for each in (lost, more) if each) or "its own machine has not checked in"
+        )
+        news = f"Replaced node {node}{was}, by a spare (machine {machine}, host {host}): {reason}"
+        machines = (*self.machines[:node], machine, *self.machines[node + 1 :])
+        return replace(self, machines=machines, replacements=(*self.replacements, news))
