@@ -2,8 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Three workers keep two cores busy, since tests also wait.
-PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadscope
+# Four workers keep two cores busy, since tests also wait. tests/conftest.py chooses the order.
+PYTEST := $(BIN)/python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 # Metaflow wants a user name, which root and containers lack.
 export METAFLOW_USER ?= $(or $(filter-out root,$(USER)),demo)
 

@@ -1,9 +1,22 @@
 import os
+from collections import Counter
 
 import metadata_service
 import pytest
-from harness import Workspace, local_environment
+from harness import QUICK, Workspace, local_environment
 from schedulers.kubernetes.cluster import any_cluster, namespace
+
+# In the order in which they start. Those that mostly wait take turns with those that keep a core busy.
+LONGEST = {
+    f"test_{name}.py": place
+    for place, name in enumerate(
+        [
+            *("kubernetes_cluster", "trainers", "terraform_flows", "terraform_apply", "sfn_endings"),
+            *("clusters", "terraform_options", "dependencies", "batch_endings", "tutorial", "sfn_shapes"),
+            *("terraform_static", "terraform_upgrade", "batch_spares", "tensorflow", "sfn_execution"),
+        ]
+    )
+}
 
 
 def _checked(workspace):
@@ -68,6 +81,16 @@ def kubernetes(cluster, tmp_path):
     """Flows run against a real cluster, in a namespace of their own."""
     with namespace(cluster, tmp_path) as workspace:
         yield workspace
+
+
+def pytest_configure():
+    os.environ["PYTHONPATH"] = str(QUICK)
+
+
+def pytest_collection_modifyitems(items):
+    """Whatever takes long starts early, so that all workers end together."""
+    flows = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (LONGEST.get(item.path.name, len(LONGEST)), -flows[item.path]))
 
 
 def pytest_report_header():

@@ -18,6 +18,7 @@ import psutil
 ROOT = Path(__file__).parents[1]
 FLOWS = ROOT / "tests" / "flows"
 EXAMPLES = ROOT / "examples"
+QUICK = ROOT / "tests" / "quick"
 # Only a hang takes this long, so no test depends on how fast the machine is.
 PATIENCE = 600
 MARKER = "MULTINODE_TEST_MARKER"

@@ -10,6 +10,7 @@ import json
 import os
 import platform
 import secrets
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -70,6 +71,7 @@ def _build_image(folder):
     site = python / packages.relative_to(sys.prefix)
     (site / "quick_start.py").write_text(inspect.getsource(quick_start))
     (site / "quick_start.pth").write_text("import quick_start; quick_start.install()\n")
+    shutil.copy(Path(__file__).parents[2] / "quick/sitecustomize.py", site)
     (bytecode := python / "bytecode").mkdir()
     for name in ("etc", "root", "tmp", "usr", "var/tmp"):
         (root / name).mkdir(parents=True)

@@ -1,0 +1,75 @@
+"""Runs as each Python of the tests starts, in containers too. Most of the suite's time is start-ups.
+
+It takes work from Metaflow, boto3 and the garbage collector, and none from this package.
+"""
+
+import atexit
+import gc
+import importlib
+import os
+import sys
+from contextlib import contextmanager
+from importlib.machinery import PathFinder, SourceFileLoader
+from types import ModuleType
+
+
+class Postponed(ModuleType):
+    def __getattr__(self, attribute):
+        self.withdraw()
+        return getattr(importlib.import_module(self.__name__), attribute)
+
+    def withdraw(self):
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+
+
+@contextmanager
+def postpone_what_few_plugins_use(_):
+    postponed = [Postponed("requests"), Postponed("metaflow._vendor.yaml")]
+    for each in postponed:
+        sys.modules.setdefault(each.__name__, each)
+    yield
+    for each in postponed:
+        each.withdraw()
+
+
+@contextmanager
+def leave_out_an_unused_metadata_service(plugins):
+    """Its plugin uses `requests` as it loads. Metaflow cannot read this list from a variable."""
+    yield
+    if "METAFLOW_SERVICE_URL" not in os.environ:
+        chosen, from_conf = {"ENABLED_METADATA_PROVIDER": ["local", "spin"]}, plugins.from_conf
+        plugins.from_conf = lambda name: chosen.get(name) or from_conf(name)
+
+
+@contextmanager
+def read_json_into_plain_dicts(loaders):
+    yield
+    loaders.OrderedDict = None
+
+
+AROUND_IMPORT = {
+    "metaflow": postpone_what_few_plugins_use,
+    "metaflow.extension_support.plugins": leave_out_an_unused_metadata_service,
+    "botocore.loaders": read_json_into_plain_dicts,
+}
+
+
+class Importer(SourceFileLoader):
+    @classmethod
+    def find_spec(cls, name, path, target=None):
+        if name in AROUND_IMPORT and (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = cls(name, spec.origin)
+            return spec
+        return None
+
+    def exec_module(self, module):
+        with AROUND_IMPORT[self.name](module):
+            super().exec_module(module)
+
+
+sys.meta_path.insert(0, Importer)
+gc.set_threshold(100_000)
+# The last collections walk every module. How a rank ends is under test, so it keeps them.
+if not any(word.endswith(".fork_server") for word in sys.orig_argv):
+    atexit.register(gc.freeze)
