@@ -299,7 +299,8 @@ def test_link_to_a_file_outside_is_that_file_and_other_links_stay_links(gang, tm
 @pytest.mark.parametrize("path", ["../escaped", "{root}/escaped", "link/escaped"])
 def test_stored_path_cannot_escape(gang, tmp_path, path):
     entries = {"link": Entry("link", target=".."), path.format(root=tmp_path): Entry("file")}
-    layout.write_manifest(gang.store, "snapshots/00000001", Snapshot({0: entries}))
+    key, manifest = layout.encode("snapshots/00000001", Snapshot({0: entries}))
+    gang.store.put(key, io.BytesIO(manifest))
     with pytest.raises(GangError, match="leads out of the folder"):
         gang.download()
     assert not (tmp_path / "escaped").exists()

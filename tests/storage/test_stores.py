@@ -141,6 +141,18 @@ def test_deleting_needs_no_right_to_list_uploads(s3, endpoint, monkeypatch):
     assert s3.list() == []
 
 
+def test_deleting_needs_no_more_than_an_old_store_has(s3, endpoint, monkeypatch):
+    def refuse(**_):
+        raise ClientError({"Error": {"Code": "NotImplemented"}}, "")
+
+    for key in "old/a", "old/b", "new/a":
+        s3.put(key, io.BytesIO(b"x"))
+    for operation in "delete_objects", "list_multipart_uploads":
+        monkeypatch.setattr(connect(endpoint), operation, refuse)
+    s3.delete("old/")
+    assert s3.list() == ["new/a"]
+
+
 def test_a_broken_download_carries_on_but_not_for_ever(s3, endpoint, monkeypatch):
     s3.put("key", io.BytesIO(b"0123456789"))
     get_object = connect(endpoint).get_object

@@ -14,7 +14,7 @@ from torch import nn
 
 from metaflow_extensions.multinode.frameworks.torch import torch_artifacts, torch_contents
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.tasks.contents import digest_of
+from metaflow_extensions.multinode.storage.contents import digest_of
 from metaflow_extensions.multinode.tasks.rank_values import RankValues
 
 

@@ -132,13 +132,13 @@ def test_reads_that_begin_and_end_inside_checked_blocks(tmp_path, monkeypatch):
         flip(data, position)
 
 
-def test_a_damaged_older_checkpoint_stops_neither_saves_nor_restores(tmp_path, caplog):
+def test_a_damaged_older_checkpoint_stops_neither_saves_nor_restores_of_objects(tmp_path, caplog):
     store = DirectoryStore(tmp_path)
     Checkpoints(alone(), store).save(step=1)
     next(tmp_path.glob("*/manifest.json")).write_text("{")
     checkpoints = Checkpoints(alone(), store)
-    checkpoints.save(step=2)
-    assert checkpoints.restore() == {"step": 2}
+    checkpoints.save(model=make_model(), step=2)
+    assert checkpoints.restore(model=make_model()) == {"step": 2}
     assert "is damaged" in caplog.text
 
 

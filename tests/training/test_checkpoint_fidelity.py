@@ -193,7 +193,7 @@ def checkpoints(tmp_path):
 def test_a_value_comes_back_as_from_torch_load(checkpoints, kind, background):
     value = VALUES[kind]()
     expected = properties(through_torch(value), {})
-    checkpoints.save(background, plain=value, box=Box(value), model=Extra(value))
+    checkpoints.save(background=background, plain=value, box=Box(value), model=Extra(value))
     box, model = Box(None), Extra(grid())
     plain = checkpoints.restore(box=box, model=model)["plain"]
     for loaded in plain, box.content, model.content:

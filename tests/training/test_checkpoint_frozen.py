@@ -53,7 +53,7 @@ def tune_the_head(topology, path, is_sharded):
 def test_later_saves_write_what_changed_and_outlive_the_first(tmp_path, is_sharded):
     (written, weights), _ = run_ranks(tune_the_head, tmp_path, is_sharded)
     assert all(0 < size < written[0] / 20 for size in written[1:])
-    assert list(layout.folders(DirectoryStore(tmp_path)).values()) == [True, True, False]
+    assert [(each / layout.MANIFEST).exists() for each in sorted(tmp_path.iterdir())] == [False, True, True]
     assert_same(loaded(tmp_path), weights)
 
 
@@ -66,7 +66,7 @@ def test_every_kept_checkpoint_stays_whole_whatever_changes(tmp_path):
         for layer in chance.sample(list(model), chance.choice([0, 1, 1, 2, 5])):
             change(layer)
         checkpoints.save(model=model)
-        kept = [folder for folder, is_complete in layout.folders(store).items() if is_complete]
+        kept = layout.complete(store)
         saved[kept[0]] = copy.deepcopy(dict(model.state_dict()))
         for folder in kept:
             assert_same(loaded(tmp_path, folder), saved[folder])

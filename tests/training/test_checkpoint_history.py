@@ -1,5 +1,7 @@
 """Which checkpoint a restore takes and which are kept, with other names and NaN in between."""
 
+import io
+import itertools
 import math
 import re
 
@@ -83,6 +85,32 @@ def test_a_checkpoint_gives_way_to_those_that_have_all_its_names(store):
     assert load_checkpoint(store) == {"step": 3}
 
 
+def test_a_damaged_checkpoint_behind_one_of_other_names_is_not_passed_over(store):
+    start(store).save(epoch=3)
+    start(store).save(best=make_model())
+    store.path_of(store.list()[0]).write_text("{")
+    with pytest.raises(GangError, match=r"00000001.* is damaged"):
+        start(store).restore()
+
+
+@pytest.mark.parametrize("tag", [None, "best"])
+@pytest.mark.parametrize("calls_allowed", [0, 1])
+def test_a_machine_that_was_given_up_commits_and_prunes_nothing(store, tag, calls_allowed):
+    start(store).save(tag, step=1)
+    # The new main node's save is under way.
+    store.put(f"{'tags/best/' if tag else ''}00000002-0123abcd/started", io.BytesIO())
+    before, calls = store.list(), itertools.count()
+
+    def fence():
+        if next(calls) >= calls_allowed:
+            raise GangError("given up")
+
+    with pytest.raises(GangError, match="given up"):
+        Checkpoints(alone(), store, keep=1, fence=fence).save(tag, step=2)
+    assert calls_allowed or store.list() == before
+    assert start(store).restore(None, tag) == {"step": 1}
+
+
 def test_other_names_do_not_hide_the_run_before(store, tmp_path):
     before, model = DirectoryStore(tmp_path / "before"), make_model()
     start(before).save(model=model, step=1)
@@ -149,7 +177,7 @@ def test_nan_in_a_weight_fails_and_leaves_the_last_sound_checkpoint(store, backg
     checkpoints.save(model=model, optimizer=optimizer, step=1)
     find(model, optimizer).data.view(-1)[-1] = math.nan
     with pytest.raises(GangError, match=f"'{key}' has turned to NaN"):
-        checkpoints.save(background, model=model, optimizer=optimizer, step=2)
+        checkpoints.save(background=background, model=model, optimizer=optimizer, step=2)
         checkpoints.wait()
     assert checkpoints.restore(model=model, optimizer=optimizer) == {"step": 1}
     checkpoints.save(model=model, optimizer=optimizer, step=4)

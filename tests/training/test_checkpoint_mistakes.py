@@ -29,7 +29,7 @@ def save_a_step_apart(topology, folder):
 
 def test_shards_and_replicas_of_different_steps_are_refused(tmp_path):
     run_ranks(save_a_step_apart, tmp_path)
-    assert not layout.folders(DirectoryStore(tmp_path))
+    assert not layout.complete(DirectoryStore(tmp_path))
 
 
 @pytest.mark.parametrize("tag", ["best", None])

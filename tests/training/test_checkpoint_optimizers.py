@@ -246,7 +246,7 @@ def take_zero_steps(topology, path, first, last, order=1, **options):
         train(model, optimizer, [99], topology.rank, topology.world_size)  # undone by the restore
         assert checkpoints.restore(model=model, optimizer=optimizer) == {"step": number}
         train(model, optimizer, [number], topology.rank, topology.world_size)
-        checkpoints.save(number % 2 == 0, model=model, optimizer=optimizer, step=number + 1)
+        checkpoints.save(background=number % 2 == 0, model=model, optimizer=optimizer, step=number + 1)
         checkpoints.wait()
     return len(optimizer.optim.state)
 

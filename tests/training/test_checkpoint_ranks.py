@@ -44,7 +44,9 @@ def drift_under_ddp(topology, path):
     expected = copy.deepcopy([each.state_dict() for each in (model, optimizer)])
     checkpoints = Checkpoints(topology, DirectoryStore(path))
     for background in False, True:
-        checkpoints.save(background, **objects, weights=model.module.state_dict(), step=topology.rank)
+        checkpoints.save(
+            background=background, **objects, weights=model.module.state_dict(), step=topology.rank
+        )
         train(model, optimizer, [2])
         assert checkpoints.restore(**objects)["step"] == objects["place"].state["file"] == topology.rank
         assert_same([each.state_dict() for each in (model, optimizer)], expected)
@@ -171,7 +173,7 @@ def fail_on_one_rank(topology, path):
     checkpoints.save(model=make_model(), holder=Holder())
     calls = {
         "cannot go into a checkpoint": lambda odd: checkpoints.save(value=threading.Lock() if odd else 1),
-        "cannot go into": lambda odd: checkpoints.save(True, value=threading.Lock() if odd else 1),
+        "cannot go into": lambda odd: checkpoints.save(background=True, value=threading.Lock() if odd else 1),
         r"called checkpoint\(b\)": lambda odd: checkpoints.save(**{"ab"[odd]: 1}),
         "cannot be restored in place": lambda odd: checkpoints.restore(model=0 if odd else make_model()),
         "size mismatch": lambda odd: checkpoints.restore(model=make_model(width=8 + odd)),

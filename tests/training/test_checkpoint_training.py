@@ -292,7 +292,7 @@ def disagree(topology, path):
 
 def test_ranks_that_disagree_are_told_so(tmp_path):
     run_ranks(disagree, tmp_path)
-    assert not any(layout.folders(DirectoryStore(tmp_path)).values())
+    assert not layout.complete(DirectoryStore(tmp_path))
 
 
 def memory_mb(field):

@@ -123,7 +123,12 @@ def _explaining(url: str) -> Iterator[None]:
         if code == "NoSuchBucket":
             reason = "there is no such bucket"
         elif code in DENIED:
-            reason = "access is denied. The job's role needs s3:GetObject and s3:ListBucket there"
+            # S3 gives a requester-pays bucket's refusal no code of its own.
+            reason = (
+                "access is denied. The job's role needs s3:GetObject and s3:ListBucket there. If it is a "
+                "requester-pays bucket, which no permission opens, give gang.once_per_node a function that "
+                "fetches with boto3 and RequestPayer='requester'"
+            )
         raise GangError(f"Cannot download {url}: {reason}.") from None
     except BotoCoreError as error:
         raise GangError(f"Cannot download {url}: {error}.") from None

@@ -3,15 +3,15 @@
 import io
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import IO, Any
 
-from .store import BLOCK_BYTES
+from .store import BLOCK_BYTES, THREADS
 
 # S3's limits on a part that is not the last.
 MIN_PART_BYTES, _MAX_COPIED_BYTES = 5 << 20, 5 << 30
 _READ_ATTEMPTS = 4
-_MAX_DELETE_KEYS = 1000
 
 
 class S3Store:
@@ -134,12 +134,10 @@ class S3Store:
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
             return
         self._abort_uploads(key)
-        objects = [{"Key": entry["Key"]} for entry in self._entries("list_objects_v2", "Contents", key)]
-        for first in range(0, len(objects), _MAX_DELETE_KEYS):
-            batch = {"Objects": objects[first : first + _MAX_DELETE_KEYS], "Quiet": True}
-            # S3 reports a refused key inside a successful reply.
-            if errors := self._client.delete_objects(Bucket=self._bucket, Delete=batch).get("Errors"):
-                raise OSError(f"S3 did not delete {errors[0].get('Key')}: {errors[0].get('Message')}")
+        keys = [entry["Key"] for entry in self._entries("list_objects_v2", "Contents", key)]
+        # One by one: many S3-compatible stores refuse DeleteObjects, or the checksum that boto3 gives it.
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(lambda each: self._client.delete_object(Bucket=self._bucket, Key=each), keys))
 
     def _abort_uploads(self, folder: str) -> None:
         """Free the parts that a killed upload left: no listing shows them, but they are billed."""
@@ -150,7 +148,7 @@ class S3Store:
                 )
         except self._client.exceptions.ClientError as error:
             # Many job roles may not do this, and leave it to a lifecycle rule.
-            if error.response["Error"]["Code"] not in ("AccessDenied", "NoSuchUpload"):
+            if error.response["Error"]["Code"] not in ("AccessDenied", "NoSuchUpload", "NotImplemented"):
                 raise
 
     def _entries(self, operation: str, field: str, folder: str) -> tuple[dict[str, Any], ...]:

@@ -1,13 +1,15 @@
-"""Where checkpoints are kept: the interface, and a directory that fulfils it."""
+"""Where checkpoints and folders are kept: the interface, and a directory that fulfils it."""
 
 import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
 BLOCK_BYTES = 1 << 20
+THREADS = 8  # for one store's requests. boto3 keeps 10 connections.
 _PARTIAL = ".partial"
 
 
@@ -93,6 +95,35 @@ class DirectoryStore:
             path.unlink(missing_ok=True)
         elif path.exists():
             shutil.rmtree(path)
+
+
+@dataclass(frozen=True)
+class Below:
+    """The blobs of another store whose keys begin with `prefix`."""
+
+    store: BlobStore
+    prefix: str
+
+    def __str__(self) -> str:
+        return f"{str(self.store).rstrip('/')}/{self.prefix}"
+
+    def put(self, key: str, source: IO[bytes]) -> None:
+        self.store.put(self.prefix + key, source)
+
+    def get(self, key: str, target: IO[bytes], start: int = 0, length: int | None = None) -> None:
+        self.store.get(self.prefix + key, target, start, length)
+
+    def list(self) -> list[str]:
+        return [key.removeprefix(self.prefix) for key in self.store.list() if key.startswith(self.prefix)]
+
+    def delete(self, key: str) -> None:
+        self.store.delete(self.prefix + key)
+
+
+def local_file(store: BlobStore, key: str) -> Path | None:
+    if isinstance(store, Below):
+        return local_file(store.store, store.prefix + key)
+    return store.path_of(key) if isinstance(store, DirectoryStore) else None
 
 
 def _raise_unless_missing(error: OSError) -> None:

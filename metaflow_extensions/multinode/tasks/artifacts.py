@@ -1,16 +1,16 @@
 """Artifacts in a rank: which of them it has changed, and how a node's ranks share a large one."""
 
-import hashlib
 import mmap
 import os
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType
 from typing import Any
 
 from .. import internals
+from ..storage.contents import hash_pickle
 
 LARGE_BYTES = 32 << 20
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range)
@@ -54,16 +54,9 @@ class ArtifactWatch:
 
 
 def _fingerprint(value: Any) -> str | None:
-    return str(id(value)) if isinstance(value, IMMUTABLE) else hash_pickle(value)
-
-
-def hash_pickle(value: object, pickler: type[pickle.Pickler] = pickle.Pickler) -> str | None:
-    """None if it cannot be pickled. It differs from a stored artifact's hash even when unchanged."""
-    digest = hashlib.sha1(usedforsecurity=False)
+    """None if it cannot be pickled."""
     with suppress(Exception):
-        # Streamed, and with arrays' memory passed as it lies, so that a large value is not copied.
-        pickler(SimpleNamespace(write=digest.update), protocol=5).dump(value)
-        return digest.hexdigest()
+        return str(id(value)) if isinstance(value, IMMUTABLE) else hash_pickle(value).hex()
     return None
 
 

@@ -16,6 +16,7 @@ from ..gang.metrics.figures import Figures
 from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
+from ..storage.lineage import run_of
 from . import scripts
 
 if TYPE_CHECKING:
@@ -231,12 +232,12 @@ class Gang:
         """
         return self._open_checkpoints("checkpoint_due").is_due()
 
-    def checkpoint(self, tag: str | None = None, /, background: bool = False, **values: Any) -> None:
+    def checkpoint(self, tag: str | None = None, /, *, background: bool = False, **values: Any) -> None:
         """Store models, optimizers, other objects with a state, and plain values, in the flow's datastore.
 
         A checkpoint with a `tag`, such as "best", stays until the next one with that tag replaces it.
         """
-        self._open_checkpoints("checkpoint").save(tag, background, **values)
+        self._open_checkpoints("checkpoint").save(tag, background=background, **values)
 
     def restore(self, source: Any = None, which: str | None = None, /, **objects: Any) -> dict[str, Any]:
         """Load the objects in place from the newest checkpoint. Returns its plain values, or {} if none.
@@ -280,11 +281,11 @@ class Gang:
     def _open_checkpoints(self, member: str) -> Checkpoints:
         if self._checkpoints is None:
             topology = self._for_torch(member)
-            from ..training.checkpoint import Checkpoints, layout
+            from ..training.checkpoint import Checkpoints
             from .checkpoint_places import open_store
 
             own, *resumed = map(open_store, self._checkpoint_urls)
-            runs = list(map(layout.run_of, self._checkpoint_urls))
+            runs = list(map(run_of, self._checkpoint_urls))
             keep = self._spec.step.tuning.keep_checkpoints
             self._checkpoints = Checkpoints(
                 topology,

@@ -28,8 +28,8 @@ from ..gang.framework import Framework
 from ..gang.node.rank_link import RankLink
 from ..gang.topology import Topology
 from ..storage import download
+from ..storage.contents import digest_of
 from . import artifacts
-from .contents import digest_of
 
 T = TypeVar("T")
 
@@ -190,7 +190,8 @@ def _require_same_arguments(record: Path, args: Any, kwargs: Any) -> None:
     """Otherwise the result would be that of whichever rank happened to come first."""
 
     def plain(value: Any) -> Any:
-        return value if type(value) in (list, tuple, set, dict) or isinstance(value, Path) else ()
+        is_plain = type(value) in (list, tuple, set, dict) or isinstance(value, Path | type | FunctionType)
+        return value if is_plain else ()
 
     own = str(digest_of([args, kwargs], plain))
     if not record.exists():
@@ -214,23 +215,19 @@ def _locked(path: Path) -> Iterator[None]:
 
 def fingerprint(call: object) -> str | None:
     """Equal in a later round if the call has the same inputs. None if they cannot be pickled."""
-    return artifacts.hash_pickle(call, _Describer)
+    return digest_of(call, _described)
 
 
-class _Describer(pickle.Pickler):
-    """Its pickles are only compared, so they can stand for things that could never be loaded."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, FunctionType):
-            code, captured = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
-            scopes = [value.__globals__, *(vars(each) for each in captured if isinstance(each, FlowSpec))]
-            named = [scope.get(name) for scope in scopes for name in code.co_names]
-            plain = [each for each in named if isinstance(each, (int, float, str, Path))]
-            # As a state, so that a function may refer to itself.
-            inputs = (captured, value.__defaults__, value.__kwdefaults__, plain)
-            return str, (f"{code.co_filename}:{code.co_firstlineno}:{code.co_name}",), inputs
-        if isinstance(value, ModuleType):
-            return str, (value.__name__,)
-        if isinstance(value, FlowSpec) or type(value).__module__ == f"{__package__}.gang":
-            return str, (type(value).__name__,)
-        return NotImplemented
+def _described(value: Any) -> Any:
+    """What stands for the things that pickle takes by name alone, or not at all."""
+    if isinstance(value, FunctionType):
+        code, captured = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        scopes = [value.__globals__, *(vars(each) for each in captured if isinstance(each, FlowSpec))]
+        named = [scope.get(name) for scope in scopes for name in code.co_names]
+        plain = [each for each in named if isinstance(each, (int, float, str, Path))]
+        place = f"{code.co_filename}:{code.co_firstlineno}:{code.co_name}"
+        return place, captured, value.__defaults__, value.__kwdefaults__, plain
+    if isinstance(value, ModuleType):
+        return value.__name__
+    is_ours = isinstance(value, FlowSpec) or type(value).__module__ == f"{__package__}.gang"
+    return type(value).__name__ if is_ours else value

@@ -14,8 +14,8 @@ from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.framework import Framework
 from ..gang.topology import Topology
+from ..storage.contents import digest_of
 from .artifacts import ArtifactWatch
-from .contents import digest_of
 
 
 class Results:

@@ -12,6 +12,7 @@ from metaflow.exception import MetaflowNotFound
 
 from .. import internals
 from ..gang.errors import GangError
+from ..storage.lineage import run_of
 from .checkpoint_places import METADATA_FIELD, checkpoint_urls, open_store
 
 if TYPE_CHECKING:
@@ -42,10 +43,10 @@ def read_checkpoint(source: Any, *names: str, which: str | None = None) -> dict[
 
 def list_checkpoints(source: Any) -> list[StoredCheckpoint]:
     """The gang's complete checkpoints: newest first, then those with a tag, then those of runs it resumed."""
-    from ..training.checkpoint import catalog, layout
+    from ..training.checkpoint import catalog
 
     urls = checkpoint_urls_of(source)
-    return [each for url in urls for each in catalog.list_checkpoints(open_store(url), layout.run_of(url))]
+    return [each for url in urls for each in catalog.list_checkpoints(open_store(url), run_of(url))]
 
 
 def export_checkpoint(

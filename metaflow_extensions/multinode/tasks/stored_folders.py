@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 
 from .. import settings
 from ..gang.errors import GangError
+from ..storage.lineage import run_of
 from .checkpoint_places import open_store
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def stored_folder(urls: Sequence[str], name: str) -> "StoredFolder":
     from ..storage.folders.layout import StoredFolder
 
     key = quote(name, safe="")
-    stores = {url.split("/")[-3]: open_store(f"{_folder_url(url)}/kept/{key}") for url in urls}
+    stores = {run_of(url): open_store(f"{_folder_url(url)}/kept/{key}") for url in urls}
     return StoredFolder(name, stores, open_store(f"{_folder_url(urls[0])}/failed/{key}"))
 
 

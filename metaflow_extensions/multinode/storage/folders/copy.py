@@ -96,7 +96,7 @@ class Copy:
             part, result = self._capture(how, exited)
             if not (part.entries or part.replaced) or (result.changing and not how.insists):
                 return result
-            key = layout.write_manifest(self._stored.own, f"parts/{os.urandom(4).hex()}", part)
+            key = layout.write_part(self._stored.own, f"parts/{os.urandom(4).hex()}", part)
             return replace(result, key=key)
 
     def committed(self, is_last: bool) -> None:
@@ -115,7 +115,7 @@ class Copy:
                 self._cancelled.clear()
                 part, _ = self._capture(Capture(insists=True, forgets=True), exited)
                 stem = f"parts/{time.time_ns()}-node-{self._node}"
-                layout.write_manifest(self._stored.failed, stem, replace(part, follows=self._stored.newest()))
+                layout.write_part(self._stored.failed, stem, replace(part, follows=self._stored.newest()))
 
     def _capture(self, how: Capture, exited: Collection[int]) -> tuple[Part, Captured]:
         if how.is_exact:

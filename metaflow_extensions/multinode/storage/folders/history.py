@@ -4,14 +4,14 @@ import io
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ...gang.control.snapshots import Pruned
 from ...gang.errors import GangError
 from ...gang.failure import name_all, name_some
+from ..lineage import Fence, Lineage, unfenced
 from . import layout, transfer, union
 from .layout import Damaged, Snapshot, StoredFolder, Tree
 from .transfer import Pool
@@ -20,7 +20,10 @@ _log = logging.getLogger(__name__)
 
 
 class History:
-    def __init__(self, stored: StoredFolder, num_nodes: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, stored: StoredFolder, num_nodes: int, say: Callable[[str], None], fence: Fence = unfenced
+    ) -> None:
+        self._lineage = Lineage(layout.FORMAT, [stored.own], say, fence)
         self._stored, self._num_nodes, self._say = stored, num_nodes, say
         self._lock = threading.Lock()  # A commit may outlast its round.
         self._told: set[str] = set()
@@ -36,8 +39,7 @@ class History:
     def begin(self, is_shared: bool, source: Callable[[], StoredFolder] | None = None) -> None:
         """Find the snapshot that a round starts from: the gang's newest, or else a copy of the source's."""
         with self._lock:
-            with self._tidying():
-                self._stored.failed.delete("parts/")  # of an earlier attempt
+            self._lineage.discard(["parts/"], store=self._stored.failed)  # of an earlier attempt
             self._is_shared, self._stale, self.newest = is_shared, set(), self._stored.newest()
             self._snapshot = self._usable(self._stored.snapshot(self.newest))
             if self.newest is None and source:
@@ -93,25 +95,13 @@ class History:
         keys, needed = own.list(), self._piece_keys(snapshot.layers.values())
         if missing := needed.difference(keys):
             raise Pruned(f"{min(missing)} has been deleted from {own}")
-        earlier = layout.snapshot_keys(keys)
-        number = int(earlier[-1].partition("/")[2][:8]) + 1 if earlier else 1
-        key = layout.write_manifest(own, f"snapshots/{number:08d}", snapshot)
+        key, manifest = layout.encode(f"snapshots/{layout.FORMAT.next_number(keys)}", snapshot)
+        self._lineage.commit(key, manifest)
         needed |= self._piece_keys(self._snapshot.layers.values())
         before = (self.newest or "").partition("/")[2]
         self.newest, self._snapshot = f"{self._stored.run}/{key}", snapshot
         # No node uploads during a commit, so a piece that nothing names is not about to be named.
-        with self._tidying(), Pool(threading.Event()) as pool:
-            for unneeded in set(keys).difference(needed, [before]):
-                pool.run(own.delete, unneeded)
-            pool.wait()
-
-    @contextmanager
-    def _tidying(self) -> Iterator[None]:
-        """Wasted space is no reason to stop a gang."""
-        try:
-            yield
-        except Exception as error:
-            self._say(f"Warning: old files of folder {self._stored.name!r} could not be deleted: {error}")
+        self._lineage.prune(keys, needed | {before})
 
     def _piece_keys(self, trees: Iterable[Tree]) -> set[str]:
         blocks = layout.blocks_in(trees)

@@ -9,11 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ...gang.errors import GangError
+from ..lineage import Format, Lineage, unfenced
 from ..store import BlobStore
 
 VERSION = 2
 Kind = Literal["file", "directory", "link"]
-_SNAPSHOT = re.compile(r"snapshots/\d{8}-[0-9a-f]{16}\.json")
+FORMAT = Format(
+    manifest=re.compile(r"snapshots/\d{8}-[0-9a-f]{16}\.json"),
+    owned=re.compile(r"(snapshots/(?P<number>\d{8})-|pieces/|parts/).+"),
+)
 
 
 class Block(NamedTuple):
@@ -87,10 +91,8 @@ class StoredFolder:
         self.run, self.own = next(iter(stores.items()))
 
     def newest(self) -> str | None:
-        for run, store in self.stores.items():
-            if keys := snapshot_keys(store.list()):
-                return f"{run}/{keys[-1]}"
-        return None
+        runs, lineage = list(self.stores), Lineage(FORMAT, list(self.stores.values()), print, unfenced)
+        return next((f"{runs[index]}/{key}" for index, key in lineage), None)
 
     def snapshot(self, name: str | None) -> Snapshot:
         if name is None:
@@ -113,30 +115,27 @@ def piece_key(piece: str) -> str:
     return f"pieces/{piece}"
 
 
-def snapshot_keys(keys: list[str]) -> list[str]:
-    """Oldest first."""
-    return sorted(filter(_SNAPSHOT.fullmatch, keys))
-
-
-def write_manifest(store: BlobStore, stem: str, manifest: Snapshot | Part) -> str:
-    """Returns its key, which ends in its checksum."""
+def encode(stem: str, manifest: Snapshot | Part) -> tuple[str, bytes]:
+    """Its key, which ends in its checksum, and its bytes."""
     data = json.dumps({"version": VERSION, **vars(manifest)}, separators=(",", ":")).encode()
-    store.put(key := f"{stem}-{digest_of(data)[:16]}.json", io.BytesIO(data))
+    return f"{stem}-{digest_of(data)[:16]}.json", data
+
+
+def write_part(store: BlobStore, stem: str, part: Part) -> str:
+    key, data = encode(stem, part)
+    store.put(key, io.BytesIO(data))
     return key
 
 
 def read_snapshot(store: BlobStore, key: str) -> Snapshot:
     data = _read(store, key)
-    if data["version"] == 1:
-        return Snapshot({0: _tree(data["entries"], store, key)}, knows_writers=False)
     layers = {int(node): _tree(entries, store, key) for node, entries in data["layers"].items()}
     return Snapshot(layers, data["taken_at"], data["knows_writers"])
 
 
 def read_part(store: BlobStore, key: str) -> Part:
     data = _read(store, key)
-    entries = _tree(data["entries"], store, key)
-    return Part(entries, data.get("replaced", {}), data.get("moved", {}), data["follows"])
+    return Part(_tree(data["entries"], store, key), data["replaced"], data["moved"], data["follows"])
 
 
 def _read(store: BlobStore, key: str) -> Any:
@@ -153,11 +152,18 @@ def _read(store: BlobStore, key: str) -> Any:
             f"The folder in {store} has layout version {data['version']}, and this metaflow-multinode reads "
             f"up to version {VERSION}. Upgrade metaflow-multinode."
         )
-    return data
+    return _from_version_1(data) if data["version"] == 1 else data
+
+
+def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
+    """It has one form for snapshots and parts, with no writers, and a sixth field in each entry."""
+    entries = {path: fields[:5] for path, fields in data["entries"].items()}
+    as_snapshot = {"layers": {0: entries}, "taken_at": 0.0, "knows_writers": False}
+    return data | as_snapshot | {"entries": entries, "replaced": {}, "moved": {}}
 
 
 def _tree(stored: dict[str, list[Any]], store: BlobStore, key: str) -> Tree:
-    entries = {path: _entry(*fields[:5]) for path, fields in stored.items()}  # Version 1 has a sixth.
+    entries = {path: _entry(*fields) for path, fields in stored.items()}
     for path in entries:
         # A parent that is a link could lead anywhere.
         has_parents = all(up in entries and entries[up].kind == "directory" for up in parents(path))

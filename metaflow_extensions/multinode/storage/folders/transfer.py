@@ -11,12 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from ...gang.errors import GangError
+from ..store import THREADS
 from . import layout
 from .layout import Block, StoredFolder, Tree
 
 PIECE_BYTES = 4 << 20  # boto3 sends this much in one request
 PACKED_BYTES = 256 << 10  # Smaller blocks share a piece, to save requests.
-THREADS = 8  # boto3 keeps 10 connections
 
 
 class Interrupted(Exception):

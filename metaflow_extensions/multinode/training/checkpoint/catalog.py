@@ -10,7 +10,7 @@ import torch
 
 from ...gang.errors import GangError
 from ...storage.store import BlobStore
-from . import layout
+from . import layout, version_1
 from .history import History
 from .matching import Namer
 from .restoring import Restoration, check_target
@@ -37,10 +37,10 @@ def list_checkpoints(store: BlobStore, run: str) -> list[StoredCheckpoint]:
     """Newest first, and then those with a tag."""
     found = []
     for tag, series in layout.series(store).items():
-        for folder in (folder for folder, complete in layout.folders(series).items() if complete):
+        for folder in layout.complete(series):
             try:
                 manifest = layout.read_manifest(series, folder)
-            except GangError as error:
+            except layout.Damaged as error:
                 found.append(StoredCheckpoint(folder, tag, run, problem=str(error)))
                 continue
             names = tuple(sorted(filter(str.isidentifier, manifest["objects"] + manifest["plain"])))
@@ -78,7 +78,13 @@ def read(history: History, names: Sequence[str]) -> dict[str, Any]:
 
 
 def restorations(history: History, wanted: Collection[str]) -> list[Restoration]:
-    return [Restoration(history.stores[each.source], each.folder) for each in history.require(wanted)]
+    return [open_one(history.stores[each.source], each.folder) for each in history.require(wanted)]
+
+
+def open_one(store: BlobStore, folder: str, rank: int = 0, world_size: int = 1) -> Restoration:
+    manifest = layout.read_manifest(store, folder)
+    kind = version_1.Restoration if manifest["version"] == 1 else Restoration
+    return kind(kind.Reader(store, folder, manifest, rank, world_size))
 
 
 def _size(manifest: layout.Manifest) -> int:

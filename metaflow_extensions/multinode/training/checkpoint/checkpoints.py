@@ -16,15 +16,16 @@ import torch
 
 from ...gang.errors import GangError
 from ...gang.topology import Topology
+from ...storage.lineage import Fence, run_of, unfenced
 from ...storage.store import BlobStore
 from ..randomness import GlobalRandomness
-from . import layout, models
+from . import catalog, layout, models
 from .buffers import Staging
 from .exchange import Exchange
 from .history import History
 from .matching import Namer
 from .pacing import Pacing
-from .restoring import Restoration, check_target, rehearse
+from .restoring import check_target, rehearse
 from .saving import Saving
 from .sharing import Stock
 
@@ -77,6 +78,7 @@ class Checkpoints:
         on_stored: Callable[[], None] = lambda: None,
         began: float | None = None,
         alongside: Callable[[], Callable[[], None]] = lambda: lambda: None,
+        fence: Fence = unfenced,
     ) -> None:
         if type(keep) is not int or keep < 1:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
@@ -84,7 +86,7 @@ class Checkpoints:
         self._sources = (store, *fallbacks)
         self._keep = keep
         self._runs, self._on_stored, self._alongside = runs, on_stored, alongside
-        self._history = History(self._sources)
+        self._history, self._fence = History(self._sources, fence=fence), fence
         self._stocks: dict[str | None, Stock] = defaultdict(Stock)
         self._namer, self._staging = Namer(), Staging()
         self._awaited: set[str] = set()
@@ -102,17 +104,18 @@ class Checkpoints:
         return self._pacing.is_due(bool(is_saving))
 
     @_collector_paused()
-    def save(self, tag: str | bool | None = None, /, background: bool = False, **values: Any) -> None:
+    def save(self, tag: str | None = None, /, *, background: bool = False, **values: Any) -> None:
         """Store stateful objects and plain values, after any save that is still running.
 
         In the `background`, this returns once the rank has copied what it holds to host memory. With a `tag`,
         it replaces only the checkpoint with that tag.
         """
-        if isinstance(tag, bool):  # as first released, `background` came first
-            return self.save(None, tag, **values)
         history, keep = self._history, self._keep
         if tag is not None:
-            history, keep = History([layout.Tagged(store, tag) for store in self._sources]), 1
+            history, keep = (
+                History([layout.tagged(each, tag) for each in self._sources], fence=self._fence),
+                1,
+            )
         _check_values(background, values)
         self.wait()
         began = time.time()
@@ -220,7 +223,7 @@ class Checkpoints:
 
         # One rank chooses, so that all read the same checkpoint whatever each would have listed.
         urls, found = self._exchange.run(call, report, choose, opens=True)
-        place, restorations = (topology.rank, topology.world_size, topology.device), []
+        restorations = []
         # Fine-tuning is a new run, with seeds of its own.
         randomness = self._randomness if objects and not (urls and is_partly) else None
         if start and urls:
@@ -233,8 +236,10 @@ class Checkpoints:
             nodes_here = topology.node_ips.count(topology.node_ips[topology.node_rank])
             ranks_here = nodes_here * topology.local_world_size
             for source, folder in found:
-                restoration = Restoration(history.stores[source], folder, *place)
-                restoration.prepare(objects, self._namer, randomness, ranks_here)
+                restoration = catalog.open_one(
+                    history.stores[source], folder, topology.rank, topology.world_size
+                )
+                restoration.prepare(objects, self._namer, randomness, ranks_here, topology.device)
                 restorations.append(restoration)
 
         def apply() -> None:
@@ -254,7 +259,7 @@ class Checkpoints:
         return {name: value for restoration in restorations for name, value in restoration.plain.items()}
 
     def _say_restored(self, history: History, found: list[tuple[int, str]], urls: list[str]) -> None:
-        runs = list(map(layout.run_of, urls)) or self._runs
+        runs = list(map(run_of, urls)) or self._runs
         taken = " and ".join(
             f"{folder} of run {runs[source]}" if runs else f"{folder} in {history.stores[source]}"
             for source, folder in found
@@ -274,10 +279,7 @@ class Checkpoints:
 
 def _check_values(background: object, values: Mapping[str, object]) -> None:
     if not isinstance(background, bool):
-        raise GangError(
-            f"background must be True or False, not a {type(background).__name__}. "
-            "Give values by name, as in checkpoint(model=model, step=5)."
-        )
+        raise GangError(f"background must be True or False, not a {type(background).__name__}.")
     if not values:
         raise GangError("There is nothing to save. Name the values, as in checkpoint(model=model, step=5).")
     if "tag" in values:

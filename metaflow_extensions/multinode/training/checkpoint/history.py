@@ -1,10 +1,13 @@
 """The checkpoints of a gang as a series: which to restore from, and which to keep."""
 
+import io
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...gang.errors import GangError
+from ...storage.lineage import Fence, Lineage, unfenced
 from ...storage.store import BlobStore
 from . import layout
 
@@ -31,18 +34,23 @@ class History:
     `which` narrows them to the checkpoints with a tag, or to the one with an id.
     """
 
-    def __init__(self, stores: Sequence[BlobStore], which: str | None = None) -> None:
+    def __init__(
+        self, stores: Sequence[BlobStore], which: str | None = None, fence: Fence = unfenced
+    ) -> None:
         self._roots, self._which = stores, which
         self._only = which if isinstance(which, str) and layout.FOLDER.fullmatch(which) else None
         self.stores = list(stores)
         if self._only:
             # The id may be that of a checkpoint with a tag.
             self.stores = [
-                next((each for each in layout.series(store).values() if which in layout.folders(each)), store)
+                next(
+                    (each for each in layout.series(store).values() if which in layout.complete(each)), store
+                )
                 for store in stores
             ]
         elif which is not None:
-            self.stores = [layout.Tagged(store, which) for store in stores]
+            self.stores = [layout.tagged(store, which) for store in stores]
+        self._lineage = Lineage(layout.FORMAT, self.stores, _log.warning, fence)
         self._summaries: dict[tuple[int, str], Summary] = {}
 
     def require(self, wanted: Collection[str]) -> list[Summary]:
@@ -106,56 +114,50 @@ class History:
 
     def begin(self) -> str:
         """Clear away unfinished checkpoints, and open a folder for a new one. No write may be running."""
-        after = max(layout.folders(self.stores[0]), default=None)
-        self._delete(())
-        return layout.begin(self.stores[0], after)
+        keys = self._prune(keep=None)
+        # The random part keeps this write apart from one by a node that is cut off but still alive.
+        folder = f"{layout.FORMAT.next_number(keys)}-{os.urandom(4).hex()}"
+        # Unfinished puts are not listed, so without this their folder could not be found and pruned.
+        self.stores[0].put(f"{folder}/started", io.BytesIO())
+        return folder
 
     def commit(self, folder: str, manifest: layout.Manifest, keep: int) -> None:
-        """Complete a checkpoint, and delete each one whose names are all in `keep` newer ones."""
-        layout.commit(self.stores[0], folder, manifest)
+        """Complete a checkpoint whose data is stored."""
+        self._lineage.commit(f"{folder}/{layout.MANIFEST}", layout.encode(manifest))
         self._remember(0, folder, manifest)
-        self._delete(self._superseded(keep))
+        self._prune(keep)
+
+    def _prune(self, keep: int | None) -> list[str]:
+        """Also delete each checkpoint whose names are all in `keep` newer ones. Returns the keys before."""
+        keys, kept = self.stores[0].list(), list[Summary]()
+        folders = list(map(layout.folder_of, layout.FORMAT.manifests(keys)))
+        for summary in list(self._readable(iter([(0, folder) for folder in folders]))):
+            if keep is None or sum(newer.names >= summary.names for newer in kept) < keep:
+                kept.append(summary)
+            else:
+                folders.remove(self._summaries.pop((0, summary.folder)).folder)
+        needed = {key for key in keys if layout.folder_of(key) in folders}
+        self._lineage.prune(keys, needed.union(*(summary.files for summary in kept)))
+        return keys
 
     def _with_plain_values(self) -> list[Summary]:
         """The newest checkpoint with plain values, and older ones whose values it would hide."""
-        self.newest_names()  # raises if the newest is damaged
-        chosen, newer, summaries = [], set[str](), list(self._readable())
+        chosen, newer, summaries = [], set[str](), [self._summary(*each) for each in self._complete()]
         for summary in summaries:
             if summary.plain and newer.isdisjoint(summary.plain):
                 chosen.append(summary)
             newer |= summary.plain
         return chosen or summaries[:1]
 
-    def _superseded(self, keep: int) -> Iterator[str]:
-        kept: list[Summary] = []
-        for summary in self._readable(sources=1):
-            if sum(newer.names >= summary.names for newer in kept) < keep:
-                kept.append(summary)
-            else:
-                yield summary.folder
+    def _complete(self) -> Iterator[tuple[int, str]]:
+        found = ((source, layout.folder_of(key)) for source, key in self._lineage)
+        return (each for each in found if self._only in (None, each[1]))
 
-    def _delete(self, folders: Iterable[str]) -> None:
-        store = self.stores[0]
-        try:
-            for folder in folders:
-                layout.retire(store, folder)
-                self._summaries.pop((0, folder), None)
-            layout.clear(store, lambda: {file for each in self._readable(sources=1) for file in each.files})
-        except Exception as error:
-            # Wasted space is no reason to stop a gang, and the next save tries again.
-            _log.warning("Old checkpoints in %s could not be deleted: %s", store, error)
-
-    def _complete(self, sources: int | None = None) -> Iterator[tuple[int, str]]:
-        for source, store in enumerate(self.stores[:sources]):
-            for folder, complete in layout.folders(store).items():
-                if complete and self._only in (None, folder):
-                    yield source, folder
-
-    def _readable(self, sources: int | None = None) -> Iterator[Summary]:
-        for source, folder in self._complete(sources):
+    def _readable(self, among: Iterator[tuple[int, str]] | None = None) -> Iterator[Summary]:
+        for source, folder in among or self._complete():
             try:
                 yield self._summary(source, folder)
-            except GangError as error:
+            except layout.Damaged as error:
                 _log.warning("%s", error)
 
     def _summary(self, source: int, folder: str) -> Summary:

@@ -1,17 +1,16 @@
 """What is saved of models, optimizers, other objects with a state, and plain values."""
 
-import hashlib
-import pickle
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ...storage.contents import digest_of
 from ..base_loader import BaseLoader
 from . import layout, models, optimizers
 from .matching import Namer
@@ -119,7 +118,7 @@ def collect(values: Mapping[str, Any], namer: Namer) -> Contents:
 def _add_object(contents: Contents, name: str, value: object) -> None:
     state, own = optimizers.get_state(value) if isinstance(value, Optimizer) else (get_state(value), {})
     contents.add(Packer(), name, state, value)
-    contents.forms[name] = _Form(state).hexdigest
+    contents.forms[name] = digest_of(state, _without_data) or os.urandom(8).hex()  # or else like no other
     for position, part in own.items():
         contents.add(Packer(), state_part(name, position), part, value)
     if isinstance(value, nn.Module):
@@ -128,24 +127,6 @@ def _add_object(contents: Contents, name: str, value: object) -> None:
             contents.add(Packer(), files_part(name), files)
 
 
-class _Form(pickle.Pickler):
-    """A digest of a state. Its outline would not do: equal values can have different pickles."""
-
-    def __init__(self, state: object) -> None:
-        digest = hashlib.sha256()
-        super().__init__(SimpleNamespace(write=digest.update), 4)
-        self._texts: dict[str, str] = {}
-        self.dump(state)
-        self.hexdigest = digest.hexdigest()[:16]
-
-    def persistent_id(self, value: object) -> str | None:
-        if isinstance(value, torch.Tensor | torch.TypedStorage | torch.UntypedStorage):
-            text = type(value).__name__
-        elif type(value) is str:
-            text = repr(value)
-        elif type(value) in (set, frozenset):
-            text = repr(sorted(map(repr, value)))  # type: ignore[call-overload]
-        else:
-            return None
-        # pickle tells equal strings apart unless they are one object.
-        return self._texts.setdefault(text, text)
+def _without_data(value: object) -> object:
+    is_data = isinstance(value, torch.Tensor | torch.TypedStorage | torch.UntypedStorage)
+    return type(value).__name__ if is_data else value

@@ -6,7 +6,8 @@ its storage is taken out whole, so that it can be loaded in shards.
 
 import io
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,6 @@ class Reference(NamedTuple):
     sharded: bool
     strides: tuple[int, ...] | None = None
     viewed: bool = False  # other tensors lie in its storage
-    table: int | None = None  # in version 1, where a sharded tensor is listed
 
 
 def named_tensors(
@@ -87,7 +87,7 @@ class Packer(pickle.Pickler):
                 f"'{name}' cannot go into a checkpoint: {error}. Pass a value that torch.save takes, "
                 "or an object with state_dict() and load_state_dict()."
             ) from error
-        references = {key: tuple(self._references[key][:4]) for key in self._used}
+        references = {key: tuple(self._references[key]) for key in self._used}
         outline = bytearray(pickle.dumps(references, _PROTOCOL))
         outline += self._file.getvalue()
         self.tensors[outline_key(name)] = torch.frombuffer(outline, dtype=torch.uint8)
@@ -154,34 +154,32 @@ class Outlines:
         self._bodies = []
         for outline in outlines:
             file = io.BytesIO(outline)
-            for key, fields in pickle.load(file).items():
-                if isinstance(fields, dict):  # version 1
-                    fields = (fields["on_gpu"], fields["mesh"] is not None, None, False, fields["mesh"])
-                self.references[key] = Reference(*fields)
+            self.references |= {key: self._reference(key, each) for key, each in pickle.load(file).items()}
             self._bodies.append(file.read())
 
     def fill(self, tensors: Mapping[str, torch.Tensor]) -> list[Any]:
-        unpacker = _Unpacker(b"".join(self._bodies), tensors)
+        unpacker = _Unpacker(b"".join(self._bodies), cache(lambda pointer: self._load(pointer, tensors)))
         values = [unpacker.load() for _ in self._bodies]
         # torch holds on to every sparse tensor that it unpickles until this is called.
         torch._utils._validate_loaded_sparse_tensors()
         return values
 
+    def _reference(self, key: str, fields: Any) -> Reference:
+        return Reference(*fields)
+
+    def _load(self, pointer: Any, tensors: Mapping[str, torch.Tensor]) -> object:
+        kind, key, *details = pointer
+        make: Any = _as_tensor if kind == "tensor" else _as_storage
+        return make(tensors[key], *details)
+
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, data: bytes, load: Callable[[Any], object]) -> None:
         super().__init__(io.BytesIO(data))
-        self._tensors = tensors
-        self._made: dict[object, object] = {}
+        self._load = load
 
     def persistent_load(self, pointer: Any) -> object:
-        if isinstance(pointer, str):  # version 1
-            return self._tensors[pointer]
-        if pointer not in self._made:
-            kind, key, *details = pointer
-            make: Any = _as_tensor if kind == "tensor" else _as_storage
-            self._made[pointer] = make(self._tensors[key], *details)
-        return self._made[pointer]
+        return self._load(pointer)
 
 
 def _as_tensor(stored: torch.Tensor, _serial: int, requires_grad: bool, is_parameter: bool) -> torch.Tensor:

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.tensor import DTensor
 
-from ...storage.store import BlobStore
+from ...storage.store import BlobStore, local_file
 from . import buffers, layout
 from .packing import Outlines, outline_key
 
@@ -60,10 +60,11 @@ class _Stretch(NamedTuple):
 class Reader:
     """A checkpoint as `rank` saved it or, if the world size has changed, as rank 0 did."""
 
-    def __init__(self, store: BlobStore, folder: str, rank: int, world_size: int) -> None:
-        self._store = store
-        self.folder = folder
-        self.manifest = layout.read_manifest(store, folder)
+    def __init__(
+        self, store: BlobStore, folder: str, manifest: layout.Manifest, rank: int, world_size: int
+    ) -> None:
+        self._store, self.folder, self.manifest = store, folder, manifest
+        self.rank, self.world_size = rank, world_size
         self.same_size = world_size == self.manifest["world_size"]
         self._rank = rank if self.same_size else 0
         self._tables = self.manifest["tables"]
@@ -85,8 +86,11 @@ class Reader:
         return outline_key(name) in self._tables["0"]
 
     def outlines(self, names: Iterable[str]) -> Outlines:
+        return Outlines(self.pickles(names))
+
+    def pickles(self, names: Iterable[str]) -> list[bytes]:
         spans = [span for key in map(outline_key, names) for span in _whole(key, self.find(key))]
-        return Outlines(list(map(bytes, self.fetch(spans))))
+        return list(map(bytes, self.fetch(spans)))
 
     def load(self, slabs: Sequence[Slab]) -> None:
         self._read([slab.span for slab in slabs], lambda index, data: copy(slabs[index], data))
@@ -98,7 +102,7 @@ class Reader:
     def fetch(self, spans: Sequence[Span]) -> list[memoryview]:
         found, maps = [memoryview(b"")] * len(spans), {}
         for file in {layout.file_of(span.chunk, self.folder) for span in spans}:
-            if path := layout.local_file(self._store, file):
+            if path := local_file(self._store, file):
                 with suppress(OSError, ValueError):  # It is then read, which says what is wrong with it.
                     maps[file] = buffers.mapped(path)
         self._read(spans, found.__setitem__, maps)

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from ...gang.errors import GangError
 from ...gang.failure import name_some
 from ...gang.machine import memory
-from ...storage.store import BlobStore
 from . import layout, matching, models, objects, optimizers, reading
 from .packing import Reference, named_tensors, ranks_of_copy
 
@@ -45,12 +44,10 @@ def rehearse(targets: Mapping[str, Any], namer: matching.Namer) -> None:
 class Restoration:
     """`prepare` reads and checks everything, and `apply` changes the objects."""
 
-    def __init__(
-        self, store: BlobStore, folder: str, rank: int = 0, world_size: int = 1, device: str = "cpu"
-    ) -> None:
-        self._reader = reading.Reader(store, folder, rank, world_size)
-        self._manifest = self._reader.manifest
-        self._rank, self._world_size, self._device = rank, world_size, device
+    Reader: type[reading.Reader] = reading.Reader
+
+    def __init__(self, reader: reading.Reader) -> None:
+        self._reader, self._manifest, self._device = reader, reader.manifest, "cpu"
         self._states: dict[str, tuple[object, Any]] = {}
         # A model is loaded in place. Its checked bytes are held till then, or without room read twice.
         self._in_place: list[reading.Slab] = []
@@ -71,9 +68,10 @@ class Restoration:
         namer: matching.Namer,
         randomness: object = None,
         ranks_here: int = 1,
+        device: str = "cpu",
     ) -> None:
         """`ranks_here` share this machine's memory."""
-        reader, given = self._reader, targets
+        reader, given, self._device = self._reader, targets, device
         targets = {name: models.whole(target) for name, target in given.items()}
         packs = self._plain_packs()
         plain = [name for names in packs for name in names]
@@ -95,7 +93,7 @@ class Restoration:
                 state = self._rearrange(name, target, state, described[name], matches[name])
             self._states[name] = target, state
         # The generators' states end the data files, so they are checked even where they are not loaded.
-        others = range(self._rank, self._manifest["world_size"], self._world_size)
+        others = range(reader.rank, self._manifest["world_size"], reader.world_size)
         reader.check(reader.spans_of(layout.RANDOMNESS, others))
         spans = [slab.span for slab in self._in_place]
         if sum(span.length for span in spans) <= memory.to_spare(ranks_here):
@@ -124,7 +122,6 @@ class Restoration:
                 found.update(zip(pack, self._load(pack, wanted=wanted), strict=True))
         for name in set(names) - found.keys():
             self._require_whole(name)
-            # Version 1 does not say which objects differed, so each tensor is checked as for a target.
             [found[name]] = self._load([name], {name: nn.Module()}, wanted)
             if (saved := self._described(name)) and saved["divided"]:
                 for position in range(len(saved["parameters"])):
@@ -147,8 +144,6 @@ class Restoration:
 
     def _plain_packs(self) -> list[list[str]]:
         """The names of the plain values, by the packer that they share."""
-        if self._manifest["version"] == 1:
-            return [[name] for name in self._manifest["plain"]]
         return self._load([layout.PLAIN_NAMES])
 
     def _require_whole(self, name: str) -> None:
@@ -170,7 +165,7 @@ class Restoration:
             [state] = self._load([name], targets, lambda key: key not in left_out)
         for key in unused:
             del state[key]
-        if self._rank == 0:
+        if self._reader.rank == 0:
             print(
                 f"'{name}' takes {len(taken)} tensors from the checkpoint. Not loaded: {name_some(kept, 6)}. "
                 f"Saved and not used: {name_some(unused, 6)}.",
@@ -219,18 +214,15 @@ class Restoration:
         return optimizers.regroup(target, state, match)
 
     def _by_position(self, name: str, optimizer: Optimizer, state: Any) -> Any:
-        """For version 1, and for a state_dict() that was saved in place of its optimizer."""
-        members = optimizers.parameters(optimizer)
-        shapes = [tuple(each.shape) for each in members if not nn.parameter.is_lazy(each)]
-        if len(shapes) == len(members) and list(map(tuple, state.get("param_shapes", shapes))) != shapes:
-            raise ValueError("its parameters differ in number, order or shape")
-        if len(set(shapes)) < len(shapes) and self._rank == 0:
+        """As torch does, for a state_dict() that was saved in place of its optimizer."""
+        shapes = [each.shape for each in optimizers.parameters(optimizer) if not nn.parameter.is_lazy(each)]
+        if len(set(shapes)) < len(shapes) and self._reader.rank == 0:
             _log.warning(
                 "'%s' is restored on trust that its order is the same: checkpoint %s does not name its "
                 "parameters. Pass checkpoint() the optimizer itself, together with its model.",
                 *(name, self._reader.folder),
             )
-        return {key: value for key, value in state.items() if key != "param_shapes"}
+        return state
 
     def _load(
         self,
@@ -249,7 +241,7 @@ class Restoration:
                 self._look_into(name, targets[name])
         stored, staged, live, unread = {}, {}, {}, {}
         for key, reference in outlines.references.items():
-            entry = stored[key] = self._reader.find(key, reference.table)
+            entry = stored[key] = self._reader.find(key)
             if wanted and not wanted(key):
                 like = _like(entry)
                 tensor = unread[key] = like.new_empty_strided(like.shape, reference.strides or like.stride())
@@ -258,8 +250,9 @@ class Restoration:
                 tensor = live[key] = self._live[key].detach()
             else:
                 tensor = staged[key] = self._allocate(key, _like(entry), reference)
-            if key in self._reader.uneven_keys and reference.table is None:
-                self._check_one_copy(key, tensor, targets.get(layout.name_of(key)))
+            name = layout.name_of(key) if key in self._reader.uneven_keys else ""
+            if name and self._would_mix(key, tensor, targets.get(name)):
+                raise self._not_whole(name, f"they had different '{key}'")
         self._reader.load(list(reading.slabs(stored, staged)))
         self._in_place += reading.slabs(stored, live)
         return outlines.fill(staged | live | unread)
@@ -276,18 +269,18 @@ class Restoration:
         device = self._device if reference.on_gpu else "cpu"
         return torch.empty_strided(like.shape, strides, dtype=like.dtype, device=device)
 
-    def _check_one_copy(self, key: str, tensor: torch.Tensor, target: object) -> None:
-        """The ranks had different copies of this tensor. Refuse to mix them, or to take one for all."""
-        name = layout.name_of(key)
+    def _would_mix(self, key: str, tensor: torch.Tensor, target: object) -> bool:
+        """The ranks had different copies of this tensor. Whether this would mix them, or take one for all."""
         if self._reader.same_size:
             ranks = ranks_of_copy(tensor) if isinstance(tensor, DTensor) else []
-            is_wrong = len({self._reader.table_of(key, rank) for rank in ranks}) > 1
-        elif target is None or (self._manifest["version"] > 1 and name in self._manifest["objects"]):
-            is_wrong = False  # a plain value is rank 0's, and of an object the manifest has spoken
-        else:
-            is_wrong = not (objects.is_statistic(key) or models.is_buffer(target, key.partition("/")[2]))
-        if is_wrong:
-            raise self._not_whole(name, f"they had different '{key}'")
+            return len({self._reader.table_of(key, rank) for rank in ranks}) > 1
+        if target is None or self._has_compared(layout.name_of(key)):
+            return False  # A plain value is rank 0's.
+        return not (objects.is_statistic(key) or models.is_buffer(target, key.partition("/")[2]))
+
+    def _has_compared(self, name: str) -> bool:
+        """Whether the manifest says if the ranks differed in it."""
+        return name in self._manifest["objects"]
 
     def _not_whole(self, name: str, where: str) -> GangError:
         size = self._manifest["world_size"]

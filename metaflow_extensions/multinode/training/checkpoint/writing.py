@@ -1,8 +1,8 @@
 """Cut a rank's tensors into pieces, take their checksums, and stream those that it writes to the store."""
 
+import hashlib
 import itertools
 import math
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,7 +20,6 @@ from .packing import ranks_of_copy
 from .sharing import Claim
 
 _THREADS = 4
-_SMALL_BYTES = 16 << 10
 
 
 @dataclass
@@ -43,30 +42,20 @@ class Piece:
 
     def claim(self) -> Claim:
         """Read the data once, for its checksums and for a digest to compare with other pieces'."""
-        # Among many different pieces two could have one checksum, but not the same sum as well.
-        total = 0
+        digest = hashlib.sha256()
         for block in self._blocks():
             self.checksums.append(layout.checksum(block))
-            total += _sum(block)
-        digest = f"{layout.checksum(''.join(self.checksums).encode())}{total:x}"
+            digest.update(block)
         dtype = str(self.data.dtype).removeprefix("torch.")
         box = list(self.shape), list(self.offsets), list(self.data.shape)
-        return Claim(self.key, self.copy, dtype, *box, self.data.nbytes, digest)
+        return Claim(self.key, self.copy, dtype, *box, self.data.nbytes, digest.hexdigest()[:32])
 
-    def _blocks(self) -> Iterator[memoryview]:
+    def _blocks(self) -> Iterator[memoryview | bytes]:
         starts = range(0, self.data.nbytes, layout.CHECKED_BYTES)
         if (own := in_host_memory(self.data)) is not None:
             return (own[start : start + layout.CHECKED_BYTES] for start in starts)
         file = TensorFile([self.data])
-        return (memoryview(bytearray(file.read(layout.CHECKED_BYTES))) for _ in starts)
-
-
-def _sum(block: memoryview) -> int:
-    """torch adds several times as fast as zlib, but takes longer to call."""
-    if len(block) <= _SMALL_BYTES:
-        return zlib.adler32(block)
-    words = torch.frombuffer(block, dtype=torch.int64, count=len(block) // 8)
-    return int(words.sum()) + zlib.adler32(block[words.nbytes :])
+        return (file.read(layout.CHECKED_BYTES) for _ in starts)
 
 
 def cut(rank: int, tensors: Mapping[str, torch.Tensor]) -> Iterator[Piece]:

@@ -8,6 +8,7 @@ import hashlib
 import pickle
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -31,8 +32,6 @@ class _Digests:
         kind = type(value)
         if kind in ATOMS or (kind in (list, tuple) and ATOMS.issuperset(map(type, value))):
             return _hash(value)
-        if isinstance(value, type | FunctionType):
-            return _hash((value.__module__, value.__qualname__))
         if kind is pickle.PickleBuffer:
             return hashlib.sha256(value.raw()).digest()
         if id(value) not in self._seen:
@@ -42,6 +41,10 @@ class _Digests:
 
     def _parts(self, value: Any) -> list[object]:
         kind = type(value)
+        if kind in ATOMS:
+            return [value]
+        if isinstance(value, type | FunctionType):
+            return [value.__module__, value.__qualname__]
         if kind in (list, tuple):
             return [kind.__name__, *map(self.of, value)]
         if kind in (set, frozenset):
@@ -58,9 +61,13 @@ class _Digests:
         return [self.of(list(part or ()) if at in (3, 4) else part) for at, part in enumerate(recipe)]
 
 
-def _hash(plain: object) -> bytes:
+def hash_pickle(value: object, with_identities: bool = True) -> bytes:
+    """Streamed, and with arrays' memory passed as it lies, so that a large value is not copied."""
     digest = hashlib.sha256()
     pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=5)
-    pickler.fast = True  # which records no identities
-    pickler.dump(plain)
+    pickler.fast = not with_identities
+    pickler.dump(value)
     return digest.digest()
+
+
+_hash = partial(hash_pickle, with_identities=False)
