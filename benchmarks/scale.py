@@ -7,13 +7,15 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import replace
 from types import SimpleNamespace
 
+from metaflow_extensions.multinode.gang.control import messages
 from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
-from metaflow_extensions.multinode.gang.control.wire import MAX_MESSAGE_BYTES, Channel, Message
+from metaflow_extensions.multinode.gang.control.wire import MAX_MESSAGE_BYTES, Channel, Message, Reply
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.machine import network
+from metaflow_extensions.multinode.gang.membership.generation import Generation
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
 from metaflow_multinode_sandbox import Sandbox, account
@@ -63,7 +65,9 @@ def _coordinate(size: int, listener: socket.socket) -> None:
 
     async def run() -> None:
         board = SimpleNamespace(put=_ignore, get=_ignore, stop_request=_ignore)
-        await Coordinator(spec, SECRET, board, _ignore, _ignore, _ignore, None).run(listener)
+        await Coordinator(spec, Generation.first(size), SECRET, board, _ignore, _ignore, _ignore, None).run(
+            listener
+        )
         os._exit(0)  # with its connections open, as the main node does
 
     asyncio.run(run())
@@ -76,38 +80,36 @@ async def _play_nodes(size: int, port: int, main: multiprocessing.process.BasePr
         streams = await asyncio.open_connection(network.LOOPBACK, port, limit=MAX_MESSAGE_BYTES)
         channel = await Channel.open(*streams, SECRET, accepting=False, silence_limit=60)
         ip = f"10.0.{node // 250}.{node % 250}"
-        channel.send("check_in", node=node, machine=node, host="host", ip=ip, facts={})
+        channel.send(messages.CheckIn(node, "host", ip, node, {}))
         return channel
 
-    async def answer(order: str, reply: str | None = None, **fields: object) -> None:
+    async def answer(order: type[Message], reply: Message | None = None) -> None:
         async def one(channel: Channel) -> None:
-            heard: Message = await channel.receive()
-            assert heard["type"] == order, heard
+            heard = await channel.receive()
+            assert isinstance(heard, order), heard
             if reply:
-                channel.send(reply, **fields)
+                channel.send(replace(reply, id=heard.id))
 
         await asyncio.gather(*map(one, channels))
 
     async def start_round() -> None:
-        await answer("prepare", "ready", main_port=1, ports=[])
-        await answer("start", "loaded")
-        await answer("go")
+        await answer(messages.Prepare, messages.Ready(1, []))
+        await answer(messages.Start, Reply())
+        await answer(messages.Go)
 
     seconds, began = {}, time.perf_counter()
     channels = await asyncio.gather(*map(join, range(size)))
     await start_round()
     seconds["check-in"], began = time.perf_counter() - began, time.perf_counter()
-    failure = asdict(Failure("raised", "raised ValueError", node=size - 1, rank=size - 1))
-    channels[-1].send("failed", failure=failure)
-    await answer("stop")
+    failure = Failure("raised", "raised ValueError", node=size - 1, rank=size - 1)
+    channels[-1].send(messages.Failed(failure))
+    await answer(messages.Stop, messages.Stopped([], []))
     seconds["abort"] = time.perf_counter() - began
-    for channel in channels:
-        channel.send("stopped", states=[], failures=[failure] * (channel is channels[-1]))
     await start_round()
     began = time.perf_counter()
     for channel in channels:
-        channel.send("finished", states=[], has_stopped=False)
-    await answer("verdict", "stored")
+        channel.send(messages.Finished([], False, []))
+    await answer(messages.Verdict, messages.Stored())
     await asyncio.to_thread(main.join)
     seconds["commit"] = time.perf_counter() - began
     for channel in channels:

@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
-from dataclasses import asdict
+from dataclasses import replace
 
+from metaflow_extensions.multinode.gang.control import messages as m
 from metaflow_extensions.multinode.gang.control.board import Invitation
 from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
-from metaflow_extensions.multinode.gang.control.wire import Channel
+from metaflow_extensions.multinode.gang.control.wire import MAX_MESSAGE_BYTES, Channel, Reply
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.machine import network
 from metaflow_extensions.multinode.gang.membership.generation import Generation
@@ -67,10 +68,10 @@ class Gang:
             await self._news.wait()
 
     async def connect(self, machine, node, facts=None, trouble=None):
-        streams = await asyncio.open_connection(*self._address)
+        streams = await asyncio.open_connection(*self._address, limit=MAX_MESSAGE_BYTES)
         channel = await Channel.open(*streams, "secret", accepting=False, silence_limit=60)
-        place = {"machine": machine, "host": f"host-{machine}", "ip": f"10.0.0.{machine}", "former": None}
-        channel.send("check_in", node=node, facts=facts or {}, trouble=trouble and asdict(trouble), **place)
+        place = machine, f"host-{machine}", f"10.0.0.{machine}", node
+        channel.send(m.CheckIn(*place, facts or {}, trouble=trouble))
         self.connections.append(channel)
         return channel
 
@@ -78,32 +79,37 @@ class Gang:
         for own in facts:
             self.nodes.append(await self.connect(len(self.nodes), len(self.nodes), own))
 
-    async def hear(self, expected, reply=None, **fields):
+    async def hear(self, expected, reply=None):
         messages = [await channel.receive() for channel in self.nodes]
-        assert [message["type"] for message in messages] == [expected] * len(self.nodes)
+        assert list(map(type, messages)) == [expected] * len(self.nodes)
         for channel in self.nodes if reply else ():
-            channel.send(reply, **fields)
+            channel.send(replace(reply, id=messages[0].id))
         return messages[0]
 
     async def start_round(self):
-        await self.hear("prepare", "ready", main_port=5, ports=[])
-        start = await self.hear("start", "loaded")
-        await self.hear("go")
+        await self.hear(m.Prepare, m.Ready(5, []))
+        start = await self.hear(m.Start, Reply())
+        await self.hear(m.Go)
         return start
 
     async def finish_round(self):
         for channel in self.nodes:
-            channel.send("finished", states=[], has_stopped=False, artifacts=["what the ranks stored"])
-        assert (await self.hear("verdict"))["failure"] is None
+            channel.send(m.Finished([], False, [{"stored": "by the ranks"}]))
+        assert (await self.hear(m.Verdict)).failure is None
 
     async def fail_round(self, failure):
-        self.nodes[failure.node].send("failed", failure=asdict(failure))
-        await self.hear("stop", "stopped", failures=[], states=[])
+        self.nodes[failure.node].send(m.Failed(failure))
+        await self.hear(m.Stop, m.Stopped([], []))
 
     async def failed(self):
-        verdict = Failure.from_json((await self.hear("verdict", "stored"))["failure"])
+        verdict = (await self.hear(m.Verdict, m.Stored())).failure
         assert self.recorded == [verdict] == [await self.result]
         return verdict
+
+
+async def training(gang):
+    await gang.check_in({}, {})
+    await gang.start_round()
 
 
 def play(script, **options):

@@ -1,10 +1,11 @@
 """Which machine the coordinator makes which node, in a gang with spares. These tests start no process."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 from gang.played import BAD_ROW, play
 
+from metaflow_extensions.multinode.gang.control import messages as m
 from metaflow_extensions.multinode.gang.control.wire import ChannelClosed
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.spec import Tuning
@@ -19,7 +20,7 @@ XID = Failure(
 async def become_node(gang, machine, waiting):
     """Returns the assignment."""
     given = await waiting.receive()
-    gang.nodes[given["node"] : given["node"] + 1] = [await gang.connect(machine, given["node"])]
+    gang.nodes[given.node : given.node + 1] = [await gang.connect(machine, given.node)]
     return given
 
 
@@ -28,7 +29,7 @@ async def assemble(gang, nodes=2, spares=1):
     await gang.check_in({})
     waiting = [await gang.connect(machine, None) for machine in range(1, nodes + spares)]
     for machine in range(1, nodes):
-        assert (await become_node(gang, machine, waiting[machine - 1]))["node"] == machine
+        assert (await become_node(gang, machine, waiting[machine - 1])).node == machine
     for machine in range(nodes, nodes + spares):
         await gang.says(f"A spare is ready: machine {machine}")
     await gang.start_round()
@@ -38,13 +39,13 @@ async def assemble(gang, nodes=2, spares=1):
 async def lose(gang, *nodes):
     for node in sorted(nodes, reverse=True):
         gang.nodes.pop(node).close()
-    await gang.hear("stop", "stopped", failures=[], states=[])
+    await gang.hear(m.Stop, m.Stopped([], []))
 
 
 async def succeed(gang):
     await gang.finish_round()
     for channel in gang.nodes:
-        channel.send("stored")
+        channel.send(m.Stored())
     assert await gang.result is None
 
 
@@ -57,10 +58,10 @@ def test_training_starts_without_the_spare_which_can_still_step_in_later():
         await assemble(gang, spares=0)
         await lose(gang, 1)
         given = await become_node(gang, 2, await gang.connect(2, None))
-        assert "Replaced node 1, which was host host-1, by a spare" in given["replacement"]
+        assert "Replaced node 1, which was host host-1, by a spare" in given.replacement
         assert gang.board.generation().machines == (0, 2)
         start = await gang.start_round()
-        assert (start["restart_count"], start["node_ips"][1]) == (1, "10.0.0.2")
+        assert (start.restart_count, start.node_ips[1]) == (1, "10.0.0.2")
         await succeed(gang)
 
     with_spares(script)
@@ -72,7 +73,7 @@ def test_unused_spare_is_dismissed_and_a_lost_one_is_a_warning():
         lost.close()
         await gang.says("Warning: a spare (machine 2, host host-2) is gone")
         await succeed(gang)
-        assert (await unused.receive())["type"] == "dismissed"
+        assert await unused.receive() == m.Dismissed()
 
     with_spares(script, spare_nodes=2)
 
@@ -82,8 +83,8 @@ def test_machine_that_fails_its_check_at_the_start_costs_no_restart():
         await gang.check_in({})
         await gang.connect(1, None, trouble=NO_GPU)
         given = await become_node(gang, 2, await gang.connect(2, None))
-        assert given["node"] == 1 and NO_GPU.summary in given["replacement"]
-        assert (await gang.start_round())["restart_count"] == 0
+        assert given.node == 1 and NO_GPU.summary in given.replacement
+        assert (await gang.start_round()).restart_count == 0
         await succeed(gang)
 
     with_spares(script)
@@ -105,7 +106,7 @@ def test_spare_takes_the_node_of_a_machine_that_does_not_come():
     async def script(gang):
         await gang.check_in({})
         given = await become_node(gang, 2, await gang.connect(2, None))
-        assert given["node"] == 1 and "has not checked in" in given["replacement"]
+        assert given.node == 1 and "has not checked in" in given.replacement
         await gang.connect(1, None)
         await gang.says("A spare is ready: machine 1")
 
@@ -116,10 +117,10 @@ def test_machine_that_was_given_up_cannot_join_again():
     async def script(gang):
         (spare,) = await assemble(gang)
         await lose(gang, 1)
-        assert (await spare.receive())["node"] == 1
+        assert (await spare.receive()).node == 1
         with pytest.raises(ChannelClosed):
             await (await gang.connect(1, 1)).receive()
-        assert (await (await gang.connect(1, None)).receive())["type"] == "given_up"
+        assert (await (await gang.connect(1, None)).receive()) == m.GivenUp()
         gang.nodes.append(await gang.connect(2, 1))
         await gang.start_round()
         await succeed(gang)
@@ -131,8 +132,8 @@ def test_two_nodes_that_are_lost_at_once_cost_one_restart():
     async def script(gang):
         spares = await assemble(gang, nodes=3, spares=2)
         await lose(gang, 1, 2)
-        assert [(await become_node(gang, 3 + i, spare))["node"] for i, spare in enumerate(spares)] == [1, 2]
-        assert (await gang.start_round())["restart_count"] == 1
+        assert [(await become_node(gang, 3 + i, spare)).node for i, spare in enumerate(spares)] == [1, 2]
+        assert (await gang.start_round()).restart_count == 1
         await succeed(gang)
 
     with_spares(script, spare_nodes=2, num_nodes=3)
@@ -144,7 +145,7 @@ def test_spare_that_is_lost_before_it_has_become_its_node_is_replaced_too():
         await lose(gang, 1)
         await first.receive()
         first.close()
-        assert (await become_node(gang, 3, second))["node"] == 1
+        assert (await become_node(gang, 3, second)).node == 1
         assert gang.board.generation().machines == (0, 3)
         await gang.start_round()
         await succeed(gang)
@@ -174,8 +175,8 @@ def test_spare_stores_the_task_of_a_node_that_is_lost_after_the_verdict():
         gang.nodes.pop().close()
         await become_node(gang, 2, spare)
         verdict = await gang.nodes[1].receive()
-        assert (verdict["failure"], verdict["artifacts"]) == (None, ["what the ranks stored"])
-        gang.nodes[1].send("stored")
+        assert (verdict.failure, verdict.artifacts) == (None, [{"stored": "by the ranks"}])
+        gang.nodes[1].send(m.Stored())
         assert await gang.result is None
 
     with_spares(script)
@@ -186,14 +187,14 @@ def test_spare_follows_a_sigterm_whether_or_not_the_code_calls_should_stop(calls
     async def script(gang):
         (spare,) = await assemble(gang)
         if calls_should_stop:
-            gang.nodes[1].send("stop_heeded")
-        gang.nodes[1].send("signalled", failure=asdict(EVICTED))
-        await gang.hear("signal_handlers", "stop_saving", ranks=[])
+            gang.nodes[1].send(m.Doings(heed_stop=True))
+        gang.nodes[1].send(m.Signalled(EVICTED))
+        await gang.hear(m.SignalHandlers, m.Saving([]))
         if calls_should_stop:
-            await gang.hear("hold", "finished", states=[], has_stopped=True, artifacts=[])
-        await gang.hear("stop", "stopped", failures=[], states=[])
-        assert "SIGTERM" in (await become_node(gang, 2, spare))["replacement"]
-        assert (await gang.start_round())["restart_count"] == gang.board.generation().restarts == 1
+            await gang.hear(m.Hold, m.Finished([], True, []))
+        await gang.hear(m.Stop, m.Stopped([], []))
+        assert "SIGTERM" in (await become_node(gang, 2, spare)).replacement
+        assert (await gang.start_round()).restart_count == gang.board.generation().restarts == 1
         await succeed(gang)
 
     with_spares(script)
@@ -202,10 +203,10 @@ def test_spare_follows_a_sigterm_whether_or_not_the_code_calls_should_stop(calls
 def test_main_node_that_is_taken_away_hands_the_gang_over_and_gives_no_verdict():
     async def script(gang):
         (spare,) = await assemble(gang)
-        gang.nodes[0].send("signalled", failure=asdict(replace(EVICTED, node=0)))
-        await gang.hear("signal_handlers", "stop_saving", ranks=[])
-        await gang.hear("stop", "stopped", failures=[], states=[])
-        assert (await gang.hear("verdict", "stored"))["regroups"]
+        gang.nodes[0].send(m.Signalled(replace(EVICTED, node=0)))
+        await gang.hear(m.SignalHandlers, m.Saving([]))
+        await gang.hear(m.Stop, m.Stopped([], []))
+        assert (await gang.hear(m.Verdict, m.Stored())).regroups
         with pytest.raises(ChannelClosed):
             await spare.receive()
         latest = gang.board.generation()
@@ -220,9 +221,9 @@ def test_main_node_that_was_given_up_lets_no_node_store_its_success():
         latest = gang.board.generation()
         assert gang.board.propose(replace(latest, number=latest.number + 1, gone={0: EVICTED}))
         for channel in gang.nodes:
-            channel.send("finished", states=[], has_stopped=False, artifacts=[])
-        verdict = await gang.hear("verdict", "stored")
-        assert verdict["regroups"] and verdict["failure"] and not gang.board.generation().is_over
+            channel.send(m.Finished([], False, []))
+        verdict = await gang.hear(m.Verdict, m.Stored())
+        assert verdict.regroups and verdict.failure and not gang.board.generation().is_over
 
     with_spares(script)
 
@@ -234,7 +235,7 @@ def test_machine_whose_hardware_fails_twice_is_swapped():
         await gang.start_round()
         assert gang.board.generation().gone == {}
         await gang.fail_round(XID)
-        assert "its hardware keeps failing" in (await become_node(gang, 2, spare))["replacement"]
+        assert "its hardware keeps failing" in (await become_node(gang, 2, spare)).replacement
         await gang.start_round()
         await succeed(gang)
 
@@ -257,6 +258,6 @@ def test_other_failures_use_up_no_spare(failures):
             await gang.fail_round(failure)
             await gang.start_round()
         await succeed(gang)
-        assert (await spare.receive())["type"] == "dismissed"
+        assert await spare.receive() == m.Dismissed()
 
     with_spares(script)

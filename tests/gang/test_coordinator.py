@@ -1,11 +1,14 @@
 """The coordinator's states. These tests start no process."""
 
 import re
+from dataclasses import replace
 
 import pytest
-from gang.played import BAD_ROW, play
+from gang.played import BAD_ROW, play, training
 
-from metaflow_extensions.multinode.gang.failure import Failure
+from metaflow_extensions.multinode.gang.control import messages as m
+from metaflow_extensions.multinode.gang.control.gathers import Gathers
+from metaflow_extensions.multinode.gang.failure import Failure, from_exception
 from metaflow_extensions.multinode.gang.spec import Tuning
 
 
@@ -13,10 +16,10 @@ def test_success_waits_until_the_other_nodes_have_stored():
     async def script(gang):
         await gang.check_in({}, {})
         start = await gang.start_round()
-        assert (start["restart_count"], start["main_port"], start["node_ips"][1]) == (0, 5, "10.0.0.1")
+        assert (start.restart_count, start.main_port, start.node_ips[1]) == (0, 5, "10.0.0.1")
         await gang.finish_round()
         assert not gang.result.done()
-        gang.nodes[1].send("stored")
+        gang.nodes[1].send(m.Stored())
         assert (await gang.result, gang.recorded) == (None, [])
 
     play(script)
@@ -41,7 +44,7 @@ def test_failure_restarts_the_ranks_until_no_restart_is_left():
     async def script(gang):
         await gang.check_in({}, {})
         for restart_count in range(3):
-            assert (await gang.start_round())["restart_count"] == restart_count
+            assert (await gang.start_round()).restart_count == restart_count
             await gang.fail_round(BAD_ROW)
         assert sum("Restarting all ranks" in text for text in gang.said) == 2
         return await gang.failed()
@@ -56,7 +59,7 @@ def test_restarted_gang_can_succeed():
         await gang.fail_round(BAD_ROW)
         await gang.start_round()
         await gang.finish_round()
-        gang.nodes[1].send("stored")
+        gang.nodes[1].send(m.Stored())
         return await gang.result
 
     assert play(script, max_restarts=1) is None
@@ -78,7 +81,7 @@ def test_lost_node_ends_the_gang():
         await gang.check_in({}, {})
         await gang.start_round()
         gang.nodes.pop().close()
-        await gang.hear("stop", "stopped", failures=[], states=[])
+        await gang.hear(m.Stop, m.Stopped([], []))
         return await gang.failed()
 
     failure = play(script, max_restarts=3)
@@ -88,9 +91,9 @@ def test_lost_node_ends_the_gang():
 def test_timeout_takes_the_stacks_and_stops_the_gang():
     async def script(gang):
         await gang.check_in({}, {})
-        await gang.hear("prepare")
-        await gang.hear("survey", "states", states=[])
-        await gang.hear("stop", "stopped", failures=[], states=[])
+        await gang.hear(m.Prepare)
+        await gang.hear(m.Survey, m.States([]))
+        await gang.hear(m.Stop, m.Stopped([], []))
         return await gang.failed()
 
     assert play(script, timeout=0.01, max_restarts=3).kind == "timeout"
@@ -111,3 +114,70 @@ def test_node_that_does_not_store_turns_success_into_failure(leaves, words):
 
     failure = play(script, tuning=None if leaves else Tuning(exit_grace=0.01, store_timeout=0.01))
     assert failure.node == 1 and words in failure.summary
+
+
+def test_failure_of_any_size_arrives():
+    huge = replace(BAD_ROW, details="x" * 20_000_000)
+
+    async def script(gang):
+        await training(gang)
+        await gang.fail_round(huge)
+        return await gang.failed()
+
+    assert play(script) == huge
+    assert len(from_exception(SystemExit(list(range(300_000)))).summary) < 300
+
+
+def test_message_that_the_coordinator_cannot_handle_fails_the_gang():
+    async def script(gang):
+        await training(gang)
+        gang.nodes[1].send(m.Progress([{"no rank": 1}], None, 0))
+        await gang.hear(m.Stop, m.Stopped([], []))
+        return await gang.failed()
+
+    assert "KeyError" in play(script, max_restarts=1).summary
+
+
+def test_late_reply_does_not_answer_the_next_rounds_request():
+    async def script(gang):
+        await gang.check_in({}, {})
+        first = await gang.hear(m.Prepare)
+        await gang.fail_round(BAD_ROW)
+        second = await gang.hear(m.Prepare)
+        for request, port in ((first, 5), (second, 6), (first, 7)):
+            for node in gang.nodes:
+                node.send(m.Ready(port, [], id=request.id))
+        return await gang.hear(m.Start)
+
+    assert play(script, max_restarts=1).main_port == 6
+
+
+def test_gathers_of_different_calls_keep_apart():
+    async def script(gang):
+        await training(gang)
+        for rank, call in ((1, "a"), (0, "b"), (1, "b")):
+            gang.nodes[rank].send(m.Arrived(call, f"{call}{rank}", False, rank, 2))
+        assert await gang.hear(m.Gathered) == m.Gathered("b", ["b0", "b1"])
+        gang.nodes[0].send(m.Arrived("a", "a0", False, 0, 2))
+        assert await gang.hear(m.Gathered) == m.Gathered("a", ["a0", "a1"])
+
+    play(script)
+
+
+@pytest.mark.parametrize(
+    ("calls", "returned", "culprit", "words"),
+    [
+        ({0: "f()", 1: "f()"}, [], None, None),
+        ({0: "f()", 1: "meet"}, [], None, None),
+        ({0: "meet"}, [1], None, None),
+        ({0: "f()", 1: "g()"}, [], None, "rank 0 called f(), while rank 1 called g()"),
+        ({0: "f()", 2: "f()"}, [1], 1, "ranks 0, 2 called f(), while rank 1 returned"),
+        ({1: "f()"}, [0, 2], 1, "rank 1 called f(), while ranks 0, 2 returned"),
+    ],
+)
+def test_gather_that_can_never_be_complete(calls, returned, culprit, words):
+    gathers = Gathers()
+    for rank, call in calls.items():
+        gathers.take(m.Arrived(call, None, call != "meet", rank, 3))
+    failure = gathers.failure(returned)
+    assert failure.rank == culprit and words in failure.summary if words else failure is None

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from signal import Signals
 
 import pytest
 
@@ -26,7 +27,8 @@ def raised(rank, error=OWN):
 
 
 def killed(rank, signal, stderr=""):
-    return Failure("ended", f"was killed by {signal} before the step returned", stderr, rank, rank)
+    summary = f"was killed by {signal} before the step returned"
+    return Failure("ended", summary, stderr, rank, rank, status=-Signals[signal])
 
 
 def lost(node, summary="its connection dropped"):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from metaflow_extensions.multinode.gang.control.messages import Progress
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.machine.devices import selector_of, use_of
 from metaflow_extensions.multinode.gang.membership.generation import Generation
@@ -90,10 +91,10 @@ def test_card_of_8000_ranks_after_many_restarts_is_small_and_shows_the_straggler
     for _ in range(500):
         journal.begin_restart()
         journal.begin_training()
-        journal.take(0, {"ranks": [], "gpus": 8, "curves": {"loss": [(i, 1.0) for i in range(MAX_POINTS)]}})
+        journal.take(0, Progress([], {"loss": [(i, 1.0) for i in range(MAX_POINTS)]}, 8))
     for node in range(1000):
         ranks = [row(rank, seconds=3 if rank == 7777 else 1) for rank in range(node * 8, node * 8 + 8)]
-        journal.take(node, {"ranks": ranks, "gpus": 8, "curves": None})
+        journal.take(node, Progress(ranks, None, 8))
     shown = journal.for_card()
     card = components(shown)
     assert len(json.dumps(card)) < 100_000

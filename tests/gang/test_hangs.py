@@ -205,5 +205,5 @@ def test_rank_that_returns_before_its_last_collective_is_marked_as_done_is_heard
 
 
 def test_supervisor_that_cannot_follow_its_rank_fails_the_gang(local):
-    body = "gang._link.send('status', activity='garbled')\nwait_for_ever()"
-    assert "AttributeError" in local.run(gang_flow(local, body, nodes=1), "run", ok=False).root_cause
+    body = "gang._link._socket.sendall(b'garbled' + bytes([10]))\nwait_for_ever()"
+    assert "JSONDecodeError" in local.run(gang_flow(local, body, nodes=1), "run", ok=False).root_cause

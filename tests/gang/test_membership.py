@@ -8,6 +8,7 @@ import pytest
 from gang.played import BAD_ROW, Board, gang_spec
 
 from metaflow_extensions.multinode.gang.control.board import Invitation
+from metaflow_extensions.multinode.gang.control.messages import Assignment, Failed
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.machine import network
 from metaflow_extensions.multinode.gang.membership.generation import Generation
@@ -112,8 +113,8 @@ def outcomes(applicants, *, main="ended", restarts=0, count=1, **options):
         told = asyncio.Queue()
 
         def start(me):
-            def tell(type_, **fields):
-                told.put_nowait((me.machine, type_, fields))
+            def tell(message):
+                told.put_nowait((me.machine, type(message), message))
 
             return asyncio.create_task(Waiting(spec, board, network.LOOPBACK, me, tell).run())
 
@@ -135,31 +136,31 @@ SURVIVOR = Applicant(1, "one", former=1, former_main=0)
 @pytest.mark.parametrize("main", ["ended", "silent"])
 def test_one_spare_takes_the_main_nodes_place_and_the_survivor_keeps_its_own(main):
     applicants = [SURVIVOR, Applicant(2, "two"), Applicant(3, "three")]
-    [(machine, kind, fields)], board = outcomes(applicants, main=main, spare_nodes=2)
+    [(machine, kind, told)], board = outcomes(applicants, main=main, spare_nodes=2)
     latest = board.generation()
-    assert (kind, fields["node"], latest.machines, latest.restarts) == ("assignment", 0, (machine, 1), 1)
-    assert machine != 1 and [*latest.gone] == [0] and Generation.from_json(fields["generation"]) == latest
+    assert (kind, told.node, latest.machines, latest.restarts) == (Assignment, 0, (machine, 1), 1)
+    assert machine != 1 and [*latest.gone] == [0] and told.generation == latest
 
 
 def test_new_pod_takes_over_from_a_main_node_that_nobody_survived():
     [(_, kind, _)], board = outcomes([Applicant(2, "new")], main="silent", supply=KUBERNETES)
-    assert (kind, board.generation().machines) == ("assignment", (2, 1))
+    assert (kind, board.generation().machines) == (Assignment, (2, 1))
 
 
 def test_spare_that_has_never_reached_the_main_node_does_not_depose_it():
-    [(_, kind, fields)], board = outcomes(
+    [(_, kind, told)], board = outcomes(
         [Applicant(3, "cut off")], main="silent", spare_nodes=2, start_timeout=0.5
     )
-    assert kind == "failed" and "security group" in fields["failure"]["summary"]
+    assert kind == Failed and "security group" in told.failure.summary
     assert board.generation().gone == {}
 
 
 def test_with_no_restart_left_one_agent_gives_the_verdict():
     told, board = outcomes([SURVIVOR, Applicant(2, "two")], restarts=1, count=2, spare_nodes=1)
-    assert [kind for _, kind, _ in told] == ["failed"] * 2
+    assert [kind for _, kind, _ in told] == [Failed] * 2
     assert board.generation().is_over and {(each.kind, each.node) for each in board.verdicts} == {("lost", 0)}
 
 
 def test_survivor_waits_no_longer_than_start_timeout_for_a_new_main_node():
     [(_, kind, _)], board = outcomes([SURVIVOR], spare_nodes=1, start_timeout=0.2)
-    assert kind == "failed" and "no machine took its place within 0.2 s" in board.verdicts[0].summary
+    assert kind == Failed and "no machine took its place within 0.2 s" in board.verdicts[0].summary

@@ -1,13 +1,13 @@
 """Code that saves on SIGTERM, as it would under Slurm, and never calls `gang.should_stop()`."""
 
 import signal
-from dataclasses import asdict
 
 import pytest
-from gang.played import BAD_ROW, play
+from gang.played import BAD_ROW, play, training
 from gang_flow import gang_flow
 from schedulers.test_inside import status_of
 
+from metaflow_extensions.multinode.gang.control import messages as m
 from metaflow_extensions.multinode.gang.control import stopping
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.node.stop_switch import StopSwitch
@@ -61,13 +61,8 @@ def test_eviction_of_one_node_lets_all_save_and_the_retry_carries_on(local):
     assert run.finish().result == "after 1 signal" and "was sent SIGTERM" in run.root_cause
 
 
-async def training(gang):
-    await gang.check_in({}, {})
-    await gang.start_round()
-
-
 async def stopped(gang):
-    await gang.hear("stop", "stopped", failures=[], states=[])
+    await gang.hear(m.Stop, m.Stopped([], []))
     return await gang.failed()
 
 
@@ -76,10 +71,10 @@ def test_ranks_that_save_and_return_ahead_of_the_timeout_have_not_succeeded(monk
 
     async def script(gang):
         await training(gang)
-        await gang.hear("signal_handlers", "stop_saving", ranks=[0])
+        await gang.hear(m.SignalHandlers, m.Saving([0]))
         for node in gang.nodes:
-            node.send("stop_saving", ranks=[])
-            node.send("finished", states=[], has_stopped=False, artifacts=[])
+            node.send(m.Saving([]))
+            node.send(m.Finished([], False, []))
         return await stopped(gang)
 
     assert "would have timed out" in play(script, timeout=200, max_restarts=1).summary
@@ -90,9 +85,9 @@ def test_ranks_without_a_handler_go_on_until_the_timeout(monkeypatch):
 
     async def script(gang):
         await training(gang)
-        await gang.hear("signal_handlers", "stop_saving", ranks=[])
+        await gang.hear(m.SignalHandlers, m.Saving([]))
         await gang.finish_round()
-        gang.nodes[1].send("stored")
+        gang.nodes[1].send(m.Stored())
         return await gang.result
 
     assert play(script, timeout=200) is None
@@ -101,8 +96,8 @@ def test_ranks_without_a_handler_go_on_until_the_timeout(monkeypatch):
 def test_handler_that_never_ends_is_named_after_the_grace():
     async def script(gang):
         await training(gang)
-        gang.nodes[1].send("signalled", failure=asdict(EVICTED))
-        await gang.hear("signal_handlers", "stop_saving", ranks=[3])
+        gang.nodes[1].send(m.Signalled(EVICTED))
+        await gang.hear(m.SignalHandlers, m.Saving([3]))
         await gang.says("still running 1 s after SIGTERM")
         return await stopped(gang)
 
@@ -112,7 +107,7 @@ def test_handler_that_never_ends_is_named_after_the_grace():
 def test_crash_gives_no_time_to_save():
     async def script(gang):
         await training(gang)
-        gang.nodes[1].send("failed", failure=asdict(BAD_ROW))
+        gang.nodes[1].send(m.Failed(BAD_ROW))
         return await stopped(gang)
 
     assert play(script) == BAD_ROW

@@ -7,8 +7,8 @@ import socket
 import pytest
 from gang_flow import gang_flow
 
+from metaflow_extensions.multinode.gang.control.messages import Gathered, Stop
 from metaflow_extensions.multinode.gang.control.wire import (
-    MAX_MESSAGE_BYTES,
     Channel,
     ProtocolError,
     Signer,
@@ -37,15 +37,15 @@ def test_strangers_change_nothing_and_learn_nothing(local):
     run = local.start(gang_flow(local, body, max_restarts=1), "run")
     run.wait_for("UP", 2)
     (record,) = local.folder.glob(".metaflow/**/*invitation*.json")
-    port, secret = json.loads(record.read_text())["value"].values()
+    port, secret, _ = json.loads(record.read_text())["value"].values()
     chance = random.Random(0)
     with socket.create_connection(("127.0.0.1", port)):  # says nothing, and stays
         for data in (
             b"",
             b"GET / HTTP/1.1\r\n\r\n" * 10,
             chance.randbytes(100_000),
-            chance.randbytes(64) + bytes(MAX_MESSAGE_BYTES + 1),
-            Signer(KEY).signed(serialise("failed", node=1)) * 3,
+            chance.randbytes(64) + bytes(5_000_000),
+            Signer(KEY).signed(serialise(Stop())) * 3,
         ):
             assert len(everything_said(port, data)) <= 32  # one random number
         with pytest.raises((EOFError, ConnectionError)):
@@ -74,27 +74,27 @@ def test_any_messages_come_back_as_sent():
     chance, sender, receiver = random.Random(1), Signer(KEY), Signer(KEY)
     for _ in range(500):
         value = random_value(chance)
-        signed = sender.signed(serialise("x", value=value))
+        signed = sender.signed(serialise(Gathered("x", [value])))
         assert signed.index(b"\n") == len(signed) - 1
-        assert receiver.verified(signed) == {"type": "x", "value": value}
+        assert receiver.verified(signed) == Gathered("x", [value])
 
 
 def test_no_changed_line_is_accepted():
     chance = random.Random(2)
     for _ in range(2000):
-        line = bytearray(Signer(KEY).signed(serialise("x", value=random_value(chance))))
+        line = bytearray(Signer(KEY).signed(serialise(Gathered("x", [random_value(chance)]))))
         line[chance.randrange(len(line))] ^= 1 << chance.randrange(8)
         with pytest.raises(ProtocolError):
             Signer(KEY).verified(bytes(line))
 
 
 def test_line_cannot_be_replayed():
-    line, receiver = Signer(KEY).signed(serialise("stop")), Signer(KEY)
+    line, receiver = Signer(KEY).signed(serialise(Stop())), Signer(KEY)
     receiver.verified(line)
     with pytest.raises(ProtocolError, match="signature"):
         receiver.verified(line)
 
 
-def test_oversized_message_is_not_sent():
-    with pytest.raises(ProtocolError, match="too large"):
-        Signer(KEY).signed(serialise("x", value="x" * MAX_MESSAGE_BYTES))
+def test_line_that_is_no_message_is_an_error_of_the_protocol():
+    with pytest.raises(ProtocolError, match="could not be read"):
+        Signer(KEY).verified(Signer(KEY).signed(b'["messages.Start",{}]\n'))

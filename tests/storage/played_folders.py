@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import shutil
 from types import SimpleNamespace
 
+from metaflow_extensions.multinode.gang.control import folder_messages as m
+from metaflow_extensions.multinode.gang.control.roster import Roster
 from metaflow_extensions.multinode.gang.control.snapshots import Snapshots
+from metaflow_extensions.multinode.gang.control.wire import parse, serialise
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.node.folders import RoundFolders
+from metaflow_extensions.multinode.gang.node.rank_process import RankProcess
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
 from metaflow_extensions.multinode.storage.folders import history
@@ -37,15 +40,11 @@ class Store(DirectoryStore):
         self.fetched += target.tell() if key.startswith("pieces/") else 0
 
 
-class Rank:
-    status, has_failed = None, False
-
-    def __init__(self, number):
-        self.topology, self.answers = SimpleNamespace(rank=number), asyncio.Queue()
-        self.said = {"loaded": {"only_serves": False}, "bookends": {"pid": 0, "paths": []}}
-
-    def send(self, _, **fields):
-        self.answers.put_nowait(fields)
+class Rank(RankProcess):
+    def __init__(self):
+        super().__init__(None, "host", None)
+        self.answers = asyncio.Queue()
+        self.send = self.answers.put_nowait
 
 
 class Gang:
@@ -73,24 +72,25 @@ class Gang:
             (self.paths[node] / name).write_text(text)
 
     def append(self, node, name, text):
-        self.call([node], "opening", path=name, appends=True)
+        self.call([node], m.WillWrite("output", name, True))
         with (self.paths[node] / name).open("a") as file:
             file.write(text)
 
     def move(self, node, old, new=None):
-        self.call([node], "move", paths=[old, new])
+        self.call([node], m.MoveDirectory("output", old, new))
         path = self.paths[node] / old
         path.rename(self.paths[node] / new) if new else shutil.rmtree(path)
 
     def save(self, fetches=True):
-        self.call(range(len(self.paths)), "save", fetches=fetches)
+        self.call(range(len(self.paths)), m.PassOnRenames("output"))
+        self.call([0], m.SaveFolder("output", fetches))
 
     def checkpoint(self):
-        self.call(range(len(self.paths)), "vouch")
+        self.call(range(len(self.paths)), m.Vouch(""))
         self.snapshot()
 
     def snapshot(self):
-        self.call([0], "snapshot")
+        self.call([0], m.TakeSnapshot(""))
 
     def fail(self, lost=None):
         """The ranks end, and the next round begins."""
@@ -109,16 +109,16 @@ class Gang:
         self._run(end())
         self._run(self._end_round())
 
-    def call(self, nodes, verb, **fields):
+    def call(self, nodes, request):
         async def call():
             for node in nodes:
-                self._ranks[node].said["folder"] = {"verb": verb, "name": "output", "ticket": 0, **fields}
+                self._ranks[node]._hear(request)
                 self._rounds[node].review()
             return [await self._ranks[node].answers.get() for node in nodes]
 
         for answer in self._run(call()):
-            if "error" in answer:
-                raise GangError(answer["error"])
+            if answer.error:
+                raise GangError(answer.error)
 
     def until(self, condition, meanwhile=lambda: None):
         async def wait():
@@ -161,34 +161,32 @@ class Gang:
         nodes, rounds = range(len(self.paths)), []
 
         def channel(deliver):
-            def send(type_, **fields):
-                self._loop.call_soon(deliver, json.loads(json.dumps({"type": type_, **fields})))
+            def send(line):
+                self._loop.call_soon(deliver, line)
 
-            return SimpleNamespace(send=send)
+            return SimpleNamespace(send=lambda message: send(serialise(message)), send_serialised=send)
 
         def hear(node, message):
-            snapshots.handle(node, message)
+            if not isinstance(message, m.FolderReply):
+                snapshots.handle(node, message)
             self._changed.set()
-
-        def broadcast(type_, **fields):
-            for node in roster.present:
-                roster.members[node].channel.send(type_, **fields)
 
         def count():
             self.stores += 1
 
-        self._ranks = [Rank(node) for node in nodes]
+        self._ranks, self._roster = [Rank() for _ in nodes], (roster := Roster(len(nodes), "", 0, hear))
+        roster.present.update(nodes)
         for node in nodes:
             folders = SimpleNamespace(copy=lambda _, node=node: self.copies[node])
-            up = channel(lambda message, node=node: hear(node, message))
+            up = channel(lambda message, node=node: roster.deliver(node, parse(message)))
             rounds.append(RoundFolders(node, [self._ranks[node]], up, folders, self._spec.step.tuning))
-        members = [SimpleNamespace(channel=channel(each.obey)) for each in rounds]
-        self._roster = roster = SimpleNamespace(present=set(nodes), members=members, broadcast=broadcast)
+            down = channel(lambda message, node=node: rounds[node].obey(parse(message)))
+            roster.members[node] = SimpleNamespace(channel=down)
         self.snapshots = snapshots = Snapshots(
             self._spec, roster, self._open_history, self.said.append, self._until, self._changed.set, count
         )
         self._rounds = rounds
-        self.call(nodes, "open", is_shared=self.shared, source=None)
+        self.call(nodes, m.OpenFolder("output", self.shared, None))
 
     def _open_history(self, name, is_shared, source):
         self._history.begin(is_shared, self._source and (lambda: self._source))

@@ -7,6 +7,8 @@ import shutil
 import pytest
 from storage.played_folders import Gang, files_in
 
+from metaflow_extensions.multinode.gang.control.folder_messages import WillWrite
+
 NODES, STEPS = 3, 80
 DIRECTORIES = ["a", "b", "c", "a/in", "b/in"]
 
@@ -36,7 +38,7 @@ class Play:
 
     def write(self, node, path=None):
         path, text = path or self.new_path(node), next(self.texts)
-        self.gang.call([node], "opening", path=path, appends=False)
+        self.gang.call([node], WillWrite("output", path, False))
         for each in self.both(node, path):
             each.write_text(text)
 

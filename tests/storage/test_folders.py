@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from storage.played_folders import Gang, Store, files_in
 
+from metaflow_extensions.multinode.gang.control.folder_messages import BeginSave
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.storage.folders import history, layout
 from metaflow_extensions.multinode.storage.folders.layout import Entry, Snapshot
@@ -84,7 +85,7 @@ def test_trainers_save_is_there_whole_or_not_at_all(gang, finishes):
         gang.write(node, dict([item]))
     gang.save(fetches=False)
     gang.write(1, {"before": "the save"})
-    gang.call([0], "begin_save")
+    gang.call([0], BeginSave("output"))
     for node, item in enumerate(new.items()):
         gang.write(node, dict([item]))
     gang.move(0, "checkpoint-1")

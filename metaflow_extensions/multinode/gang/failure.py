@@ -5,7 +5,7 @@ import signal
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from .errors import GangError
 
@@ -57,11 +57,7 @@ class Failure:
     exception_type: str = GANG_FAILURE
     exception_text: str | None = None
     aftermath: str = ""  # what became of the other ranks
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Failure":
-        # Older records hold a judgement too, which is made afresh.
-        return cls(**{name: value for name, value in data.items() if name != "is_consequence"})
+    status: int | None = None  # of the process that ended, where a signal's number is negative
 
     @property
     def allows_restart(self) -> bool:
@@ -103,7 +99,7 @@ def from_exception(error: BaseException, hidden_directories: Sequence[str] = ())
     except Exception:
         text = "<the exception cannot be printed>"
     if isinstance(error, SystemExit):
-        summary = f"exited with status {error.code or 0!r} before the step returned"
+        summary = f"exited with status {error.code or 0!r:.200} before the step returned"
     else:
         summary = f"raised {type(error).__name__}: {text.strip().partition(chr(10))[0][:200]}"
     return Failure(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .options import Options
+from .plain import revive
 
 CARD_TYPE = "multinode"
 
@@ -55,9 +56,7 @@ class StepSpec:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "StepSpec":
-        options = data["options"] | {k: tuple(v) for k, v in data["options"].items() if isinstance(v, list)}
-        fields: dict[str, Any] = {**data, "options": Options(**options), "tuning": Tuning(**data["tuning"])}
-        return cls(**fields)
+        return revive(cls, data)
 
 
 @dataclass(frozen=True)
@@ -96,10 +95,7 @@ class GangSpec:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "GangSpec":
-        hardware = data["hardware"] and Hardware(**data["hardware"])
-        parts = {"step": StepSpec.from_json(data["step"]), "supply": Supply(**data["supply"])}
-        fields: dict[str, Any] = {**data, **parts, "hardware": hardware}
-        return cls(**fields)
+        return revive(cls, data)
 
     @property
     def num_machines(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -295,7 +295,7 @@ class Gang:
                 runs=runs,
                 on_stored=self._figures.note_checkpoint,
                 began=self._began,
-                alongside=partial(self._folders.alongside_checkpoint, self.is_main),
+                alongside=self._folders.alongside_checkpoint,
             )
         return self._checkpoints
 

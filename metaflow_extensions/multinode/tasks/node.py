@@ -23,6 +23,7 @@ from ..gang.membership.generation import Generation
 from ..gang.node.node_round import Node
 from ..gang.node.output import NodeOutput
 from ..gang.node.supervisor import Supervisor
+from ..gang.plain import revive
 from ..gang.processes.spawner import Spawner
 from ..gang.spec import CARD_TYPE, GangSpec
 from . import checkpoint_places, rank, rank_values
@@ -51,7 +52,7 @@ class NodeRole(Role):
         self._supervisor: Supervisor | None = None
         self.spec = GangSpec.from_json(arguments["spec"])
         self.node_rank: int = arguments["node_rank"]
-        self._placement = NodePlacement.from_json(arguments["placement"])
+        self._placement = revive(NodePlacement, arguments["placement"])
         self._may_store = not self.spec.may_be_replaced(self.node_rank)
 
     def take_over(self, flow: Any, step: Any) -> None:
@@ -107,7 +108,7 @@ class NodeRole(Role):
             spec=spec,
             index=self.node_rank,
             machine=self._arguments["machine"],
-            generation=Generation.from_json(self._arguments["generation"]),
+            generation=revive(Generation, self._arguments["generation"]),
             host=socket.gethostname(),
             placement=self._placement,
             framework=get_framework(spec.step.options.framework),
@@ -151,13 +152,11 @@ class NodeRole(Role):
                 self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
             self._output.wait_until_said()
             raise GangError(outcome.failure.summary)
-        stored, differing = rank_values.combine(
-            self._datastore, [each["artifacts"] for each in outcome.stored]
-        )
+        stored, differing = rank_values.combine(self._datastore, [each.artifacts for each in outcome.stored])
         internals.adopt_into_flow(self._flow, stored)
         if differing:
             self._output.say(rank_values.announcement(differing))
-        internals.import_cards(outcome.stored[0]["cards"], except_type=CARD_TYPE)
+        internals.import_cards(outcome.stored[0].cards, except_type=CARD_TYPE)
         vars(self._flow).update(internals.transition_to(spec.step.next_step))
 
     def _introduce(self, node: Node) -> None:

@@ -3,7 +3,6 @@
 An agent outlives its node's supervisor. With no node, it waits for one in a process of its own (spare.py).
 """
 
-import json
 import os
 import queue
 import signal
@@ -20,7 +19,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..frameworks import get_framework
-from ..gang.control.wire import Message
+from ..gang.control.messages import Assignment, Dismissed, Failed, GivenUp
+from ..gang.control.wire import Message, parse
 from ..gang.errors import GangError
 from ..gang.failure import Failure, describe_exit, from_setup_error
 from ..gang.machine.devices import discover_machine
@@ -41,10 +41,11 @@ if TYPE_CHECKING:
     from .records import Records
 
 NODE_ENTRY = "metaflow_extensions.multinode.tasks.node:main"
+SUPERVISOR = "metaflow_extensions.multinode.gang.node.supervisor"  # imports most of gang/, and no Metaflow
 SPARE_ENTRY = "metaflow_extensions.multinode.tasks.spare:main"
 REPLACEMENT_FIELD = "multinode-replacement"  # in a task's metadata
 LEFT_ITS_TASK = 75  # the exit status of a node whose task is to be run again
-STATUS_OF_SPARE = {"dismissed": 0, "given_up": LEFT_ITS_TASK}
+STATUS_OF_SPARE = {Dismissed: 0, GivenUp: LEFT_ITS_TASK}
 # How long nodes may take to end when told to, beyond their ranks' grace.
 STOP_SECONDS = 3.0
 
@@ -157,7 +158,7 @@ class NodeRunner:
             fork_server = ForkServer(
                 framework=framework,
                 # A flow file may set Metaflow's variables before it imports it. A local run has them already.
-                modules=[] if site.in_container else [NODE_ENTRY.partition(":")[0]],
+                modules=[SUPERVISOR if site.in_container else NODE_ENTRY.partition(":")[0]],
                 fork=step.tuning.start_method == "fork",
                 directory=flow_directory,
                 # Maths libraries read this as they load.
@@ -224,7 +225,7 @@ class NodeRunner:
         def listen() -> None:
             with open(messages, "rb") as pipe:
                 line = pipe.readline()
-            self._events.put((machine, json.loads(line) if line else child.wait()))
+            self._events.put((machine, parse(line) if line else child.wait()))
 
         threading.Thread(target=listen, daemon=True).start()
 
@@ -310,19 +311,16 @@ class NodeRunner:
             return None
         if isinstance(event, int):
             status, failure = event, None
-        elif event["type"] == "assignment" and not is_stopping:
-            self._start_node(
-                machine, event["node"], Generation.from_json(event["generation"]), event["replacement"]
-            )
+        elif isinstance(event, Assignment) and not is_stopping:
+            self._start_node(machine, event.node, event.generation, event.replacement)
             return None
         else:
-            status, failure = STATUS_OF_SPARE.get(event["type"], 1), event.get("failure")
+            status = STATUS_OF_SPARE.get(type(event), 1)
+            failure = event.failure if isinstance(event, Failed | GivenUp) else None
         if spare := self._spares.get(machine):
             spare.send_signal(signal.SIGKILL)  # or the gang would go on waiting for its node to check in
         if status and not is_stopping:
-            self.ends[machine] = (
-                Failure.from_json(failure) if failure else self._describe_end(machine, status)
-            )
+            self.ends[machine] = failure or self._describe_end(machine, status)
             self._on_change()
         return status
 

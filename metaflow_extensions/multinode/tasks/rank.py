@@ -18,7 +18,9 @@ from ..gang.metrics.figures import Figures
 from ..gang.node import debugger, subprocesses
 from ..gang.node.rank_end import watch_end
 from ..gang.node.rank_link import RankLink
+from ..gang.node.rank_messages import Loaded, StoredArtifacts
 from ..gang.node.stop_switch import StepStopped
+from ..gang.plain import revive
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from ..training import trainers
@@ -37,9 +39,8 @@ class RankRole(Role):
     def __init__(self, arguments: dict[str, Any], files: list[int]) -> None:
         super().__init__()
         self.spec = GangSpec.from_json(arguments["spec"])
-        topology = arguments["topology"]
-        self.topology = Topology(**topology | {"node_ips": tuple(topology["node_ips"])})
-        self._placement = Placement(**arguments["placement"])
+        self.topology = revive(Topology, arguments["topology"])
+        self._placement = revive(Placement, arguments["placement"])
         self._checkpoint_urls = arguments["checkpoint_urls"]
         self._card_ids = arguments["card_ids"]
         self._framework = get_framework(self.spec.step.options.framework)
@@ -69,7 +70,7 @@ class RankRole(Role):
 
     def task_pre_step(self, *_: Any) -> None:
         topology = self.topology
-        folders = RankFolders(self._link)
+        folders = RankFolders(self._link, topology.rank, is_alone=isinstance(self._framework, Cluster))
         preparations = Preparations(self._scratch, topology, self._link, self._framework, folders.paths)
         self._gang = Gang(
             *(topology, self._framework, self.spec, self._checkpoint_urls),
@@ -87,8 +88,7 @@ class RankRole(Role):
             self._framework.check_device(topology)
         except GangError as error:
             self.fail(error, is_setup=True)
-        self._link.send("loaded", only_serves=isinstance(self._framework, Cluster) and not topology.is_main)
-        self._link.receive()
+        self._link.ask(Loaded())
         self._runs_body = self._around_body.enter_context(
             self._framework.around_body(topology, self._placement)
         )
@@ -116,20 +116,21 @@ class RankRole(Role):
         self._gang.wait_for_checkpoint()
         self._around_body.close()
         reported = self._results.digests()
-        self._link.report_return(list(reported.items()))
-        while (message := self._link.receive())["type"] == "hang_up":
-            if self.topology.backend != "nccl":  # whose shutdown tells peers nothing, and may block
-                self._framework.shut_down()
+        order = self._link.report_return(reported, self._hang_up)
         # A gang that was stopped is asked for nothing.
-        digests = {name: reported[name] for name in message["given"]}
-        stored = self._results.store(self._datastore, digests, message["artifacts"])
+        digests = {name: reported[name] for name in order.given}
+        stored = self._results.store(self._datastore, digests, order.names)
         cards = internals.export_cards() if self.topology.local_rank == 0 else {}
-        self._link.send("stored", artifacts=stored, cards=cards)
+        self._link.send(StoredArtifacts(stored, cards))
         self._has_reported = True
         watch_end(self._link, self._framework.shut_down, self.spec.step.tuning.exit_grace, HIDDEN)
         if len(digests) == len(reported):
             atexit.register(self._check_late_changes)  # The last to be registered runs first.
         sys.exit(0)
+
+    def _hang_up(self) -> None:
+        if self.topology.backend != "nccl":  # whose shutdown tells peers nothing, and may block
+            self._framework.shut_down()
 
     def _check_late_changes(self) -> None:
         try:

@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..gang.control.wire import Message
+from ..gang.control import folder_messages as messages
 from ..gang.errors import GangError, PeerError
 from ..gang.failure import describe_error
 from ..gang.node.rank_link import RankLink
+from ..gang.plain import Json
 from ..gang.values import flag
 from .stored_folders import Name, folder_name
 
@@ -19,8 +20,10 @@ AUDITED = frozenset(("open", "os.mkdir", "os.rename", "shutil.rmtree"))
 
 
 class RankFolders:
-    def __init__(self, link: RankLink) -> None:
+    def __init__(self, link: RankLink, rank: int, is_alone: bool) -> None:
+        """`is_alone` says that no other rank runs the step's body."""
         self._link: RankLink | None = link
+        self._rank, self._is_alone = rank, is_alone
         self._pid, self._lock = os.getpid(), threading.Lock()
         self.paths: dict[str, Path] = {}
         self.shared: set[str] = set()
@@ -40,12 +43,12 @@ class RankFolders:
         if name not in self.paths or ((shared, source) != (None, None) and options not in self._opened_with):
             # Ranks that wait for this one to fetch a large folder are not hung.
             with self._own_link().preparing(then_pause=False):
-                reply = self._ask("open", name, is_shared=shared, source=_places_of(source))
+                reply = self._ask(messages.OpenFolder(name, shared, _places_of(source)))
             with self._lock:
                 if not self.paths:
                     sys.addaudithook(self._audit)
-                self.paths[name] = Path(reply["path"])
-            self.shared |= {name} if reply["is_shared"] else set()
+                self.paths[name] = Path(reply.path)
+            self.shared |= {name} if reply.is_so else set()
             self._opened_with.add(options)
         return self.paths[name]
 
@@ -53,27 +56,37 @@ class RankFolders:
         # The folder itself stands for its name.
         name = next((name for name, path in self.paths.items() if str(path) == str(given)), given)
         self.path(name)
+        name, link, problem = folder_name(name), self._own_link(), None
+        gather = (lambda _, value, *__: [value]) if self._is_alone else link.gather
         with self._lock:
-            self._ask("save", folder_name(name), fetches=fetches)
+            self._ask(messages.PassOnRenames(name))
+            fetches = any(gather(f"gang.save_folder({name!r})", fetches))
+            if self._rank == 0:
+                reply = link.ask(messages.SaveFolder(name, fetches))
+                problem = reply.error and (reply.error, reply.culprit or 0)
+            problem = gather("the end of save_folder", problem, False)[0]
+        if problem:
+            text, culprit = problem
+            raise GangError(text) if culprit == self._rank or self._is_alone else PeerError(text, culprit)
 
     def begin_save(self, name: str) -> None:
         """What any node writes from now on is taken back, unless all ranks come to `save`."""
-        self._ask("begin_save", name)
+        self._ask(messages.BeginSave(name))
 
     def was_restored(self, path: Name) -> bool:
         """Whether one of the folders held the path when the ranks started."""
         place = self._place(path)
-        return bool(place and self._ask("was_restored", place[0], path=place[1])["is_so"])
+        return bool(place and self._ask(messages.WasRestored(*place)).is_so)
 
-    def alongside_checkpoint(self, is_main: bool) -> Callable[[], None]:
+    def alongside_checkpoint(self) -> Callable[[], None]:
         """The result stores what all ranks had written before they called this."""
         if self.paths:
-            self._ask("vouch", "")
+            self._ask(messages.Vouch(""))
 
         def store() -> None:
-            if is_main:
+            if self._rank == 0:
                 with self._own_link().preparing(then_pause=False):
-                    self._ask("snapshot", "")
+                    self._ask(messages.TakeSnapshot(""))
 
         return store
 
@@ -85,10 +98,10 @@ class RankFolders:
             )
         return self._link
 
-    def _ask(self, verb: str, name: str, **fields: Any) -> Message:
-        reply = self._own_link().ask("folder", verb=verb, name=name, **fields)
-        if error := reply.get("error"):
-            raise PeerError(error, reply["culprit"]) if "culprit" in reply else GangError(error)
+    def _ask(self, call: messages.FolderCall) -> messages.FolderReply:
+        reply = self._own_link().ask(call)
+        if reply.error:
+            raise GangError(reply.error) if reply.culprit is None else PeerError(reply.error, reply.culprit)
         return reply
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -104,7 +117,7 @@ class RankFolders:
             self._watched.clear()
             # The other nodes had the directory until this rank took it away.
             if f"{name}/{path}" in self._moved and not os.path.exists(arguments[0]):
-                self._ask("remake", name, paths=[path])
+                self._ask(messages.RemakeDirectory(name, path))
         elif event == "shutil.rmtree":
             self._before_moving(name, path, None)
         elif path and (new := self._place(arguments[1])) and new[0] == name and new[1]:
@@ -116,12 +129,12 @@ class RankFolders:
         if name in self.shared and not (directory.is_symlink() or directory.is_file()):
             below = (os.path.relpath(each, self.paths[name]) for each, _, _ in os.walk(directory))
             self._moved.update(f"{name}/{each}" for each in below)
-            self._ask("move", name, paths=[old, new])
+            self._ask(messages.MoveDirectory(name, old, new))
 
     def _before_writing(self, name: str, path: str, appends: bool) -> None:
         key = f"{name}/{path}"
         if (directory := os.path.dirname(key)) not in self._watched or appends != (key in self._appended):
-            self._ask("opening", name, path=path, appends=appends)
+            self._ask(messages.WillWrite(name, path, appends))
             self._watched.add(directory)
             (self._appended.add if appends else self._appended.discard)(key)
 
@@ -136,7 +149,7 @@ class RankFolders:
         return None
 
 
-def _places_of(source: Any) -> Message | None:
+def _places_of(source: Any) -> Json | None:
     """A source that cannot be found matters only to a gang that has no snapshot of its own."""
     if source is None:
         return None

@@ -12,12 +12,13 @@ from ..gang.control.board import Invitation
 from ..gang.errors import GangError
 from ..gang.failure import Failure
 from ..gang.membership.generation import Generation
+from ..gang.plain import revive
 from ..gang.spec import GangSpec
 from ..storage.s3 import S3Store
 from ..storage.store import DirectoryStore
 from .checkpoint_places import open_store
 
-VERSION = 1
+VERSION = 2
 ROOT_CAUSE_FIELD = "multinode-root-cause"  # in a task's metadata
 DATASTORE_THREADS = 16
 
@@ -100,13 +101,13 @@ class Records(TaskRecords):
         """The latest."""
         latest = self._generation
         while self.spec.has_substitutes and (found := self.get(self._generation_name(latest.number + 1))):
-            self._generation = latest = Generation.from_json(found)
+            self._generation = latest = revive(Generation, found)
         return latest
 
     def propose(self, generation: Generation) -> bool:
         """Whether this is what stands under its number."""
         return (
-            Generation.from_json(self._claim(self._generation_name(generation.number), asdict(generation)))
+            revive(Generation, self._claim(self._generation_name(generation.number), asdict(generation)))
             == generation
         )
 
@@ -139,7 +140,7 @@ class Records(TaskRecords):
 
     def news_of(self, machine: int) -> Failure | None:
         found = self.get(f"news_{self.launch_id}_{machine}")
-        return Failure.from_json(found) if found else None
+        return revive(Failure, found) if found else None
 
     def _generation_name(self, number: int) -> str:
         return f"generation_{self.launch_id}_{number}"
@@ -179,7 +180,7 @@ class Records(TaskRecords):
 
     def _of_node(self, kind: str, node: int) -> Failure | None:
         found = _read(self.task(node, "r"), self._name_of(kind, node, self.machine(node)))
-        return Failure.from_json(found) if found else None
+        return revive(Failure, found) if found else None
 
     def _name_of(self, kind: str, node: int, machine: int) -> str:
         return f"{kind}_{self.launch_id}" + (f"_{machine}" if machine != node else "")
@@ -190,7 +191,7 @@ class Records(TaskRecords):
 
     def root_cause(self) -> Failure | None:
         found = self.get("root_cause")
-        return Failure.from_json(found) if found else None
+        return revive(Failure, found) if found else None
 
 
 def _write(task: Any, name: str, value: Any) -> None:

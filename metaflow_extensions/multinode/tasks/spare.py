@@ -4,11 +4,12 @@ import asyncio
 import socket
 from typing import Any
 
-from ..gang.control.wire import serialise
+from ..gang.control.wire import Message, serialise
 from ..gang.failure import from_setup_error
 from ..gang.machine.placement import NodePlacement
 from ..gang.membership.waiting import Applicant, Waiting
 from ..gang.node.lines import write_all
+from ..gang.plain import revive
 from ..gang.spec import GangSpec
 from .inspection import inspect_node
 from .records import Records
@@ -17,12 +18,12 @@ from .records import Records
 def main(arguments: dict[str, Any], files: list[int]) -> None:
     spec, host, trouble = GangSpec.from_json(arguments["spec"]), socket.gethostname(), None
     try:
-        inspect_node(spec, NodePlacement.from_json(arguments["placement"]), warns=False)
+        inspect_node(spec, revive(NodePlacement, arguments["placement"]), warns=False)
     except Exception as error:
         trouble = from_setup_error(error, host=host)
 
-    def tell(type_: str, **fields: Any) -> None:
-        write_all(files[0], serialise(type_, **fields))
+    def tell(message: Message) -> None:
+        write_all(files[0], serialise(message))
 
     me = Applicant(arguments["machine"], host, trouble, *arguments["past"])
     asyncio.run(Waiting(spec, Records(spec, arguments["launch_id"]), arguments["main_ip"], me, tell).run())

@@ -1,31 +1,28 @@
-"""Runs on the main node and decides for the gang: when to start, stop and restart, and the verdict.
-
-To the nodes:   prepare, start, go, met, resume, survey, hold, stop_at, signal_handlers, exit, stop, verdict
-From the nodes: ready, loaded, meet, occupations, failed, signalled, returned, waiting, progress, states,
-                stop_heeded, stop_held, stop_saving, debugging, ending, finished, exited, stopped, stored
-"""
+"""Runs on the main node and decides for the gang: when to start, stop and restart, and the verdict."""
 
 import asyncio
 import contextlib
 import math
 import socket
 import time
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from ..failure import TIMEOUT_EXCEPTION, Failure, name_all
 from ..membership.generation import Generation
 from ..membership.seats import Seats
 from ..metrics.journal import Journal
+from ..plain import Json
 from ..spec import GangSpec
-from . import stalls
+from . import messages, stalls
 from .board import Noticeboard
 from .culprit import Evidence, is_consequence, root_cause
+from .folder_messages import FolderCall, FolderSeen
+from .gathers import Gathers
 from .pauses import Pauses
 from .reporter import Reporter
-from .roster import Roster
+from .roster import Left, Roster
 from .snapshots import OpenHistory, Snapshots
 from .stalls import RankState
 from .stopping import Stopping
@@ -49,30 +46,35 @@ class Coordinator:
         board: Noticeboard,
         say: Callable[[str], None],
         record: Callable[[Failure], None],
-        show: Callable[[Message], None],
+        show: Callable[[Json], None],
         open_history: OpenHistory,
     ) -> None:
         """`record` stores the root cause, before any node hears the verdict. `show` updates the card."""
         self.journal = journal = Journal(spec, generation)
         self._spec, self._step = spec, spec.step
         self._say, self._record = say, record
-        self._changed, self._surveying = asyncio.Event(), asyncio.Lock()
+        self._changed = asyncio.Event()
         self._roster = roster = Roster(spec.num_nodes, secret, spec.step.tuning.silence_limit, self._handle)
         self._reporter = Reporter(
             spec.step, journal, board, say, show, lambda: self._snapshots.unstored_since
         )
         self._seats = Seats(spec, generation, roster, journal, board, say, self._changed.set)
         self._stopping = Stopping(spec, roster, say)
-        self._pauses = Pauses(spec.num_nodes, lambda: roster.broadcast("resume"))
-        self._replies: dict[str, dict[int, Message]] = defaultdict(dict)
+        self._pauses = Pauses(spec.num_nodes, lambda: roster.broadcast(messages.Resume()))
+        self._stored: set[int] = set()
         self._failures: list[Failure] = []
         self._has_warned = self._has_compared = False  # in this stall
         self._next_survey = 0.0
-        self._verdict: Message | None = None
+        self._verdict: messages.Verdict | None = None
         self._new_snapshots = partial(
             Snapshots, spec, roster, open_history, say, self._until, self._changed.set, journal.note_snapshot
         )
-        self._snapshots = self._new_snapshots()
+        self._forget_round()
+
+    def _forget_round(self) -> None:
+        self._doings: dict[int, messages.Doings] = {}
+        self._finished: dict[int, messages.Finished] = {}
+        self._gathers, self._snapshots = Gathers(), self._new_snapshots()
 
     async def run(self, listener: socket.socket) -> Failure | None:
         """Returns when every other node has stored its task or is gone, so that the main node is last."""
@@ -90,14 +92,11 @@ class Coordinator:
             await asyncio.to_thread(self._record, failure)
         if failure:
             self._seats.dismiss()
-        self._verdict = {
-            "regroups": regroups,
-            "failure": asdict(failure) if failure else None,
-            "journal": self.journal.for_card() if self._step.has_card else None,
-        }
+        card = self.journal.for_card() if self._step.has_card else None
+        self._verdict = messages.Verdict(failure, regroups, card)
         # A node that was lost a moment ago has still not stored its task.
         self._failures = [late for late in self._failures if late.kind == "lost" and not failure]
-        self._roster.broadcast("verdict", **self._verdict)
+        self._roster.broadcast(self._verdict)
         await self._wait_for_nodes_to_store(may_replace=failure is None)
         self._seats.dismiss()
         if failure is None and (failure := root_cause(Evidence(self._failures))):
@@ -107,7 +106,7 @@ class Coordinator:
     async def _wait_for_nodes_to_store(self, may_replace: bool) -> None:
         def late() -> list[int]:
             awaited = self._roster.present | set(self._roster.missing if may_replace else ())
-            return sorted(awaited - {0} - self._replies["stored"].keys())
+            return sorted(awaited - {0} - self._stored)
 
         # A node first gives its ranks time to exit.
         limit = self._step.tuning.exit_grace + self._step.tuning.store_timeout
@@ -127,40 +126,49 @@ class Coordinator:
             self._failures.append(Failure("unstored", summary, node=nodes[0], host=host))
 
     def _handle(self, node: int, message: Message) -> None:
-        kind = message["type"]
-        if kind == "failed":
-            self._failures.append(Failure.from_json(message["failure"]))
-        elif kind == "signalled":
-            self._ask_to_stop(Failure.from_json(message["failure"]))
-        elif kind == "progress":
-            self.journal.take(node, message)
-        elif kind.startswith("folder_"):
-            self._snapshots.handle(node, message)
-        elif kind.startswith("stop_"):
-            self._note_stop(self._stopping.take(node, message))
-        elif kind == "occupations":
-            self._pauses.take(node, message["occupations"])
-        elif kind == "joined":
-            self._welcome(node)
-        elif kind == "left" and node not in self._replies["stored"]:
-            when = " before its artifacts were stored" if self._verdict else ""
-            summary = f"the node was lost{when}: {message['reason']}"
-            self._failures.append(Failure("lost", summary, node=node, host=self._roster.members[node].host))
-        else:
-            self._replies[kind][node] = message
-        if len(self._replies["meet"]) == self._roster.num_nodes:
-            nodes = sorted(self._replies.pop("meet").items())
-            self._roster.broadcast("met", values=[value for _, reply in nodes for value in reply["values"]])
-        if kind == "ending" and len(self._replies["ending"]) == self._roster.num_nodes:
-            self._roster.broadcast("exit")  # The ranks' time for their threads and exit handlers begins.
+        match message:
+            case messages.CheckIn():
+                self._welcome(node)
+            case messages.Doings():
+                self._note_doings(node, message)
+            case messages.Progress():
+                self.journal.take(node, message)
+            case messages.Arrived() if gathered := self._gathers.take(message):
+                self._roster.broadcast(gathered)
+            case messages.Occupied(occupations):
+                self._pauses.take(node, occupations)
+            case FolderCall() | FolderSeen():
+                self._snapshots.handle(node, message)
+            case messages.Signalled(failure):
+                self._ask_to_stop(failure)
+            case messages.Held():
+                self._stopping.note_held()
+            case messages.Saving(ranks):
+                self._note_stop(self._stopping.note_saving(node, ranks))
+            case messages.Failed(failure):
+                self._failures.append(failure)
+            case messages.Finished():
+                self._finished[node] = message
+            case messages.Stored():
+                self._stored.add(node)
+            case Left(reason) if node not in self._stored:
+                when = " before its artifacts were stored" if self._verdict else ""
+                summary, host = f"the node was lost{when}: {reason}", self._roster.members[node].host
+                self._failures.append(Failure("lost", summary, node=node, host=host))
         self._changed.set()
+
+    def _note_doings(self, node: int, doings: messages.Doings) -> None:
+        self._doings[node] = doings
+        self._stopping.is_heeded |= doings.heed_stop
+        if doings.have_stored and sum(e.have_stored for e in self._doings.values()) == self._spec.num_nodes:
+            self._roster.broadcast(messages.Exit())
 
     def _welcome(self, node: int) -> None:
         self._seats.has_joined(node)
         if self._verdict is not None:
             # The ranks of a node that was lost this late have left their artifacts in the datastore.
-            artifacts = self._replies["finished"].get(node, {}).get("artifacts")
-            self._roster.members[node].channel.send("verdict", **self._verdict, artifacts=artifacts)
+            artifacts = self._finished[node].artifacts if node in self._finished else None
+            self._roster.members[node].channel.send(replace(self._verdict, artifacts=artifacts))
 
     def _ask_to_stop(self, reason: Failure) -> None:
         self._note_stop(self._stopping.ask(reason))
@@ -171,7 +179,7 @@ class Coordinator:
             self._changed.set()
 
     async def _stacks(self) -> str:
-        states = await self._survey() if self.journal.phase != "restarting" else []
+        states = _states_in(await self._survey()) if self.journal.phase != "restarting" else []
         return stalls.group_stacks(states) or f"No rank is running, because the gang is {self.journal.phase}."
 
     async def _next_change(self, deadline: float) -> None:
@@ -190,8 +198,8 @@ class Coordinator:
             await asyncio.wait_for(wait(), timeout)
         return bool(condition())
 
-    def _all_sent(self, kind: str) -> bool:
-        return self._roster.present <= self._replies[kind].keys()
+    def _has_all(self, by_node: Mapping[int, object]) -> bool:
+        return self._roster.present <= by_node.keys()
 
     async def _replace_machines(self) -> bool:
         """False if the gang has a failure that no spare can mend."""
@@ -236,7 +244,7 @@ class Coordinator:
                 await self._stopping.let_handlers_save(self._until)
             self._stopping.end_round()
             if has_returned:
-                if not any(reply["has_stopped"] for reply in self._replies["finished"].values()):
+                if not any(each.has_stopped for each in self._finished.values()):
                     return None
                 self._failures.append(self._stopping.after_return())
             failure = await self._stop_round()
@@ -251,32 +259,24 @@ class Coordinator:
             place = "with a spare" if self._roster.missing else "on the same nodes"
             count = f"restart {self.journal.restarts} of {self._step.options.max_restarts}"
             self._say(f"Restarting all ranks {place} ({count}).")
-            self._replies.clear()
-            self._snapshots = self._new_snapshots()
+            self._forget_round()
             if unassembled := await self._assemble(self._spec.patience_for_machine):
                 return unassembled
 
     async def _run_round(self, restart_count: int) -> bool:
-        self._roster.broadcast("prepare")
-        if not await self._supervise_until("ready"):
+        if not await self._supervise_until(ready := self._roster.ask(messages.Prepare())):
             return False
-        ready = [self._replies["ready"][node] for node in range(self._roster.num_nodes)]
-        self._roster.broadcast(
-            "start",
-            restart_count=restart_count,
-            node_ips=self._roster.node_ips,
-            main_port=ready[0]["main_port"],
-            ports=[port for reply in ready for port in reply["ports"]],
-        )
-        if not await self._supervise_until("loaded"):
+        ports = [port for node in sorted(ready) for port in ready[node].ports]
+        start = messages.Start(restart_count, tuple(self._roster.node_ips), ready[0].main_port or 0, ports)
+        if not await self._supervise_until(self._roster.ask(start)):
             return False
-        self._roster.broadcast("go")
+        self._roster.broadcast(messages.Go())
         self.journal.begin_training()
         self._stopping.begin_training()
-        if not await self._supervise_until("finished"):
+        if not await self._supervise_until(self._finished):
             return False
         # Collectives that do not fit together can end without an error.
-        if garbled := root_cause(Evidence(states=_states_in(self._replies["finished"]))):
+        if garbled := root_cause(Evidence(states=_states_in(self._finished))):
             self._failures.append(garbled)
         return not garbled and await self._store_folders()
 
@@ -284,42 +284,40 @@ class Coordinator:
         if not self._snapshots.are_used:
             return True
         # Exit handlers still write, and files that were left open are flushed.
-        self._roster.broadcast("exit")
-        if not await self._supervise_until("exited"):
+        if not await self._supervise_until(self._roster.ask(messages.Exit())):
             return False
         storing = self._snapshots.take_last(has_failed=False)
         storing.add_done_callback(lambda _: self._changed.set())
-        if await self._supervise(storing.done) and (failure := self._snapshots.failure()):
+        if await self._supervise(storing.done) and (failure := self._snapshots.failure):
             self._failures.append(failure)
         return not self._failures
 
-    async def _supervise_until(self, kind: str) -> bool:
+    async def _supervise_until(self, by_node: Mapping[int, object]) -> bool:
         """Wait for a message from every node; False as soon as anything has failed."""
-        return await self._supervise(lambda: self._all_sent(kind))
+        return await self._supervise(lambda: self._has_all(by_node))
 
     async def _supervise(self, is_done: Callable[[], bool]) -> bool:
         looked_at = time.monotonic()
         while not await self._until(lambda: self._failures or is_done(), timeout=0.5):
             passed, looked_at = time.monotonic() - looked_at, time.monotonic()
-            if any(reply["ranks"] for reply in self._replies["debugging"].values()):
+            if any(doings.are_debugged for doings in self._doings.values()):
                 self._stopping.postpone(passed)
             elif self._stopping.has_timed_out:
                 summary = f"step {self._step.name} timed out after {self._step.timeout:g} s (@timeout)"
-                stacks = stalls.group_stacks(await self._survey())
+                stacks = stalls.group_stacks(_states_in(await self._survey()))
                 self._failures.append(Failure("timeout", summary, stacks, exception_type=TIMEOUT_EXCEPTION))
-            elif (
-                failure := self._stopping.review() or self._snapshots.failure() or await self._examine_waits()
-            ):
+            elif failure := self._stopping.review() or self._snapshots.failure or await self._examine_waits():
                 self._failures.append(failure)
         return not self._failures
 
     async def _examine_waits(self) -> Failure | None:
-        if not self._is_time_to_survey():
-            return None
-        states = await self._survey()
+        returned = [rank for doings in self._doings.values() for rank in doings.returned]
+        if (failure := self._gathers.failure(returned)) or not self._is_time_to_survey(bool(returned)):
+            return failure
         # A node that does not answer is the likely reason, and its silence will name it.
-        if not self._all_sent("states"):
+        if not self._has_all(replies := await self._survey()):
             return None
+        states = _states_in(replies)
         failure = root_cause(Evidence(states=states, hang_timeout=self._step.options.hang_timeout))
         if not (failure or self._has_warned) and (
             hang := stalls.explain_hang(states, self._step.tuning.hang_warning)
@@ -328,14 +326,14 @@ class Coordinator:
             self._say(hang.report("Possible hang"))
         return failure
 
-    def _is_time_to_survey(self) -> bool:
-        waits, now = self._replies["waiting"].values(), time.monotonic()
-        waited = max([self._snapshots.saves.waited, *(wait["seconds"] for wait in waits)])
+    def _is_time_to_survey(self, has_any_returned: bool) -> bool:
+        nodes, now = self._doings.values(), time.monotonic()
+        waited = max((each.waited for each in nodes), default=0)
         is_stall, is_long = waited >= stalls.ABANDONED_AFTER, waited >= self._step.tuning.hang_warning
         self._has_warned &= is_long
         self._has_compared &= is_stall
-        may_differ = is_stall and not self._has_compared and all(wait["all_ranks"] for wait in waits)
-        may_be_abandoned = self._replies["returned"] and (is_stall or any(w["for_gang"] for w in waits))
+        may_differ = is_stall and not self._has_compared and all(each.all_wait for each in nodes)
+        may_be_abandoned = has_any_returned and (is_stall or any(each.wait_for_gang for each in nodes))
         is_overdue = waited >= (self._step.options.hang_timeout or math.inf)
         if now < self._next_survey or not (
             may_differ or may_be_abandoned or is_overdue or (is_long and not self._has_warned)
@@ -345,25 +343,22 @@ class Coordinator:
         self._next_survey = now + min(waited / 20, MAX_SECONDS_BETWEEN_SURVEYS)
         return True
 
-    async def _survey(self) -> list[RankState]:
-        async with self._surveying:
-            self._replies["states"].clear()
-            self._roster.broadcast("survey")
-            await self._until(lambda: self._failures or self._all_sent("states"), SURVEY_SECONDS)
-            return self._snapshots.saves.with_waits(_states_in(self._replies["states"]))
+    async def _survey(self) -> Mapping[int, messages.States]:
+        replies = self._roster.ask(messages.Survey())
+        await self._until(lambda: self._failures or self._has_all(replies), SURVEY_SECONDS)
+        return replies
 
     async def _stop_round(self) -> Failure:
         self._snapshots.stop()
         if all(failure.kind in ("raised", "ended") for failure in self._failures):
             await asyncio.sleep(SETTLE_SECONDS)
         await self._until(lambda: not all(map(is_consequence, self._failures)), CAUSE_SECONDS)
-        self._roster.broadcast("stop")
-        await self._until(lambda: self._all_sent("stopped"))
+        reports = self._roster.ask(messages.Stop())
+        await self._until(lambda: self._has_all(reports))
         await self._snapshots.take_last(has_failed=True)
         self._snapshots.cancel()
-        reports = self._replies["stopped"]
         # A node's last word on its ranks replaces its first, which it sent before it had their output.
-        last = [Failure.from_json(failure) for report in reports.values() for failure in report["failures"]]
+        last = [failure for report in reports.values() for failure in report.failures]
         replaced = {failure.rank for failure in last}
         first = [f for f in self._failures if f.kind not in ("raised", "ended") or f.rank not in replaced]
         self._failures = first + last
@@ -372,5 +367,5 @@ class Coordinator:
         return cause
 
 
-def _states_in(replies: dict[int, Message]) -> list[RankState]:
-    return [RankState.from_json(state) for _, reply in sorted(replies.items()) for state in reply["states"]]
+def _states_in(by_node: Mapping[int, messages.States | messages.Finished]) -> list[RankState]:
+    return [state for node in sorted(by_node) for state in by_node[node].states]

@@ -4,6 +4,7 @@ It goes by what happened and where, never by when: clocks and the order of repor
 """
 
 import re
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -61,7 +62,7 @@ def is_consequence(failure: Failure) -> bool:
     if failure.kind not in ("raised", "ended", "unstored"):
         return False
     # Nothing answers a lost peer with SIGKILL.
-    was_killed = "was killed by SIGKILL" in failure.summary or "Signals.SIGKILL" in failure.summary
+    was_killed = failure.status == -signal.SIGKILL or "Signals.SIGKILL" in (failure.exception_text or "")
     return not was_killed and bool(PEER_TROUBLE.search(_messages(failure)))
 
 

@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 
 from ..failure import Failure, describe_error
 from ..metrics.journal import Journal
+from ..plain import Json
 from ..spec import StepSpec
 from .board import Noticeboard
-from .wire import Message
 
 # Each update of a card runs the flow file once more, so they thin out as the gang ages.
 CARD_SECONDS = (5.0, 60.0)
@@ -27,7 +27,7 @@ class Reporter:
         journal: Journal,
         board: Noticeboard,
         say: Callable[[str], None],
-        show: Callable[[Message], None],
+        show: Callable[[Json], None],
         unstored_since: Callable[[], float | None],
     ) -> None:
         self._step, self._journal, self._board, self._say, self._show = step, journal, board, say, show

@@ -1,14 +1,27 @@
 """The main node's server: it lets the gang's nodes check in, and refuses any other connection."""
 
 import asyncio
+import itertools
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
-from ..failure import Failure, name_all
-from .wire import MAX_MESSAGE_BYTES, Channel, ChannelClosed, Message, ProtocolError, serialise
+from ..failure import Failure, from_setup_error, name_all
+from .messages import CheckIn, Failed
+from .wire import (
+    MAX_MESSAGE_BYTES,
+    Channel,
+    ChannelClosed,
+    Message,
+    ProtocolError,
+    R,
+    Reply,
+    Request,
+    serialise,
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,17 @@ class Member:
     facts: dict[str, str]  # what all nodes must have in common
 
 
+@dataclass
+class Left(Message):
+    """Said on a node's behalf."""
+
+    reason: str
+
+
+class Replies(dict[int, R]):
+    """By node, as they come. Those to a request that nobody waits for any more are dropped."""
+
+
 class Roster:
     def __init__(
         self,
@@ -28,7 +52,7 @@ class Roster:
         silence_limit: float,
         on_message: Callable[[int, Message], None],
     ) -> None:
-        """`on_message` also gets a "joined" and a "left" for each node."""
+        """`on_message` also gets each node's `CheckIn` and `Left`."""
         self.num_nodes = num_nodes
         self.members: dict[int, Member] = {}
         self.present: set[int] = set()
@@ -36,9 +60,11 @@ class Roster:
         self._secret = secret
         self._silence_limit = silence_limit
         self._on_message = on_message
+        self._replies: WeakValueDictionary[int | None, Replies[Any]] = WeakValueDictionary()
+        self._ids = itertools.count()
 
     async def serve(
-        self, listener: socket.socket, attend_spare: Callable[[Member, Message], Awaitable[None]]
+        self, listener: socket.socket, attend_spare: Callable[[Member, CheckIn], Awaitable[None]]
     ) -> None:
         """`attend_spare` gets the machines that check in as no node."""
         self._attend_spare = attend_spare
@@ -49,10 +75,15 @@ class Roster:
     def stop_listening(self) -> None:
         self._server.close()
 
-    def broadcast(self, type_: str, **fields: Any) -> None:
-        line = serialise(type_, **fields)
+    def broadcast(self, message: Message) -> None:
+        line = serialise(message)
         for node in self.present:
             self.members[node].channel.send_serialised(line)
+
+    def ask(self, request: Request[R]) -> Replies[R]:
+        replies = self._replies[number := next(self._ids)] = Replies[R]()
+        self.broadcast(replace(request, id=number))
+        return replies
 
     def remove(self, node: int) -> None:
         """Nothing more is heard from the node's machine, and it cannot check in again."""
@@ -97,20 +128,32 @@ class Roster:
         node = None
         try:
             check_in = await channel.receive()
-            member = Member(channel, *(check_in[name] for name in ("machine", "host", "ip", "facts")))
-            if check_in["node"] is None:
+            assert isinstance(check_in, CheckIn)
+            member = Member(channel, check_in.machine, check_in.host, check_in.ip, check_in.facts)
+            if check_in.node is None:
                 return await self._attend_spare(member, check_in)
-            if self.machines.get(check_in["node"]) != member.machine or check_in["node"] in self.members:
+            if self.machines.get(check_in.node) != member.machine or check_in.node in self.members:
                 return
-            node, message = check_in["node"], {"type": "joined"}
+            node = check_in.node
             self.members[node] = member
             self.present.add(node)
-            while self.members.get(node) is member:
-                self._on_message(node, message)
+            self.deliver(node, check_in)
+            while True:
                 message = await channel.receive()
+                if self.members.get(node) is not member:
+                    return
+                self.deliver(node, message)
         except ChannelClosed as closed:
             if node is not None and self.members.get(node) is member:
                 self.present.discard(node)
-                self._on_message(node, {"type": "left", "reason": str(closed)})
+                self.deliver(node, Left(str(closed)))
         finally:
             channel.close()
+
+    def deliver(self, node: int, message: Message) -> None:
+        if isinstance(message, Reply) and (replies := self._replies.get(message.id)) is not None:
+            replies[node] = message
+        try:
+            self._on_message(node, message)
+        except Exception as error:
+            self._on_message(node, Failed(from_setup_error(error)))

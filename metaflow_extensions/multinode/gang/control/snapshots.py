@@ -1,16 +1,9 @@
-"""The coordinator's work on the gang's folders in one round: it has all nodes take each snapshot together.
-
-To the nodes:   folder, with a verb
-From the nodes: folder_call, folder_state, folder_saves, folder_reply
-
-Only names travel here. What is in a folder goes through the datastore.
-"""
+"""The coordinator's work on the gang's folders in one round: it has all nodes take each snapshot together."""
 
 import asyncio
-import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Protocol
 
@@ -18,9 +11,9 @@ from ..errors import GangError
 from ..failure import Failure, describe_error, name_all, name_some
 from ..metrics.journal import describe_duration
 from ..spec import GangSpec
+from . import folder_messages as messages
+from .folder_messages import Capture, Captured, FolderCall, FolderReply, FolderSeen
 from .roster import Roster
-from .save_calls import SaveCalls
-from .wire import Message
 
 TRIES = 5  # to catch all nodes' files at one moment. The last leaves out those that still change.
 TAKEN_BACK = {
@@ -28,29 +21,6 @@ TAKEN_BACK = {
     "unsaved": "part of a Trainer's save that did not finish",
     "older": "newer than the last whole version of a torn file",
 }
-
-
-@dataclass(frozen=True)
-class Capture:
-    """How a node is to store its changes."""
-
-    is_exact: bool = False  # The ranks have finished writing, so open files count too.
-    copies_first: bool = False
-    insists: bool = False
-    rewinds: bool = False  # Files that were overwritten or deleted stay as in the last snapshot.
-    forgets: bool = False  # No block is taken to be stored already.
-
-
-@dataclass(frozen=True)
-class Captured:
-    key: str | None  # of its part, if it has changed anything
-    is_behind: bool  # A torn file had a later whole version than the stored one.
-    room: int  # how large the folder could be on its disk
-    # The paths that stay as in the last snapshot, by the reason.
-    changing: list[str]
-    torn: list[str]
-    unsaved: list[str]
-    older: list[str]
 
 
 class Pruned(GangError):
@@ -88,7 +58,7 @@ class _Folder:
     is_open: bool = False
     storing: asyncio.Lock = field(default_factory=asyncio.Lock)
     moving: asyncio.Lock = field(default_factory=asyncio.Lock)
-    states: dict[int, Message] = field(default_factory=dict)
+    states: dict[int, FolderSeen] = field(default_factory=dict)
     unstored_since: float | None = None
     commits: int = 0  # A node's state counts once it has heard of them all.
     is_in_save: bool = False  # of a Trainer
@@ -110,11 +80,9 @@ class Snapshots:
         self._say, self._say_once = say, cache(say)
         self._folders: dict[str, _Folder] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._replies: dict[str, dict[int, Message]] = {}
         self._is_stopped = False
         self._last: asyncio.Future[Any] | None = None
-        self._failure: Failure | None = None
-        self.saves = SaveCalls(spec.num_nodes)
+        self.failure: Failure | None = None
 
     @property
     def are_used(self) -> bool:
@@ -125,23 +93,14 @@ class Snapshots:
         """The time of the oldest change that a lost node would take away."""
         return min(filter(None, (folder.unstored_since for folder in self._folders.values())), default=None)
 
-    def failure(self) -> Failure | None:
-        return self.saves.failure() or self._failure
-
-    def handle(self, node: int, message: Message) -> None:
-        kind = message["type"]
-        if kind == "folder_call":
+    def handle(self, node: int, message: FolderCall | FolderSeen) -> None:
+        folder = self._folders.get(message.name)
+        if isinstance(message, FolderCall):
             self._start(self._answer(node, message))
-        elif kind == "folder_saves" and (call := self.saves.take(node, message)):
-            self._start(self._save(self._folders[call["name"]], call["fetches"]))
-        elif kind == "folder_state" and (folder := self._folders.get(message["name"])):
-            if not folder.is_open or message["commits"] != folder.commits:
-                return
+        elif folder and folder.is_open and message.commits == folder.commits:
             folder.states[node] = message
-            if message["has_changed"]:
+            if message.has_changed:
                 folder.unstored_since = folder.unstored_since or time.time()
-        elif kind == "folder_reply" and message["id"] in self._replies:
-            self._replies[message["id"]][node] = message
 
     def stop(self) -> None:
         """Ranks are about to be killed. Only what they ask for is still done."""
@@ -160,7 +119,7 @@ class Snapshots:
         for task in self._tasks:
             task.cancel()
         for name in self._folders:
-            self._tell(name, "cancel")
+            self._roster.broadcast(messages.CancelUploads(name))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         self._tasks.add(task := asyncio.create_task(work))
@@ -168,23 +127,27 @@ class Snapshots:
         task.add_done_callback(lambda _: self._wake())
         return task
 
-    async def _answer(self, node: int, call: Message) -> None:
-        name, verb, answer = call["name"], call["verb"], {}
+    async def _answer(self, node: int, call: FolderCall) -> None:
+        reply, done = FolderReply(id=call.id), "saved"
         try:
-            if verb == "open":
-                answer = {"is_shared": await self._open(name, call["is_shared"], call["source"])}
-            elif verb == "snapshot":
-                if (folder := self._folders.get(name)) and folder.is_open:
-                    async with folder.storing:
-                        await self._take(folder, Capture())
-            else:
-                await self._pass_on(self._folders[name], node, call)
+            match call:
+                case messages.OpenFolder(name, is_shared, source):
+                    done = "opened"
+                    reply.is_so = await self._open(name, is_shared, source)
+                case messages.SaveFolder(name, fetches):
+                    await self._save(self._folders[name], fetches)
+                case messages.TakeSnapshot(name):
+                    if (folder := self._folders.get(name)) and folder.is_open:
+                        async with folder.storing:
+                            await self._take(folder, Capture())
+                case _:
+                    done = "changed"
+                    await self._pass_on(self._folders[call.name], call)
         except Exception as error:
-            answer = _problem(name, {"open": "opened", "snapshot": "saved"}.get(verb, "changed"), error)
+            reply.error = f"Folder {call.name!r} could not be {done}: {describe_error(error)}."
+            reply.culprit = getattr(error, "node", None)
         if node in self._roster.present:
-            self._roster.members[node].channel.send(
-                "folder", name=name, verb="answer", id=call["id"], **answer
-            )
+            self._roster.members[node].channel.send(reply)
 
     async def _open(self, name: str, is_shared: bool | None, source: Any) -> bool:
         if not (folder := self._folders.get(name)):
@@ -201,25 +164,25 @@ class Snapshots:
                 self._open_history, folder.name, folder.is_shared, folder.source
             )
             folder.history = history
-            await self._ask(folder.name, "restore", snapshot=history.newest, is_shared=folder.is_shared)
+            await self._ask(messages.RestoreFolder(folder.name, history.newest, folder.is_shared))
         except Exception:
             del self._folders[folder.name]
             raise
         if history.taken_at:
             self._say(f"Folder {folder.name!r} starts from {_describe(history)}.")
         folder.is_open = True
-        self._tell(folder.name, "watch")
+        self._roster.broadcast(messages.WatchFolder(folder.name))
         self._start(self._keep(folder))
 
-    async def _pass_on(self, folder: _Folder, node: int, call: Message) -> None:
+    async def _pass_on(self, folder: _Folder, call: FolderCall) -> None:
         """The rank waits until all nodes have heard. That puts their writes in order, with no clock."""
         async with folder.moving:
-            if call["verb"] != "begin_save":
+            if not isinstance(call, messages.BeginSave):
                 if folder.is_shared:
-                    await self._ask(folder.name, call["verb"], paths=call["paths"], origin=node)
+                    await self._ask(call)
             elif not folder.is_in_save:
                 folder.is_in_save = True
-                await self._ask(folder.name, "begin_save")
+                await self._ask(call)
 
     async def _keep(self, folder: _Folder) -> None:
         """Background snapshots prefer a quiet moment, and have a greatest age."""
@@ -232,7 +195,7 @@ class Snapshots:
             states = folder.states.values()
             if folder.is_in_save or len(states) < self._spec.num_nodes:
                 return False
-            is_quiet = all(state["is_quiet"] for state in states) and any(s["has_news"] for s in states)
+            is_quiet = all(state.is_quiet for state in states) and any(state.has_news for state in states)
             return is_quiet or age() >= patience
 
         while not self._is_stopped:
@@ -252,17 +215,11 @@ class Snapshots:
             await self._until(lambda: self._is_stopped, settle)
 
     async def _save(self, folder: _Folder, fetches: bool) -> None:
-        answer = {}
-        try:
-            async with folder.moving, folder.storing:
-                folder.is_in_save = False
-                await self._take(folder, Capture(is_exact=True))
-                if fetches and folder.is_shared:
-                    await self._ask(folder.name, "share", snapshot=folder.history.newest)
-        except Exception as error:
-            answer = _problem(folder.name, "saved", error)
-        self.saves.end()
-        self._tell(folder.name, "saved", **answer)
+        async with folder.moving, folder.storing:
+            folder.is_in_save = False
+            await self._take(folder, Capture(is_exact=True))
+            if fetches and folder.is_shared:
+                await self._ask(messages.ShareFolder(folder.name, folder.history.newest))
 
     async def _take_last(self, folder: _Folder, has_failed: bool) -> None:
         name = folder.name
@@ -278,7 +235,7 @@ class Snapshots:
                 summary = (
                     f"folder {name!r} could not be stored at the end of the step: {describe_error(error)}"
                 )
-                self._failure = Failure("unstored", summary, node=getattr(error, "node", None))
+                self.failure = Failure("unstored", summary, node=getattr(error, "node", None))
             return
         taken_back = [
             f"{name_some(paths)} ({why})"
@@ -297,7 +254,8 @@ class Snapshots:
         """
         for left in reversed(range(TRIES)):
             how, began = replace(how, insists=not left), time.time()
-            results = [Captured(**each) for each in await self._ask(folder.name, "capture", how=asdict(how))]
+            replies = await self._ask(messages.CaptureFolder(folder.name, how))
+            results = [each.captured for each in replies if each.captured]
             is_behind = any(result.is_behind for result in results)
             if is_behind and is_last and left and not how.rewinds:
                 how = replace(how, rewinds=True)
@@ -316,7 +274,7 @@ class Snapshots:
                 how = replace(how, forgets=True)
         folder.states.clear()
         folder.unstored_since, folder.commits = None, folder.commits + 1
-        await self._ask(folder.name, "committed", is_last=is_last)
+        await self._ask(messages.Committed(folder.name, is_last))
         self._on_stored()
         self._warn(folder, results)
         return results
@@ -333,23 +291,17 @@ class Snapshots:
                 "it with shared=False, or set METAFLOW_MULTINODE_SCRATCH_DIRECTORY to a larger disk."
             )
 
-    async def _ask(self, name: str, verb: str, **fields: Any) -> list[Any]:
-        """Every node's result, in order."""
-        nodes, question = range(self._spec.num_nodes), os.urandom(8).hex()
-        replies = self._replies[question] = {}
-        if self._roster.present.issuperset(nodes):
-            self._tell(name, verb, id=question, **fields)
-        await self._until(lambda: len(replies) == len(nodes) or len(self._roster.present) < len(nodes), None)
-        del self._replies[question]
+    async def _ask(self, call: FolderCall) -> list[FolderReply]:
+        """Every node's reply, in order."""
+        nodes, present = range(self._spec.num_nodes), self._roster.present
+        replies = self._roster.ask(call) if present.issuperset(nodes) else {}
+        await self._until(lambda: len(replies) == len(nodes) or len(present) < len(nodes), None)
         if len(replies) < len(nodes):
-            raise GangError(f"{name_all('node', set(nodes) - self._roster.present)} was lost")
-        for node, reply in sorted(replies.items()):
-            if reply["error"]:
-                raise NodeError(node, reply["error"])
-        return [replies[node]["result"] for node in nodes]
-
-    def _tell(self, name: str, verb: str, **fields: Any) -> None:
-        self._roster.broadcast("folder", name=name, verb=verb, **fields)
+            raise GangError(f"{name_all('node', set(nodes) - present)} was lost")
+        for node in nodes:
+            if error := replies[node].error:
+                raise NodeError(node, error)
+        return [replies[node] for node in nodes]
 
 
 def _named(results: list[Captured], reason: str) -> list[str]:
@@ -360,8 +312,3 @@ def _describe(history: FolderHistory) -> str:
     if not history.taken_at:
         return "its last snapshot" if history.newest else "being empty"
     return f"its snapshot of {describe_duration(max(time.time() - history.taken_at, 0))} ago"
-
-
-def _problem(name: str, done: str, error: Exception) -> Message:
-    text = f"Folder {name!r} could not be {done}: {describe_error(error)}."
-    return {"error": text, "culprit": getattr(error, "node", None)}

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ..failure import Failure, Kind, name_all
 from . import collectives
@@ -46,15 +45,6 @@ class RankState:
     trails: Sequence[Trail] = ()
     unwinding: Failure | None = None  # an exception that it is handling, or was when it failed
     accuses: int | None = None  # the rank that its PeerError names
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "RankState":
-        fields: dict[str, Any] = data | {
-            "activity": Activity(**data.get("activity", {})),
-            "trails": [Trail(**trail) for trail in data.get("trails", ())],
-            "unwinding": Failure.from_json(data["unwinding"]) if data.get("unwinding") else None,
-        }
-        return cls(**fields)
 
     @property
     def is_waiting(self) -> bool:

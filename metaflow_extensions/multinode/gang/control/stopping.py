@@ -14,8 +14,8 @@ from dataclasses import replace
 
 from ..failure import TIMEOUT_EXCEPTION, Failure, name_all
 from ..spec import GangSpec
-from .roster import Roster
-from .wire import Message
+from .messages import Held, Hold, SignalHandlers, StopAt
+from .roster import Replies, Roster
 
 # The most of a short time limit that is set aside for saving.
 SHARE_FOR_SAVING = 0.25
@@ -29,8 +29,8 @@ class Stopping:
         self._reason: Failure | None = None
         self._notices: list[tuple[float, Failure]] = []  # when to ask the ranks to stop, and why
         self._times_out_at = self._cut_off_at = math.inf
-        self._counts: dict[int, int] | None = None  # by node, once the ranks have been told to hold
-        self._is_heeded = False  # whether a rank of this round has called should_stop
+        self._counts: Replies[Held] | None = None  # once the ranks have been told to hold
+        self.is_heeded = False  # whether a rank of this round has called should_stop
         self._requests: list[Failure] = []  # of people and signals, which the ranks were asked to heed
         self._is_running = False
         self._saving: dict[int, list[int] | None] = {}  # by node: its signalled ranks, or no answer yet
@@ -65,12 +65,12 @@ class Stopping:
         self._is_running = True
 
     def end_round(self) -> None:
-        self._is_running, self._is_heeded, self._counts, self._saving = False, False, None, {}
+        self._is_running, self.is_heeded, self._counts, self._saving = False, False, None, {}
 
     def ask(self, failure: Failure) -> Failure | None:
         """Stop within the grace. Returns the failure if no rank would hear of it: it then counts at once."""
         self._signal_handlers(failure)
-        if not self._is_heeded:
+        if not self.is_heeded:
             return failure
         if failure not in self._requests:
             self._requests.append(failure)
@@ -107,16 +107,18 @@ class Stopping:
             return replace(self._reason, details=note)
         return None
 
-    def take(self, node: int, message: Message) -> Failure | None:
+    def note_held(self) -> None:
+        if self._counts and len(self._counts) == self._roster.num_nodes:
+            self._roster.broadcast(StopAt(max(held.calls for held in self._counts.values()) + 1))
+
+    def note_saving(self, node: int, ranks: list[int]) -> Failure | None:
         """The reason to stop, once a rank is signalled for it."""
-        if message["type"] == "stop_heeded":
-            self._is_heeded = True
-        elif message["type"] == "stop_saving":
-            return self._note_saving(node, message["ranks"])
-        elif self._counts is not None:
-            self._counts[node] = message["calls"]
-            if len(self._counts) == self._roster.num_nodes:
-                self._roster.broadcast("stop_at", call=max(self._counts.values()) + 1)
+        if node in self._saving:
+            self._saving[node] = ranks
+            if ranks and (reason := self._signalled_for):
+                self._signalled_for = None
+                self._say(f"Sending SIGTERM to the ranks that handle it: {_in_gang(reason)}.")
+                return reason
         return None
 
     async def let_handlers_save(self, until: Callable[..., Awaitable[bool]]) -> None:
@@ -139,23 +141,14 @@ class Stopping:
         if self._is_running and not self._saving:
             self._saving = dict.fromkeys(self._roster.present)
             self._signalled_for, self._signalled_at = reason, time.monotonic()
-            self._roster.broadcast("signal_handlers")
-
-    def _note_saving(self, node: int, ranks: list[int]) -> Failure | None:
-        if node in self._saving:
-            self._saving[node] = ranks
-            if ranks and (reason := self._signalled_for):
-                self._signalled_for = None
-                self._say(f"Sending SIGTERM to the ranks that handle it: {_in_gang(reason)}.")
-                return reason
-        return None
+            self._roster.broadcast(SignalHandlers())
 
     def _hold(self) -> None:
-        if self._reason and self._is_heeded and self._counts is None:
-            self._counts = {}
+        if self._reason and self.is_heeded and self._counts is None:
             self._say(f"Asking the ranks to save and stop: {self._reason.summary}.")
-            self._roster.broadcast("hold")
+            self._counts = self._roster.ask(Hold())
 
 
 def _in_gang(failure: Failure) -> str:
-    return failure.summary.replace("the node", f"node {failure.node}")
+    """A request to stop names a node only if it is that node's signal."""
+    return failure.summary if failure.node is None else f"node {failure.node} was sent SIGTERM"

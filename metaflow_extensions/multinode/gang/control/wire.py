@@ -1,4 +1,4 @@
-"""The gang's one protocol: a message is a line of JSON with a type.
+"""The gang's one protocol: a message is a dataclass, sent as a line of JSON.
 
 Between a rank and its supervisor that is all. Between nodes, on the control channel, each line begins with
 a signature, whose key only the gang can derive.
@@ -9,11 +9,13 @@ import hashlib
 import hmac
 import json
 import os
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Generic, TypeVar
 
-Message = dict[str, Any]
+from ..plain import revive
 
-MAX_MESSAGE_BYTES = 4 * 1024 * 1024  # the `limit` of a channel's StreamReader
+# The `limit` of a StreamReader. No line is read from a stranger, and a card can hold pictures.
+MAX_MESSAGE_BYTES = 1 << 30
 NONCE_BYTES = 32
 SIGNATURE_BYTES = 64
 HEARTBEATS_PER_SILENCE_LIMIT = 10
@@ -27,8 +29,44 @@ class ChannelClosed(Exception):
     """The other side is gone. The text says how."""
 
 
-def serialise(type_: str, **fields: Any) -> bytes:
-    return json.dumps({"type": type_, **fields}, separators=(",", ":")).encode() + b"\n"
+_KINDS: dict[str, type["Message"]] = {}
+
+
+@dataclass
+class Message:
+    id: int | None = field(default=None, kw_only=True, compare=False)  # of a request, and of its reply
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _KINDS[cls.kind()] = cls
+
+    @classmethod
+    def kind(cls) -> str:
+        return f"{cls.__module__.rpartition('.')[2]}.{cls.__name__}"
+
+
+class Reply(Message):
+    """By itself it says that the request is done."""
+
+
+R = TypeVar("R", bound=Reply)
+
+
+class Request(Message, Generic[R]):
+    pass
+
+
+class Heartbeat(Message):
+    pass
+
+
+def serialise(message: Message) -> bytes:
+    return json.dumps([message.kind(), asdict(message)], separators=(",", ":")).encode() + b"\n"
+
+
+def parse(line: bytes) -> Message:
+    name, fields = json.loads(line)
+    return revive(_KINDS[name], fields)
 
 
 class Signer:
@@ -39,8 +77,6 @@ class Signer:
         self._count = 0
 
     def signed(self, line: bytes) -> bytes:
-        if len(line) > MAX_MESSAGE_BYTES - SIGNATURE_BYTES:
-            raise ProtocolError(f"a message of {len(line)} bytes is too large")
         self._count += 1
         signature = hmac.digest(self._key, self._count.to_bytes(8, "big") + line, hashlib.sha256)
         return signature.hex().encode() + line
@@ -49,8 +85,10 @@ class Signer:
         line = signed[SIGNATURE_BYTES:]
         if not hmac.compare_digest(signed, self.signed(line)):
             raise ProtocolError("a message has a wrong signature")
-        message: Message = json.loads(line)
-        return message
+        try:
+            return parse(line)
+        except Exception as error:
+            raise ProtocolError(f"a message could not be read: {error!r}") from error
 
 
 class Channel:
@@ -100,8 +138,8 @@ class Channel:
             writer.write(derive(me + b" proof"))
         return cls(reader, writer, Signer(derive(them)), Signer(derive(me)), silence_limit)
 
-    def send(self, type_: str, **fields: Any) -> None:
-        self.send_serialised(serialise(type_, **fields))
+    def send(self, message: Message) -> None:
+        self.send_serialised(serialise(message))
 
     def send_serialised(self, line: bytes) -> None:
         if not self._writer.is_closing():
@@ -118,7 +156,7 @@ class Channel:
                     raise ChannelClosed(f"it was silent for {self._silence_limit:g} s") from error
                 raise ChannelClosed("its connection dropped") from error
             self._missed_heartbeats = 0
-            if message["type"] != "heartbeat":
+            if not isinstance(message, Heartbeat):
                 return message
 
     def close(self) -> None:
@@ -130,5 +168,5 @@ class Channel:
         while self._missed_heartbeats < HEARTBEATS_PER_SILENCE_LIMIT:
             await asyncio.sleep(self._silence_limit / HEARTBEATS_PER_SILENCE_LIMIT)
             self._missed_heartbeats += 1
-            self.send("heartbeat")
+            self.send(Heartbeat())
         self._writer.transport.abort()

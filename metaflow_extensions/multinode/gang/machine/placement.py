@@ -8,7 +8,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import GangError
 from .devices import Gpu, Machine
@@ -34,12 +33,6 @@ class NodePlacement:
     ranks: tuple[Placement, ...]
     gpu_count: int
     notes: tuple[str, ...]
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "NodePlacement":
-        return cls(
-            tuple(Placement(**each) for each in data["ranks"]), data["gpu_count"], tuple(data["notes"])
-        )
 
 
 @dataclass(frozen=True)

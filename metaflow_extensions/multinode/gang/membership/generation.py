@@ -6,7 +6,6 @@ replace no machine stays in generation 0, which is never stored.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ..failure import Failure
 
@@ -24,13 +23,6 @@ class Generation:
     @classmethod
     def first(cls, num_nodes: int) -> "Generation":
         return cls(0, tuple(range(num_nodes)))
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Generation":
-        gone = {int(machine): Failure.from_json(failure) for machine, failure in data["gone"].items()}
-        tuples = {name: tuple(data[name]) for name in ("machines", "replacements")}
-        fields: dict[str, Any] = data | tuples | {"gone": gone}
-        return cls(**fields)
 
     @property
     def main(self) -> int:

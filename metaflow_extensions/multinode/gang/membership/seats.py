@@ -5,11 +5,12 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from ..control.board import Noticeboard
+from ..control.messages import Assignment, CheckIn, Dismissed, GivenUp
 from ..control.roster import Member, Roster
-from ..control.wire import ChannelClosed, Message
+from ..control.wire import ChannelClosed
 from ..failure import Failure
 from ..metrics.journal import Journal
 from ..spec import GangSpec
@@ -51,19 +52,19 @@ class Seats:
         """Whether the gang goes on under another main node."""
         return self._is_outvoted or self._machine in self.generation.gone
 
-    async def attend(self, member: Member, check_in: Message) -> None:
+    async def attend(self, member: Member, check_in: CheckIn) -> None:
         """An agent that has no node. Returns when its connection is of no more use."""
-        machine, former = member.machine, check_in["former"]
+        machine, former = member.machine, check_in.former
         is_displaced = former is not None and self.generation.machines[former] != machine
         if self.has_handed_over:
             return
         if self._is_closed:
-            return member.channel.send("dismissed")
+            return member.channel.send(Dismissed())
         if machine in self._arrived_at or machine in self.generation.gone or is_displaced:
-            return member.channel.send("given_up")
+            return member.channel.send(GivenUp())
         self._arrived_at[machine] = time.monotonic()
-        if check_in["trouble"]:
-            return await self._lose_waiting(member, Failure.from_json(check_in["trouble"]))
+        if check_in.trouble:
+            return await self._lose_waiting(member, check_in.trouble)
         self._waiting[machine] = member
         if machine not in self.generation.machines:
             self._say(f"A spare is ready: machine {machine}, host {member.host}.")
@@ -95,7 +96,7 @@ class Seats:
             if self.has_handed_over:
                 channel.close()
             else:
-                channel.send("dismissed")
+                channel.send(Dismissed())
 
     async def go_on(self, failures: Sequence[Failure], *, uses_restart: bool) -> End | None:
         """Give up the machines at fault, unless the gang ends here or goes on under another main node."""
@@ -128,7 +129,7 @@ class Seats:
         # First, since it is what tells a machine that was given up to write nothing.
         await self._change(self.generation)
         for member, node, news in () if self.has_handed_over else chosen:
-            member.channel.send("assignment", node=node, replacement=news, generation=asdict(self._recorded))
+            member.channel.send(Assignment(node, news, self._recorded))
         return None
 
     @property

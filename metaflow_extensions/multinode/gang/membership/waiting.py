@@ -8,10 +8,11 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from ..control.board import NO_ANSWER, Noticeboard, dial, why_unreached
-from ..control.wire import Channel, ChannelClosed
+from ..control.messages import Assignment, CheckIn, Failed, GivenUp
+from ..control.wire import Channel, ChannelClosed, Message
 from ..failure import Failure
 from ..spec import GangSpec
 from .generation import Generation
@@ -29,7 +30,7 @@ class Applicant:
 
 class Waiting:
     def __init__(
-        self, spec: GangSpec, board: Noticeboard, main_ip: str, me: Applicant, tell: Callable[..., None]
+        self, spec: GangSpec, board: Noticeboard, main_ip: str, me: Applicant, tell: Callable[[Message], None]
     ) -> None:
         """`tell` gets the one outcome: an assignment, a dismissal, or that it is given up or has failed."""
         self._spec, self._board, self._main_ip, self._me, self._tell = spec, board, main_ip, me, tell
@@ -67,7 +68,8 @@ class Waiting:
         return False
 
     async def _apply(self, channel: Channel) -> bool:
-        channel.send("check_in", node=None, facts={}, ip=channel.local_ip, **asdict(self._me))
+        me = self._me
+        channel.send(CheckIn(me.machine, me.host, channel.local_ip, None, {}, me.former, me.trouble))
         try:
             answer = await channel.receive()
         except ChannelClosed:
@@ -75,10 +77,10 @@ class Waiting:
                 raise
             self._is_known, self._since = True, time.monotonic()
             return False
-        self._tell(answer.pop("type"), **answer)
+        self._tell(answer)
         # Until its node has checked in, this connection is what shows that the machine is there.
         with suppress(ChannelClosed):
-            while "node" in answer:
+            while isinstance(answer, Assignment):
                 await channel.receive()
         return True
 
@@ -104,9 +106,7 @@ class Waiting:
         elif me.former is None and me.machine not in generation.machines:
             more = await asyncio.to_thread(self._board.news_of, generation.main)
             if seated := await self._propose(generation.seating(0, me.machine, me.host, more)):
-                self._tell(
-                    "assignment", node=0, replacement=seated.replacements[-1], generation=asdict(seated)
-                )
+                self._tell(Assignment(0, seated.replacements[-1], seated))
                 return True
         elif time.monotonic() - self._since > (limit := self._spec.patience_for_machine):
             return await self._end(generation, lost, f"no machine took its place within {limit:g} s")
@@ -125,5 +125,5 @@ class Waiting:
         return proposed if await asyncio.to_thread(self._board.propose, proposed) else None
 
     def _fail(self, failure: Failure, is_given_up: bool = False) -> bool:
-        self._tell("given_up" if is_given_up else "failed", failure=asdict(failure))
+        self._tell(GivenUp(failure) if is_given_up else Failed(failure))
         return True

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..control.wire import Message
+from ..control.messages import Progress
 from ..membership.generation import Generation
 from ..spec import GangSpec
 
@@ -55,13 +55,13 @@ class Journal:
     def note_snapshot(self) -> None:
         self._snapshot_at = time.time()
 
-    def take(self, node: int, progress: Message) -> None:
-        self._gpus[node] = progress["gpus"]
-        self._rows.update((row["rank"], row) for row in progress["ranks"])
-        saved_at = (row.get("checkpoint_at", 0) for row in progress["ranks"])
+    def take(self, node: int, progress: Progress) -> None:
+        self._gpus[node] = progress.gpus
+        self._rows.update((row["rank"], row) for row in progress.ranks)
+        saved_at = (row.get("checkpoint_at", 0) for row in progress.ranks)
         self._checkpoint_at = max([self._checkpoint_at, *saved_at])
-        if progress["curves"]:
-            self._curves[self.restarts] = progress["curves"]
+        if progress.curves:
+            self._curves[self.restarts] = progress.curves
 
     def progress_line(self) -> str | None:
         """From the lowest rank that logs, if it has moved on since the last line."""

@@ -5,20 +5,24 @@ import contextlib
 import itertools
 import time
 from collections.abc import Collection, Coroutine, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ..control.snapshots import Capture, Captured, FolderHistory
-from ..control.wire import Channel, Message
+from ..control import folder_messages as messages
+from ..control.folder_messages import Capture, Captured, FolderCall, FolderReply
+from ..control.snapshots import FolderHistory
+from ..control.wire import Channel
 from ..failure import describe_error
 from ..machine.witness import Witness
 from ..spec import Tuning
+from .rank_messages import Hello, LeftOpen, Raised, StoredArtifacts
 from .rank_process import RankProcess
 
 LOOKS_PER_SETTLE_TIME = 10
 MAX_SECONDS_BETWEEN_LOOKS = 0.5
 SHARE_OF_TIME_LOOKING = 0.05
+_ids = itertools.count()  # over all rounds, since a reply may come in the next
 
 Move = tuple[str, str | None]  # a directory, and its new path or None if it is deleted
 
@@ -75,52 +79,37 @@ class RoundFolders:
         self._copies: dict[str, FolderCopy] = {}  # that are restored
         self._commits: dict[str, int] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._answers: dict[int, asyncio.Future[Message]] = {}
-        self._ids = itertools.count()
-        self._saving: dict[RankProcess, Message] = {}
-        self._reported: Message = {}
-        self._saves = 0
+        self._answers: dict[int | None, asyncio.Future[FolderReply]] = {}
         self._is_stopped = False
 
     @property
     def exited(self) -> list[int]:
         """The process ids of the ranks that had their say and were not killed."""
         return [
-            rank.said["bookends"]["pid"]
+            hello.pid
             for rank in self._ranks
-            if rank.status is not None and rank.status >= 0 and rank.said.keys() & {"failed", "stored"}
+            if (hello := rank.said(Hello)) and rank.status is not None and rank.status >= 0
+            if rank.said(Raised) or rank.said(StoredArtifacts)
         ]
 
     def review(self) -> None:
         """Call after each message of a rank."""
         for rank in self._ranks:
-            if (call := rank.said.pop("folder", None)) and call["verb"] == "save":
-                self._saving[rank] = call
-                self._pass_on_renames(call["name"])
-            elif call:
+            for call in rank.take_requests(FolderCall):
                 self._start(self._serve(rank, call))
-            if left := rank.said.pop("left_open", None):
+            if left := rank.take(LeftOpen):
                 for copy in self._copies.values():
-                    copy.witness.abandon(left["paths"])
-        if self._copies:
-            self._report_saves()
+                    copy.witness.abandon(left.paths)
 
-    def obey(self, message: Message) -> None:
-        name, verb = message["name"], message["verb"]
-        if verb == "answer":
-            self._answers.pop(message["id"]).set_result(message)
-        elif verb == "watch":
-            self._start(self._watch(name))
-            self.review()
-        elif verb == "saved":
-            saving, self._saving, self._saves = self._saving, {}, self._saves + 1
-            for rank, call in saving.items():
-                self._tell(rank, call, message)
-            self.review()
-        elif verb == "cancel":
-            self._start(asyncio.to_thread(lambda: self._folders.copy(name).cancel()))
-        else:
-            self._start(self._reply(message))
+    def obey(self, message: FolderCall | FolderReply) -> None:
+        match message:
+            case FolderReply():
+                if answer := self._answers.pop(message.id, None):
+                    answer.set_result(message)
+            case messages.WatchFolder(name):
+                self._start(self._watch(name))
+            case _:
+                self._start(self._reply(message))
 
     async def stop(self) -> None:
         """Call before ranks are killed, to see what the processes that they started have open."""
@@ -140,107 +129,89 @@ class RoundFolders:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def _serve(self, rank: RankProcess, call: Message) -> None:
+    async def _serve(self, rank: RankProcess, call: FolderCall) -> None:
         try:
-            answer = await self._result_of(call)
+            reply = await self._result_of(call)
         except Exception as error:
-            answer = {"error": f"Folder {call['name']!r} could not be used: {describe_error(error)}."}
-        self._tell(rank, call, answer)
+            reply = FolderReply(f"Folder {call.name!r} could not be used: {describe_error(error)}.")
+        node = reply.culprit
+        first_rank = None if node is None or node == self._node else node * len(self._ranks)
+        rank.send(replace(reply, id=call.id, culprit=first_rank))
 
-    async def _result_of(self, call: Message) -> Message:
-        name, verb = call["name"], call["verb"]
-        if verb == "open":
-            answer = await self._call(name, verb, is_shared=call["is_shared"], source=call["source"])
-            return answer if answer.get("error") else answer | {"path": str(self._copies[name].path)}
-        if verb == "snapshot":
-            answers = await asyncio.gather(*(self._call(each, verb) for each in self._copies))
-            return next((answer for answer in answers if answer.get("error")), {})
-        if verb == "was_restored":
-            return {"is_so": call["path"] in self._copies[name].restored}
-        if verb == "vouch":
-            for copy in list(self._copies.values()):
-                await asyncio.to_thread(copy.witness.vouch)
-        elif verb == "opening":
-            self._copies[name].witness.note_opening(call["path"], call["appends"])
-        elif verb == "begin_save":
-            return await self._call(name, verb)
-        elif verb == "remake" or await asyncio.to_thread(
-            self._copies[name].mirror.announce, tuple(call["paths"])
-        ):
-            return await self._call(name, verb, paths=call["paths"])
-        return {}
+    async def _result_of(self, call: FolderCall) -> FolderReply:
+        match call:
+            case messages.OpenFolder(name):
+                reply = await self._call(call)
+                return reply if reply.error else replace(reply, path=str(self._copies[name].path))
+            case messages.TakeSnapshot():
+                replies = await asyncio.gather(*(self._call(replace(call, name=n)) for n in self._copies))
+                return next((reply for reply in replies if reply.error), FolderReply())
+            case messages.WasRestored(name, path):
+                return FolderReply(is_so=path in self._copies[name].restored)
+            case messages.Vouch():
+                for copy in list(self._copies.values()):
+                    await asyncio.to_thread(copy.witness.vouch)
+            case messages.WillWrite(name, path, appends):
+                self._copies[name].witness.note_opening(path, appends)
+            case messages.PassOnRenames(name):
+                self._pass_on_renames(name)
+            case messages.MoveDirectory(name, old, new):
+                if await asyncio.to_thread(self._copies[name].mirror.announce, (old, new)):
+                    return await self._call(replace(call, origin=self._node))
+            case messages.RemakeDirectory():
+                return await self._call(replace(call, origin=self._node))
+            case _:
+                return await self._call(call)
+        return FolderReply()
 
-    def _call(self, name: str, verb: str, **fields: Any) -> "asyncio.Future[Message]":
-        answer = self._answers[number := next(self._ids)] = asyncio.get_running_loop().create_future()
-        self._channel.send("folder_call", name=name, verb=verb, id=number, **fields)
+    def _call(self, call: FolderCall) -> "asyncio.Future[FolderReply]":
+        answer = self._answers[number := next(_ids)] = asyncio.get_running_loop().create_future()
+        self._channel.send(replace(call, id=number))
         return answer
-
-    def _tell(self, rank: RankProcess, call: Message, answer: Message) -> None:
-        fields: Message = {
-            key: answer[key] for key in ("error", "path", "is_shared", "is_so") if key in answer
-        }
-        if answer.get("culprit") not in (None, self._node):
-            fields["culprit"] = answer["culprit"] * len(self._ranks)  # its first rank
-        rank.send("folder", ticket=call["ticket"], **fields)
 
     def _pass_on_renames(self, name: str) -> None:
         """A rank announces its own beforehand. Those of other processes are only heard of."""
         copy = self._copies[name]
         for move in filter(copy.mirror.is_news, copy.witness.take_renames()):
-            self._call(name, "move", paths=move)
+            self._call(messages.MoveDirectory(name, *move, self._node))
 
-    def _report_saves(self) -> None:
-        fetches = any(call["fetches"] for call in self._saving.values())
-        calls: Message = {
-            "saves": self._saves,
-            "fetches": fetches,
-            "saving": {},
-            "returned": [],
-            "running": [],
-        }
-        for rank in self._ranks:
-            if call := self._saving.get(rank):
-                calls["saving"].setdefault(call["name"], []).append(rank.topology.rank)
-            elif not rank.said["loaded"]["only_serves"]:
-                calls["returned" if "returned" in rank.said else "running"].append(rank.topology.rank)
-        if calls != self._reported:
-            self._reported = calls
-            self._channel.send("folder_saves", **calls)
-
-    async def _reply(self, message: Message) -> None:
-        name, result, error = message["name"], None, None
+    async def _reply(self, call: FolderCall) -> None:
+        reply = FolderReply(id=call.id)
         try:
-            result = await asyncio.to_thread(self._do, name, message)
-            if message["verb"] == "restore":
-                self._copies[name], self._commits[name], result = result, 0, None
-        except Exception as raised:
-            error = describe_error(raised)
-        if message["verb"] == "committed":
-            self._commits[name] += 1
-        self._channel.send("folder_reply", id=message["id"], result=result, error=error)
+            reply.captured = await asyncio.to_thread(self._do, call)
+            if isinstance(call, messages.RestoreFolder):
+                self._copies[call.name], self._commits[call.name] = self._folders.copy(call.name), 0
+        except Exception as error:
+            reply.error = describe_error(error)
+        if isinstance(call, messages.Committed):
+            self._commits[call.name] += 1
+        self._channel.send(reply)
 
-    def _do(self, name: str, message: Message) -> Any:
-        verb, copy = message["verb"], self._folders.copy(name)
-        if verb == "restore":
-            bookends = {rank.said["bookends"]["pid"]: rank.said["bookends"]["paths"] for rank in self._ranks}
-            copy.restore(message["snapshot"], message["is_shared"], bookends)
-            return copy
-        if verb == "capture":
-            return asdict(copy.capture(Capture(**message["how"]), self.exited))
-        if verb == "share":
-            copy.share(message["snapshot"])
-        elif verb == "committed":
-            copy.committed(message["is_last"])
-        elif verb == "begin_save":
-            copy.begin_save()
-        elif verb == "move" and message["origin"] != self._node:
-            copy.mirror.follow(tuple(message["paths"]))
-        elif verb == "remake" and message["origin"] != self._node:
-            copy.mirror.remake(*message["paths"])
+    def _do(self, call: FolderCall) -> Captured | None:
+        copy = self._folders.copy(call.name)
+        match call:
+            case messages.RestoreFolder(_, snapshot, is_shared):
+                hellos = filter(None, (rank.said(Hello) for rank in self._ranks))
+                copy.restore(snapshot, is_shared, {hello.pid: hello.bookends for hello in hellos})
+            case messages.CaptureFolder(_, how):
+                return copy.capture(how, self.exited)
+            case messages.ShareFolder(_, snapshot):
+                copy.share(snapshot)
+            case messages.Committed(_, is_last):
+                copy.committed(is_last)
+            case messages.BeginSave():
+                copy.begin_save()
+            case messages.MoveDirectory(_, old, new, origin) if origin != self._node:
+                copy.mirror.follow((old, new))
+            case messages.RemakeDirectory(_, path, origin) if origin != self._node:
+                copy.mirror.remake(path)
+            case messages.CancelUploads():
+                copy.cancel()
         return None
 
     async def _watch(self, name: str) -> None:
-        copy, told = self._copies[name], None
+        copy = self._copies[name]
+        told: messages.FolderSeen | None = None
         if copy.witness.fd >= 0:
             asyncio.get_running_loop().add_reader(copy.witness.fd, self._pass_on_renames, name)
 
@@ -256,7 +227,6 @@ class RoundFolders:
             is_well = not (self._is_stopped or any(rank.has_failed for rank in self._ranks))
             state, cost = await asyncio.to_thread(look, is_well)
             self._pass_on_renames(name)
-            if (news := {**state._asdict(), "commits": commits}) != told:
-                told = news
-                self._channel.send("folder_state", name=name, **news)
+            if (news := messages.FolderSeen(name, commits, *state)) != told:
+                self._channel.send(told := news)
             await asyncio.sleep(max(self._pause, cost / SHARE_OF_TIME_LOOKING))

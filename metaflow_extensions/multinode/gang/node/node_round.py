@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..control.stalls import ABANDONED_AFTER
-from ..control.wire import Channel, Message
+from ..control import messages
+from ..control.stalls import ABANDONED_AFTER, RankState
+from ..control.wire import Channel, Message, Reply
 from ..failure import Failure, describe_exit
 from ..framework import Framework
 from ..machine import devices, network
@@ -18,9 +19,10 @@ from ..membership.generation import Generation
 from ..processes.spawner import Child, Spawner
 from ..spec import GangSpec
 from ..topology import Topology
+from . import rank_messages as by_rank
 from .folders import Folders, RoundFolders
 from .output import STDERR, NodeOutput
-from .rank_process import RankProcess, exit_status
+from .rank_process import M, RankProcess, exit_status
 from .saving_ranks import SavingRanks
 
 # A process stuck in a driver can survive SIGKILL; the gang must end all the same.
@@ -60,17 +62,18 @@ class NodeRound:
         self._announced: set[str] = set()
         self.saving = SavingRanks(self.ranks, channel)
         self._failed: list[RankProcess] = []
-        self._waiting: Message = {}
-        self._occupations: list[str] = []
-        self._debugged: list[int] = []
-        self._is_over = self._is_holding = False
+        self._doings: messages.Doings | None = None
+        self._occupied = messages.Occupied([])
+        self._gathering: list[tuple[RankProcess, by_rank.Gather]] = []
+        self._hold: messages.Hold | None = None
+        self._is_over = False
         self._service: Child | None = None
         self._main_socket: socket.socket | None = None
         self._reserved: list[socket.socket] = []
         self._gpu_use: list[dict[str, int]] = [{} for _ in node.placement.ranks]
         self._reporters: list[asyncio.Task[None]] = []
 
-    def prepare(self) -> None:
+    def prepare(self) -> messages.Ready:
         node = self._node
         wanted = node.framework.ports_per_rank * len(node.placement.ranks)
         self._reserved = [network.listen(node.bind_address) for _ in range(wanted)]
@@ -79,29 +82,29 @@ class NodeRound:
         if node.index == 0:
             self._main_socket = network.listen(node.bind_address)
             main_port = self._main_socket.getsockname()[1]
-        self._channel.send("ready", main_port=main_port, ports=ports)
+        return messages.Ready(main_port, ports)
 
-    async def start(self, message: Message) -> None:
-        node = self._node
-        own_ip = message["node_ips"][node.index]
+    async def start(self, start: messages.Start) -> None:
+        node, self._start = self._node, start
+        own_ip = start.node_ips[node.index]
         interfaces = network.interface_environment(own_ip, network.interface_addresses(), os.environ)
         if self._main_socket and node.framework.main_service:
             self._start_service(node.framework.main_service, self._main_socket)
         self._release_ports()
         for local_rank, placement in enumerate(node.placement.ranks):
             topology = Topology(
-                node_ips=tuple(message["node_ips"]),
-                main_port=message["main_port"],
+                node_ips=start.node_ips,
+                main_port=start.main_port,
                 node_rank=node.index,
                 local_rank=local_rank,
                 local_world_size=len(node.placement.ranks),
-                restart_count=message["restart_count"],
+                restart_count=start.restart_count,
                 device=placement.device,
                 backend=node.spec.step.tuning.backend or placement.backend,
             )
             injected = node.framework.environment(
                 topology,
-                ports=message["ports"],
+                ports=start.ports,
                 gang_id=node.spec.task_paths[0].replace("/", "-"),
                 max_restarts=node.spec.step.options.max_restarts,
             )
@@ -117,34 +120,33 @@ class NodeRound:
             self.ranks.append(rank)
         self._review()
 
-    def tell_ranks(self, type_: str, **fields: Any) -> None:
-        for rank in self.ranks:
-            rank.send(type_, **fields)
-
     def go(self) -> None:
-        self.tell_ranks("go")
+        self._answer_all(by_rank.Loaded)
         self._reporters.append(asyncio.create_task(self._report_progress_periodically()))
         if self._node.spec.step.has_card and self._node.placement.gpu_count:
             self._reporters.append(asyncio.create_task(self._measure_gpus_periodically()))
 
     def resume(self) -> None:
-        for rank in self.ranks:
-            if rank.said.pop("pause", None):
-                rank.send("resume")
-        self._occupations = []
+        self._answer_all(by_rank.Pause)
+        self._occupied = messages.Occupied([])
         self._review()
 
-    def turn_stop_switch(self, message: Message) -> None:
-        self._is_holding = message["type"] == "hold"
+    def end_gather(self, gathered: messages.Gathered) -> None:
+        for rank, gather in [each for each in self._gathering if each[1].call == gathered.call]:
+            self._gathering.remove((rank, gather))
+            rank.send(by_rank.Values(gathered.values, id=gather.id))
+
+    def turn_stop_switch(self, message: messages.Hold | messages.StopAt) -> None:
+        self._hold = message if isinstance(message, messages.Hold) else None
         for rank in self.ranks:
             rank.tell_status_thread(message)
         self._review()
 
-    async def survey(self) -> list[dict[str, Any]]:
+    async def survey(self) -> list[RankState]:
         await asyncio.gather(*(rank.refresh() for rank in self.ranks))
         return self._states()
 
-    async def stop(self) -> Message:
+    async def stop(self) -> messages.Stopped:
         """End the ranks, and return what they reported before this call: the rest is our doing."""
         self._is_over = True
         await self.folders.stop()
@@ -152,7 +154,7 @@ class NodeRound:
         states = await self.survey()
         await self._end(signal.SIGTERM, self._node.spec.step.tuning.stop_grace)
         await self.drain_output(timeout=1.0)
-        return {"states": states, "failures": [asdict(rank.failure()) for rank in self._failed]}
+        return messages.Stopped(states, [rank.failure() for rank in self._failed])
 
     async def let_ranks_exit(self) -> None:
         """Call once the whole gang has stored its artifacts, since an exit handler may wait for a peer."""
@@ -184,8 +186,13 @@ class NodeRound:
         if self._service:
             self._service.send_signal(signal.SIGKILL)
 
-    def _states(self) -> list[dict[str, Any]]:
-        return [asdict(rank.state()) for rank in self.ranks]
+    def _states(self) -> list[RankState]:
+        return [rank.state() for rank in self.ranks]
+
+    def _answer_all(self, kind: type[Message]) -> None:
+        for rank in self.ranks:
+            for request in rank.take_requests(kind):
+                rank.send(Reply(id=request.id))
 
     def _signal_ranks(self, signal_number: int) -> None:
         for rank in self.ranks:
@@ -207,8 +214,7 @@ class NodeRound:
                 status = await exit_status(service)
             if not self._is_over:
                 summary = f"the process that serves the gang's main port {describe_exit(status)}"
-                failure = Failure("lost", summary, node=0, host=self._node.host)
-                self._channel.send("failed", failure=asdict(failure))
+                self._channel.send(messages.Failed(Failure("lost", summary, node=0, host=self._node.host)))
 
         self._service, self._service_watch = service, asyncio.create_task(watch())
 
@@ -216,34 +222,34 @@ class NodeRound:
         """Tell the coordinator what has changed, whenever a rank speaks or ends."""
         self.saving.review()
         self.folders.review()  # Signal and exit handlers still use folders.
+        self._pass_on_gathers()
         if self._is_over or len(self.ranks) < len(self._node.placement.ranks):
             return
         for rank in self.ranks:
             if rank.has_failed and rank not in self._failed:
                 self._failed.append(rank)
-                self._channel.send("failed", failure=asdict(rank.failure()))
-        if self._first_time("loaded", self._all_said("loaded")):
-            self._channel.send("loaded")
-        if self._all_said("meet"):
-            self._channel.send("meet", values=[rank.said.pop("meet")["value"] for rank in self.ranks])
-        if self._first_time("returned", any("returned" in rank.said for rank in self.ranks)):
-            self._channel.send("returned")
-        if self._first_time("store", self._all_said("returned")):
+                self._channel.send(messages.Failed(rank.failure()))
+        if self._first_time("loaded", all(rank.said(by_rank.Loaded) for rank in self.ranks)):
+            self._channel.send(Reply(id=self._start.id))
+        if self._first_time("store", all(rank.has_returned for rank in self.ranks)):
             self._assign_artifacts()
-        if self._first_time("ending", self._all_said("stored")):
-            self._channel.send("ending")
+        self._report_doings()
         if self._first_time("finished", all(rank.has_finished for rank in self.ranks)):
             self._report_progress()
             self._announce_finish()
-        self._review_stop_switches()
-        debugged = [rank.topology.rank for rank in self.ranks if rank.said.get("debugging", {}).get("is_on")]
-        if debugged != self._debugged:
-            self._debugged = debugged
-            self._channel.send("debugging", ranks=debugged)
-        self._report_waiting()
-        if (occupations := sorted({str(rank.occupation) for rank in self.ranks})) != self._occupations:
-            self._occupations = occupations
-            self._channel.send("occupations", occupations=occupations)
+        counts = [rank.said(messages.Held) or rank.said(by_rank.Returned) for rank in self.ranks]
+        if self._hold and self._first_time("held", all(counts)):
+            self._channel.send(messages.Held(max(each.calls for each in counts if each), id=self._hold.id))
+        if (occupied := messages.Occupied(sorted({r.occupation for r in self.ranks}))) != self._occupied:
+            self._occupied = occupied
+            self._channel.send(occupied)
+
+    def _pass_on_gathers(self) -> None:
+        for rank in self.ranks:
+            for gather in rank.take_requests(by_rank.Gather):
+                self._gathering.append((rank, gather))
+                place = rank.topology.rank, rank.topology.world_size
+                self._channel.send(messages.Arrived(gather.call, gather.value, gather.is_watched, *place))
 
     def _announce_finish(self) -> None:
         for rank in self.ranks:
@@ -252,21 +258,14 @@ class NodeRound:
                     f"Warning: rank {rank.topology.rank} {describe_exit(rank.status)} as Python shut down. "
                     "Its threads and exit handlers had ended, and it had no file open for writing."
                 )
-        has_stopped = any(rank.said["returned"]["has_stopped"] for rank in self.ranks)
-        # With these a spare can store the task, should this machine be lost before it has.
+        has_stopped = any(each.has_stopped for each in self.said(by_rank.Returned))
         is_replaceable = self._node.index > 0 and self._node.spec.has_substitutes
-        artifacts = [rank.said["stored"]["artifacts"] for rank in self.ranks if is_replaceable]
-        self._channel.send("finished", states=self._states(), has_stopped=has_stopped, artifacts=artifacts)
+        artifacts = [each.artifacts for each in self.said(by_rank.StoredArtifacts) if is_replaceable]
+        self._channel.send(messages.Finished(self._states(), has_stopped, artifacts))
 
-    def _review_stop_switches(self) -> None:
-        if self._first_time("stop_heeded", any("stop_heeded" in rank.said for rank in self.ranks)):
-            self._channel.send("stop_heeded")
-        answers = [rank.said.get("stop_held") or rank.said.get("returned") for rank in self.ranks]
-        if self._first_time("stop_held", self._is_holding and all(answers)):
-            self._channel.send("stop_held", calls=max(answer["calls"] for answer in filter(None, answers)))
-
-    def _all_said(self, kind: str) -> bool:
-        return all(kind in rank.said for rank in self.ranks)
+    def said(self, kind: type[M]) -> list[M]:
+        """The last message of this kind from each rank that has sent one."""
+        return [message for rank in self.ranks if (message := rank.said(kind))]
 
     def _first_time(self, event: str, has_happened: bool) -> bool:
         if not has_happened or event in self._announced:
@@ -277,20 +276,16 @@ class NodeRound:
     def _assign_artifacts(self) -> None:
         """Each distinct value of an artifact is serialised once, by the lowest local rank that has it."""
         taken: set[tuple[str, str]] = set()
-        for rank in self.ranks:
-            given = dict(rank.said["returned"]["artifacts"])
-            values = given.items() - taken
+        for rank, returned in zip(self.ranks, self.said(by_rank.Returned), strict=True):
+            values = returned.digests.items() - taken
             taken |= values
-            rank.send("store", given=list(given), artifacts=sorted(name for name, _ in values))
+            rank.send(by_rank.StoreArtifacts(list(returned.digests), sorted(name for name, _ in values)))
 
     def _report_progress(self) -> None:
         if self.ranks:
-            self._channel.send(
-                "progress",
-                ranks=[rank.figures() | use for rank, use in zip(self.ranks, self._gpu_use, strict=False)],
-                curves=self.ranks[0].said.pop("curves", {}).get("curves"),
-                gpus=self._node.placement.gpu_count,
-            )
+            rows = [rank.figures() | use for rank, use in zip(self.ranks, self._gpu_use, strict=False)]
+            drawn, gpus = self.ranks[0].take(by_rank.Curves), self._node.placement.gpu_count
+            self._channel.send(messages.Progress(rows, drawn.curves if drawn else None, gpus))
 
     async def _report_progress_periodically(self) -> None:
         while True:
@@ -303,19 +298,23 @@ class NodeRound:
             self._gpu_use = await asyncio.to_thread(devices.measure_use, gpus)
             await asyncio.sleep(GPU_USE_SECONDS)
 
-    def _report_waiting(self) -> None:
-        running = [rank.wait for rank in self.ranks if "returned" not in rank.said]
+    def _report_doings(self) -> None:
+        running = [rank.wait for rank in self.ranks if not rank.has_returned]
         waits = list(filter(None, running))
-        waiting = {
-            "seconds": int(max((seconds for seconds, _ in waits), default=0)),
-            "for_gang": any(awaits_gang for _, awaits_gang in waits),
-            "all_ranks": len(waits) == len(running),
-        }
+        doings = messages.Doings(
+            waited=int(max((wait.waited for wait in waits), default=0)),
+            wait_for_gang=any(wait.activity.awaits_gang for wait in waits),
+            all_wait=len(waits) == len(running),
+            returned=tuple(rank.topology.rank for rank in self.ranks if rank.has_returned),
+            are_debugged=any(each.is_on for each in self.said(by_rank.Debugging)),
+            heed_stop=bool(self.said(by_rank.HeedsStop)),
+            have_stored=len(self.said(by_rank.StoredArtifacts)) == len(self.ranks),
+        )
         # gloo's closed connections tell those who wait for a rank that it has returned.
-        if waits and waiting["all_ranks"] and waiting["seconds"] >= ABANDONED_AFTER:
+        if doings.all_wait and doings.waited >= ABANDONED_AFTER:
             for rank in self.ranks:
-                if self._first_time(f"hang_up {rank.topology.rank}", "returned" in rank.said):
-                    rank.send("hang_up")
-        if waiting != self._waiting:
-            self._waiting = waiting
-            self._channel.send("waiting", **waiting)
+                if self._first_time(f"hang_up {rank.topology.rank}", rank.has_returned):
+                    rank.send(by_rank.HangUp())
+        if doings != self._doings:
+            self._doings = doings
+            self._channel.send(doings)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from ..failure import format_stack
 from ..processes import ending
 from .rank_link import STATUS_INTERVAL, RankLink
+from .rank_messages import Ended, Lingering
 
 SHUT_DOWN_SECONDS = 30.0
 THREADS_CURE = (
@@ -24,16 +25,13 @@ def watch_end(link: RankLink, shut_down: Callable[[], None], grace: float, hidde
         while not has_ended.wait(STATUS_INTERVAL):
             main = threading.main_thread()
             threads = [each for each in threading.enumerate() if not each.daemon and each is not main]
+            what = name_threads(threads) if threads else "an exit handler"
             with suppress(ConnectionError):
-                link.send(
-                    "lingering",
-                    what=name_threads(threads) if threads else "an exit handler",
-                    stacks=show_stacks(threads or [main], hidden),
-                )
+                link.send(Lingering(what, show_stacks(threads or [main], hidden)))
         shut_down()
 
     def end() -> None:
-        link.send("ended", is_writing=bool(ending.written_descriptors()))
+        link.send(Ended(is_writing=bool(ending.written_descriptors())))
         has_ended.set()
         # NCCL's shutdown can wait for ever, for a live CUDA graph among others.
         watcher.join(min(SHUT_DOWN_SECONDS, grace / 2))

@@ -3,7 +3,6 @@
 import ctypes
 import faulthandler
 import itertools
-import json
 import os
 import queue
 import signal
@@ -15,16 +14,19 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
-from ..control.wire import Message, serialise
+from ..control.messages import Held, Hold, SignalHandlers, StopAt
+from ..control.wire import Message, R, Request, parse, serialise
 from ..errors import GangError, PeerError
 from ..failure import Failure, format_stack, from_exception
 from ..framework import Framework
 from ..machine import memory, open_files
 from ..metrics.figures import Figures
+from . import rank_messages as messages
 from . import subprocesses
+from .rank_messages import Raised, Status
 from .stop_switch import StopSwitch
 
 STATUS_INTERVAL = 0.5
@@ -43,9 +45,10 @@ class RankLink:
         self._socket = socket.socket(fileno=link_fd)
         # The supervisor made it, under any `socket.setdefaulttimeout` in the flow file.
         self._socket.setblocking(True)
-        # By the ticket of the call that waits for them. Those without one are for the step's own thread.
+        # By the id of the request that waits for them. Those without one are for the step's own thread.
         self._inboxes: dict[int | None, queue.SimpleQueue[Message]] = {None: queue.SimpleQueue()}
-        self._tickets = itertools.count()
+        self._ids = itertools.count()
+        self._gathers_in: str | None = None
         self._lock = threading.RLock()  # A signal handler may speak too.
         self._pid = os.getpid()
         self._framework, self._figures = framework, figures
@@ -53,10 +56,9 @@ class RankLink:
         self._abort_watch = ExitStack()
         self._was_debugged = False
         self._progress, self._progress_at = "", time.monotonic()
-        self._stop_switch = StopSwitch(lambda: self.send("stop_heeded"))
+        self._stop_switch = StopSwitch(lambda: self.send(messages.HeedsStop()))
         self._has_handler = self._is_signal_wanted = False
-        self.send("hidden", directories=self._hidden)
-        self.send("bookends", pid=self._pid, paths=open_files.hold_bookends())
+        self.send(messages.Hello(self._pid, self._hidden, open_files.hold_bookends()))
         self._sorter = threading.Thread(target=self._sort_messages, name="multinode-link", daemon=True)
         self._sorter.start()
         faulthandler.enable(crash_fd, all_threads=False)
@@ -69,20 +71,17 @@ class RankLink:
         """A pickled `current.multinode` is in another process, which does not speak for the rank."""
         return {"_pid": None}
 
-    def send(self, type_: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
         # A process that the user forked shares the socket, and must not speak for the rank.
         if os.getpid() == self._pid:
             with self._lock:
-                self._socket.sendall(serialise(type_, **fields))
+                self._socket.sendall(serialise(message))
 
-    def receive(self) -> Message:
-        return self._inboxes[None].get()
-
-    def ask(self, type_: str, **fields: Any) -> Message:
+    def ask(self, request: Request[R]) -> R:
         """Send a message and wait for its own reply. Any thread may, also in a signal handler."""
-        inbox = self._inboxes[ticket := next(self._tickets)] = queue.SimpleQueue()
-        self.send(type_, ticket=ticket, **fields)
-        return inbox.get()
+        inbox = self._inboxes[number := next(self._ids)] = queue.SimpleQueue()
+        self.send(replace(request, id=number))
+        return cast(R, inbox.get())
 
     @property
     def can_ask(self) -> bool:
@@ -90,10 +89,16 @@ class RankLink:
         is_rank = os.getpid() == self._pid
         return is_rank and not sys.is_finalizing() and threading.get_ident() != self._sorter.ident
 
+    def gather(self, call: str, value: Any, is_watched: bool = True) -> list[Any]:
+        """Every rank's small JSON value, once all are in this `call`. A watched wait can count as a hang."""
+        self._gathers_in = call if is_watched else None
+        try:
+            return self.ask(messages.Gather(call, value, is_watched)).values
+        finally:
+            self._gathers_in = None
+
     def meet(self, value: Any = None) -> list[Any]:
-        """Wait, with no time limit, until every rank has called this. Returns their small JSON values."""
-        self.send("meet", value=value)
-        return list(self.receive()["values"])
+        return self.gather("meet", value, is_watched=False)
 
     def is_steps_thread(self) -> bool:
         return os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
@@ -104,24 +109,23 @@ class RankLink:
 
         With `then_pause`, the step's own thread then waits until the other nodes have done theirs.
         """
-        self.send("preparing", change=+1)
+        self.send(messages.Preparing(+1))
         try:
             yield
             if then_pause and self.is_steps_thread():
-                self.send("pause")
-                self.receive()
+                self.ask(messages.Pause())
         finally:
-            self.send("preparing", change=-1)
+            self.send(messages.Preparing(-1))
 
     @contextmanager
     def debugging(self) -> Iterator[None]:
         self._was_debugged = True
-        self.send("debugging", is_on=True)
+        self.send(messages.Debugging(True))
         try:
             with self.preparing(then_pause=False):
                 yield
         finally:
-            self.send("debugging", is_on=False)
+            self.send(messages.Debugging(False))
 
     def should_stop(self) -> bool:
         if os.getpid() != self._pid:
@@ -137,44 +141,45 @@ class RankLink:
         self._abort_watch.enter_context(_before_abort(self._send_account))
         self._stop_switch.pass_over_handler()
 
-    def report_return(self, artifacts: Sequence[object]) -> None:
+    def report_return(self, digests: dict[str, str], hang_up: Callable[[], None]) -> messages.StoreArtifacts:
+        """Waits until the node's other ranks have returned too."""
         self._stop_reporting()
         # The flight recorder can still show the last collective as under way.
-        self.send(
-            "status", activity=asdict(self._framework.activity(None)), waited=0.0, trails=self._trails()
-        )
+        self.send(Status(self._framework.activity(None), trails=self._framework.trails()))
         # A gang that was stopped keeps no artifacts, and may have little time left.
-        has_stopped, calls = self._stop_switch.was_seen_on or self.was_signalled, self._stop_switch.calls
-        self.send(
-            "returned", artifacts=[] if has_stopped else artifacts, has_stopped=has_stopped, calls=calls
-        )
+        has_stopped = self._stop_switch.was_seen_on or self.was_signalled
+        self.send(messages.Returned({} if has_stopped else digests, has_stopped, self._stop_switch.calls))
+        while not isinstance(message := self._inboxes[None].get(), messages.StoreArtifacts):
+            hang_up()
+        return message
 
     def report_failure(self, error: BaseException, is_setup: bool) -> None:
-        failure = Failure("setup", str(error)) if is_setup else from_exception(error, self._hidden)
+        raised = Raised(Failure("setup", str(error)) if is_setup else from_exception(error, self._hidden))
         if isinstance(error, subprocess.CalledProcessError):
-            failure = subprocesses.describe(error, failure, self._hidden)
-        elif failure.exception_type == "bdb.BdbQuit" and self._was_debugged:
-            failure = Failure("stopped", "the debugger was quit")
-        self.send("left_open", paths=open_files.own_unfinished())
-        self.send("failed", failure=asdict(failure))
+            raised = subprocesses.describe(error, raised.failure, self._hidden)
+        elif raised.failure.exception_type == "bdb.BdbQuit" and self._was_debugged:
+            raised = Raised(Failure("stopped", "the debugger was quit"))
+        self.send(messages.LeftOpen(open_files.own_unfinished()))
+        self.send(raised)
         self._stop_reporting()
         *later, first = chain = _chain(error)
-        self.send(
-            "status",
+        status = Status(
             stack=format_stack(traceback.extract_tb(error.__traceback__), self._hidden),
-            trails=self._trails(),
-            unwinding=asdict(from_exception(first, self._hidden)) if later else None,
+            trails=self._framework.trails(),
+            unwinding=from_exception(first, self._hidden) if later else None,
             accuses=next((each.rank for each in chain if isinstance(each, PeerError)), None),
+            is_last=True,
         )
+        self.send(status)
 
     def _sort_messages(self) -> None:
         unread = b""
         with suppress(OSError):
             while heard := self._socket.recv(1 << 20):
                 *lines, unread = (unread + heard).split(b"\n")
-                for message in map(json.loads, lines):
-                    ticket = message.get("ticket")
-                    (self._inboxes[None] if ticket is None else self._inboxes.pop(ticket)).put(message)
+                for message in map(parse, lines):
+                    inbox = self._inboxes[None] if message.id is None else self._inboxes.pop(message.id)
+                    inbox.put(message)
         os._exit(1)  # The supervisor is gone.
 
     def _stop_reporting(self) -> None:
@@ -195,60 +200,58 @@ class RankLink:
                 except TimeoutError:
                     self._review_handler()
                     status = self._status()
-                    self._figures.sample(status["activity"]["in_collective"])
-                    self.send("status", **status)
+                    self._figures.sample(status.activity.in_collective)
+                    self.send(status)
                     self._send_figures(with_curves=count % REPORTS_BETWEEN_CURVES == 0)
                 else:
                     *lines, unread = (unread + heard).split(b"\n")
                     for line in lines:
-                        self._answer(json.loads(line))
+                        self._answer(parse(line))
 
     def _answer(self, message: Message) -> None:
-        if message["type"] == "hold":
-            self.send("stop_held", calls=self._stop_switch.hold())
-        elif message["type"] == "stop_at":
-            self._stop_switch.turn_on_at(message["call"])
+        if isinstance(message, Hold):
+            self.send(Held(self._stop_switch.hold()))
+        elif isinstance(message, StopAt):
+            self._stop_switch.turn_on_at(message.call)
         else:
-            self._is_signal_wanted |= message["type"] == "signal_handlers"
+            self._is_signal_wanted |= isinstance(message, SignalHandlers)
             self._review_handler()
             self._send_account()
 
     def _review_handler(self) -> None:
         if (is_set := self._stop_switch.has_handler) != self._has_handler:
             self._has_handler = is_set
-            self.send("handler", is_set=is_set)
+            self.send(messages.HandlesSigterm(is_set))
         if is_set and self._is_signal_wanted:
             self._stop_switch.signal_handler()
 
     def _send_account(self) -> None:
-        self.send("status", **self._status(), trails=self._trails())
-
-    def _trails(self) -> list[dict[str, Any]]:
-        return [asdict(trail) for trail in self._framework.trails()]
+        self.send(replace(self._status(), trails=self._framework.trails()))
 
     def _send_figures(self, with_curves: bool) -> None:
         if with_curves and (curves := self._figures.curves()):
-            self.send("curves", curves=curves)
-        self.send("figures", figures=self._figures.summary() | {"memory": memory.resident()})
+            self.send(messages.Curves(curves))
+        self.send(messages.Measured(self._figures.summary() | {"memory": memory.resident()}))
 
-    def _status(self) -> dict[str, Any]:
+    def _status(self) -> Status:
         main_thread = threading.main_thread().ident or 0
         innermost = sys._current_frames()[main_thread]
         frames, activity = traceback.extract_stack(innermost), self._framework.activity(innermost)
+        activity = replace(activity, waits_in=self._gathers_in or activity.waits_in)
         logged_at, now = self._figures.logged_at, time.monotonic()
         # A rank that logs is at work, even with an asynchronous collective under way.
         progress = f"{activity.waits_in} {activity.progress} {logged_at}"
         if progress != self._progress:
             self._progress, self._progress_at = progress, now
         error = _exception_in_flight(main_thread)
-        return {
-            "activity": asdict(activity),
-            "waited": now - self._progress_at if activity.waits_in else 0.0,
-            "logged_ago": None if logged_at is None else now - logged_at,
-            "stack": format_stack(frames, self._hidden),
-            "memory": memory.resident(),
-            "unwinding": asdict(from_exception(error, self._hidden)) if error else None,
-        }
+        return Status(
+            activity,
+            waited=now - self._progress_at if activity.waits_in else 0.0,
+            logged_ago=None if logged_at is None else now - logged_at,
+            stack=format_stack(frames, self._hidden),
+            memory=memory.resident(),
+            unwinding=from_exception(error, self._hidden) if error else None,
+        )
 
 
 def _chain(error: BaseException) -> list[BaseException]:

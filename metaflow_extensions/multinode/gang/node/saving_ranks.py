@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
+from ..control.messages import Saving, SignalHandlers
 from ..control.wire import Channel
+from .rank_messages import HandlesSigterm
 from .rank_process import RankProcess
 
 
@@ -19,15 +21,16 @@ class SavingRanks:
         self._is_asked = True
         self.review()
         for rank in self._ranks:
-            rank.tell_status_thread({"type": "signal_handlers"})
+            rank.tell_status_thread(SignalHandlers())
 
     def review(self) -> None:
         saving = [
             rank.topology.rank
             for rank in self._ranks
-            if rank.said.get("handler", {}).get("is_set") and "returned" not in rank.said
-            if rank.status is None
+            if rank.said(HandlesSigterm) == HandlesSigterm(True)
+            and not rank.has_returned
+            and rank.status is None
         ]
         if self._is_asked and saving != self._reported:
             self._reported = saving
-            self._channel.send("stop_saving", ranks=saving)
+            self._channel.send(Saving(saving))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import traceback
@@ -10,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..failure import Failure, describe_exit, format_stack, shorten
+from .rank_messages import Raised
 
 CALLED_PROCESS_ERROR = "subprocess.CalledProcessError"
 MAX_COMMAND_WIDTH = 120
@@ -28,25 +30,27 @@ UNSEEN = (
 )
 
 
-def describe(error: subprocess.CalledProcessError, failure: Failure, hidden: Sequence[str]) -> Failure:
+def describe(error: subprocess.CalledProcessError, failure: Failure, hidden: Sequence[str]) -> Raised:
     """In the rank: say what became of the command, in place of what the step raised."""
     frames = [
         each for each in traceback.extract_tb(error.__traceback__) if each.filename != subprocess.__file__
     ]
-    summary = f"ran `{_show(error.cmd)}`, which {describe_exit(error.returncode)}"
-    failure = replace(failure, summary=summary, details=f"The step was at:\n{format_stack(frames, hidden)}")
+    command, details = _show(error.cmd), f"The step was at:\n{format_stack(frames, hidden)}"
+    summary = f"ran `{command}`, which {describe_exit(error.returncode)}"
+    failure = replace(failure, summary=summary, details=details, status=error.returncode)
     captured = error.stderr or error.output or ""
     output = captured.decode(errors="replace") if isinstance(captured, bytes) else str(captured)
     last_output = f"Its last captured output:\n{shorten(output[-2000:])}\n" if output else ""
-    return with_traceback(failure, output) or replace(failure, details=failure.details + last_output)
+    if raised := with_traceback(Raised(failure, command), output):
+        return Raised(raised)
+    return Raised(replace(failure, details=details + last_output), command)
 
 
-def with_traceback(failure: Failure, output: str) -> Failure | None:
+def with_traceback(raised: Raised, output: str) -> Failure | None:
     """The failure of a subprocess as the exception that ended it, if its output shows one."""
-    output = TORCHS_PREFIX.sub("", output)
+    failure, output = raised.failure, TORCHS_PREFIX.sub("", output)
     # Python exits with 1 after an exception, unless the process group aborts it first.
-    could_have_raised = failure.summary.endswith((describe_exit(1), "SIGABRT"))
-    if failure.exception_type != CALLED_PROCESS_ERROR or not could_have_raised:
+    if raised.command is None or failure.status not in (1, -signal.SIGABRT):
         return None
     if not (found := list(TRACEBACK.finditer(output))):
         return None
@@ -56,7 +60,7 @@ def with_traceback(failure: Failure, output: str) -> Failure | None:
     name, text = last["type"], last["text"] or ""
     return replace(
         failure,
-        summary=f"{failure.summary.rpartition(', which ')[0]}, which raised {name}: {text[:200]}",
+        summary=f"ran `{raised.command}`, which raised {name}: {text[:200]}",
         details=f"{failure.details}In the subprocess:\n{shorten(output[first.start() :].rstrip())}\n",
         exception_type=name if "." in name else f"builtins.{name}",
         exception_text=text,

@@ -6,16 +6,20 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent import futures
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from ..control import messages
 from ..control.board import Invitation, Noticeboard, reach_main_node
 from ..control.coordinator import Coordinator
-from ..control.wire import Channel, ChannelClosed, Message
+from ..control.folder_messages import FolderCall, FolderReply
+from ..control.wire import Channel, ChannelClosed, Message, Reply
 from ..errors import GangError
 from ..failure import Failure, from_setup_error
 from ..machine import network
+from ..plain import Json
 from .node_round import Node, NodeRound
+from .rank_messages import StoredArtifacts
 
 T = TypeVar("T")
 
@@ -23,8 +27,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Outcome:
     failure: Failure | None
-    stored: list[Message]  # each local rank's report, if the gang succeeded
-    journal: Message | None  # if the step has our card
+    stored: list[StoredArtifacts]  # each local rank's report, if the gang succeeded
+    journal: Json | None  # if the step has our card
     may_store: bool  # A node that has lost the main node cannot know that no other has its task by now.
 
 
@@ -37,19 +41,20 @@ class Supervisor:
         main_ip: str,
         board: Noticeboard,
         inspect: Callable[[], Mapping[str, str]],
-        show: Callable[[Message], None],
+        show: Callable[[Json], None],
     ) -> None:
         """`inspect` raises if this node cannot run the step, and returns what all nodes must agree on.
 
         On the main node, `show` gets the gang's journal now and then.
         """
         self._show = show
-        self._verdict: Message = {}
+        self._verdict: messages.Verdict | None = None
         self._node, self._main_ip, self._board, self._inspect = node, main_ip, board, inspect
         self._channel: Channel | None = None
         self._has_checked_in = False
         self._round: NodeRound | None = None
         self._past_rounds: list[NodeRound] = []
+        self._answering: list[asyncio.Task[None]] = []
         self._stop_request: Failure | None = None
         self._crash: futures.Future[Outcome] = futures.Future()
         self._loop = asyncio.new_event_loop()
@@ -66,14 +71,14 @@ class Supervisor:
         def request() -> None:
             self._stop_request = Failure("stopped", reason, node=self._node.index, host=self._node.host)
             if self._has_checked_in and self._channel:
-                self._channel.send("signalled", failure=asdict(self._stop_request))
+                self._channel.send(messages.Signalled(self._stop_request))
 
         self._loop.call_soon_threadsafe(request)
 
     def report_stored(self) -> None:
         async def report() -> None:
             if self._channel:
-                self._channel.send("stored")
+                self._channel.send(messages.Stored())
 
         asyncio.run_coroutine_threadsafe(report(), self._loop).result()
 
@@ -90,7 +95,7 @@ class Supervisor:
 
     def _report(self, failure: Failure) -> None:
         if self._channel:
-            self._channel.send("failed", failure=asdict(failure))
+            self._channel.send(messages.Failed(failure))
 
     def _record(self, failure: Failure) -> None:
         try:
@@ -103,14 +108,16 @@ class Supervisor:
         network.allow_many_connections()
         node = self._node
         coordinating = await self._start_coordinator() if node.index == 0 else None
+        journal, may_store = None, not node.spec.may_be_replaced(node.index)
         try:
             self._invitation, self._channel = await reach_main_node(
                 node.spec, self._main_ip, self._board, node.generation.main, lambda: self._stop_request
             )
-            failure = await self._follow(self._channel)
+            verdict = await self._follow(self._channel)
+            failure, journal, may_store = verdict.failure, verdict.journal, not verdict.regroups
             if coordinating:
                 failure = await coordinating
-                self._verdict["journal"] = self._coordinator.journal.for_card()
+                journal = self._coordinator.journal.for_card()
         except ChannelClosed as closed:
             failure = Failure("lost", f"the main node was lost: {closed}", node=0)
             await self._stop_round()
@@ -122,17 +129,16 @@ class Supervisor:
         exited = self._round.folders.exited if self._round else []
         if self._round:
             self._round.folders.close()
-        is_replaceable = node.spec.may_be_replaced(node.index)
-        may_store = not self._verdict["regroups"] if self._verdict else not is_replaceable
         await asyncio.to_thread(node.folders.close, failure is not None and may_store, exited)
         for finished in filter(None, (*self._past_rounds, self._round)):
             await finished.drain_output(timeout=60)
-        return Outcome(failure, [] if failure else self._stored(), self._verdict.get("journal"), may_store)
+        return Outcome(failure, [] if failure else self._stored(), journal, may_store)
 
-    def _stored(self) -> list[Message]:
+    def _stored(self) -> list[StoredArtifacts]:
         if self._round:
-            return [rank.said["stored"] for rank in self._round.ranks]
-        return [{"artifacts": artifacts, "cards": {}} for artifacts in self._verdict["artifacts"]]
+            return self._round.said(StoredArtifacts)
+        assert self._verdict and self._verdict.artifacts
+        return [StoredArtifacts(artifacts, {}) for artifacts in self._verdict.artifacts]
 
     async def _start_coordinator(self) -> "asyncio.Task[Failure | None]":
         listener = network.listen(self._node.bind_address)
@@ -151,18 +157,17 @@ class Supervisor:
         )
         return self._start_vital(self._coordinator.run(listener))
 
-    async def _follow(self, channel: Channel) -> Failure | None:
+    async def _follow(self, channel: Channel) -> messages.Verdict:
         node, facts, trouble = self._node, {}, None
         try:
             facts = dict(await asyncio.to_thread(self._inspect))
         except Exception as error:
             trouble = from_setup_error(error, node.index, node.host)
-        place = {"node": node.index, "machine": node.machine, "host": node.host, "ip": channel.local_ip}
-        channel.send("check_in", **place, facts=facts)
+        channel.send(messages.CheckIn(node.machine, node.host, channel.local_ip, node.index, facts))
         self._has_checked_in = True
         if trouble := trouble or self._stop_request:
             self._report(trouble)
-        while (message := await channel.receive())["type"] != "verdict":
+        while not isinstance(message := await channel.receive(), messages.Verdict):
             try:
                 await self._obey(channel, message)
             except Exception as error:
@@ -170,51 +175,52 @@ class Supervisor:
         # Reading on is what tells the channel that the main node is alive.
         self._listening = asyncio.create_task(_listen_until_closed(channel))
         self._verdict = message
-        if message["failure"]:
-            return Failure.from_json(message["failure"])
-        if self._round:
+        if self._round and not message.failure:
             await self._round.let_ranks_exit()
-        return None
+        return message
 
     async def _obey(self, channel: Channel, message: Message) -> None:
-        if message["type"] == "prepare":
-            if self._round:
-                self._round.folders.close()
-            self._round = NodeRound(self._node, channel, self._invitation.framework_token)
-            self._round.prepare()
-        elif message["type"] == "stop":
-            # A long grace must not keep us from reading the main node's heartbeats.
-            async def stop() -> None:
-                channel.send("stopped", **await self._stop_round())
+        def answer(reply: Reply) -> None:
+            channel.send(replace(reply, id=message.id))
 
-            self._stopping = self._start_vital(stop())
-        elif message["type"] == "exit" and (finished := self._round):
+        def answer_later(work: Coroutine[Any, Any, Reply | None]) -> None:
+            """A long grace must not keep us from reading the main node's heartbeats."""
 
-            async def let_exit() -> None:
-                await finished.let_ranks_exit()
-                channel.send("exited")
+            async def finish() -> None:
+                answer(await work or Reply())
 
-            self._exiting = self._start_vital(let_exit())
-        elif message["type"] == "folder" and self._round:
-            self._round.folders.obey(message)
-        elif message["type"] == "survey":
-            channel.send("states", states=await self._round.survey() if self._round else [])
-        elif message["type"] == "start" and self._round:
-            await self._round.start(message)
-        elif message["type"] == "go" and self._round:
-            self._round.go()
-        elif message["type"] == "resume" and self._round:
-            self._round.resume()
-        elif message["type"] in ("hold", "stop_at") and self._round:
-            self._round.turn_stop_switch(message)
-        elif message["type"] == "signal_handlers" and self._round:
-            await self._round.saving.signal()
-        elif message["type"] == "met" and self._round:
-            self._round.tell_ranks("met", values=message["values"])
+            self._answering.append(self._start_vital(finish()))
 
-    async def _stop_round(self) -> Message:
+        match message, self._round:
+            case messages.Prepare(), last:
+                if last:
+                    last.folders.close()
+                self._round = NodeRound(self._node, channel, self._invitation.framework_token)
+                answer(self._round.prepare())
+            case messages.Stop(), _:
+                answer_later(self._stop_round())
+            case messages.Survey(), current:
+                answer(messages.States(await current.survey() if current else []))
+            case messages.Start() as start, NodeRound() as current:
+                await current.start(start)
+            case messages.Go(), NodeRound() as current:
+                current.go()
+            case messages.Gathered() as gathered, NodeRound() as current:
+                current.end_gather(gathered)
+            case messages.Resume(), NodeRound() as current:
+                current.resume()
+            case (FolderCall() | FolderReply()) as order, NodeRound() as current:
+                current.folders.obey(order)
+            case (messages.Hold() | messages.StopAt()) as switch, NodeRound() as current:
+                current.turn_stop_switch(switch)
+            case messages.SignalHandlers(), NodeRound() as current:
+                await current.saving.signal()
+            case messages.Exit(), NodeRound() as current:
+                answer_later(current.let_ranks_exit())
+
+    async def _stop_round(self) -> messages.Stopped:
         if self._round is None:
-            return {"states": [], "failures": []}
+            return messages.Stopped([], [])
         report = await self._round.stop()
         self._past_rounds.append(self._round)
         return report

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...gang.control.snapshots import Capture, Captured
+from ...gang.control.folder_messages import Capture, Captured
 from ...gang.errors import GangError
 from ...gang.machine.memory import readable
 from ...gang.machine.witness import Witness
