@@ -1,0 +1,3 @@
+"""A stored `current.multinode` may name this module."""
+
+from ..tasks.gang import Gang  # noqa: F401

@@ -1,0 +1,3 @@
+"""A stored `current.multinode` may name this module."""
+
+from .rank_folders import RankFolders  # noqa: F401
