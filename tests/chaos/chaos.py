@@ -50,7 +50,7 @@ def plan(seed):
     victims = []
     if MOMENTS[fault] is WITH_SPARES:
         nodes, ranks = (3, 1) if fault == "two nodes lost" else chance.choice([(2, 1), (3, 1), (2, 2)])
-        victims = chance.sample(range(1, nodes), 2 if fault == "two nodes lost" else 1)
+        victims = chance.sample(range(nodes), 2 if fault == "two nodes lost" else 1)
     return {
         "nodes": nodes,
         "ranks": ranks,
