@@ -46,7 +46,7 @@ class DeepSpeedFlow(FlowSpec):
         engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
         rows = torch.utils.data.TensorDataset(torch.tensor(self.x), torch.tensor(self.y))
         batches = gang.loader(rows, engine.train_micro_batch_size_per_gpu(), shuffle=False)
-        for _ in range(self.epochs):
+        for _ in batches.epochs(self.epochs):
             for x, y in batches:
                 loss = torch.nn.functional.cross_entropy(engine(x.to(gang.device)), y.to(gang.device))
                 engine.backward(loss)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -21,6 +22,11 @@ pytestmark = pytest.mark.slow
 class SizedStream(Reshuffled):
     def __len__(self):
         return len(self.rows)
+
+
+def connect(topology, folder):
+    folders = Mock(paths={"": folder}, shared={""}, was_restored=lambda _: False)
+    trainers.connect(trainers.GangLink(topology, lambda *_: None, folders, lambda: False))
 
 
 def check_place(topology, make, wrap):
@@ -43,6 +49,11 @@ def with_accelerate(topology):
     accelerator = Accelerator()
     for rows in ROWS, Reshuffled():
         check_place(topology, lambda rows=rows: loader(topology, rows, 2), accelerator.prepare)
+    accelerator.gradient_accumulation_steps, steps = 4, []
+    for _ in accelerator.prepare(loader(topology, ROWS, 2)):
+        with accelerator.accumulate():
+            steps.append(accelerator.sync_gradients)
+    assert steps == [False, False, False, True, False, True]
     # A scheduler that is sized by this length would run out early, as Accelerate steps it once for each rank.
     len(sized := loader(topology, ROWS, 2))
     for batches in sized, loader(topology, ROWS, 2, train=False):
@@ -56,14 +67,48 @@ def test_accelerate_keeps_the_loader():
     run_ranks(with_accelerate)
 
 
+def with_hugging_face(topology, folder):
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    from transformers import Trainer, TrainingArguments
+
+    connect(topology, folder)
+
+    class Recorder(torch.nn.Linear):
+        def forward(self, rows):
+            seen.append(rows.tolist())
+            return {"loss": self.weight.sum() + self.bias.sum()}
+
+    def train(rows, start=None):
+        options = {
+            "max_steps": 9,
+            "save_steps": 4,
+            "report_to": "none",
+            "disable_tqdm": True,
+            "use_cpu": True,
+        }
+        trainer = Trainer(Recorder(1, 1), TrainingArguments(folder, **options))
+        batches = loader(topology, rows, 4, collate_fn=lambda rows: {"rows": torch.tensor(rows)})
+        trainer.get_train_dataloader = lambda: batches
+        trainer.train(start)
+
+    seen = []
+    train(ROWS)
+    train(ROWS, str(folder / "checkpoint-4"))
+    assert seen[9:] == seen[4:9]
+    with pytest.raises(GangError, match="Pass it as train_dataset"):
+        train(Stream())
+
+
+def test_hugging_face_resumes_in_the_epoch_in_which_it_saved(tmp_path):
+    run_ranks(with_hugging_face, tmp_path)
+
+
 def with_lightning(topology, folder):
     os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK=str(topology.rank), LOCAL_WORLD_SIZE="1")
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    trainers.connect(
-        trainers.GangLink(topology, lambda *_: None, {"": folder}, lambda _: None, lambda: False)
-    )
+    connect(topology, folder)
     cluster = {"accelerator": "cpu", "strategy": "ddp", "num_nodes": 2, "devices": 1}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 

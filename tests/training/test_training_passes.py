@@ -243,6 +243,35 @@ def test_what_would_lose_or_double_rows_is_refused(uses_epochs, loop, words):
         loop(restored(stopped_in_epoch_1(uses_epochs=uses_epochs)))
 
 
+def test_an_epoch_whose_last_rows_were_only_measured_is_not_trained_again():
+    trained(stopped := loader(alone(), ROWS, 4), 5)
+    resumed = restored(stopped)
+    with pytest.raises(GangError, match=r"no optimizer stepped.*torch.no_grad"):
+        for _ in resumed.epochs(1):
+            read(resumed)
+            trained(resumed)
+
+
+def test_saves_are_refused_once_steps_are_no_longer_announced():
+    batches = loader(alone(), range(1100), 1)
+    with pytest.raises(GangError, match=r"1001 batches have had none.*CUDA graph"):
+        for count, _ in enumerate(batches):
+            if count < 3:
+                step()
+            batches.state_dict()
+
+
+def test_two_optimizers_and_a_second_loader_keep_each_position():
+    batches, held_out, places = loader(alone(), ROWS, 4), loader(alone(), range(8), 4), []
+    for _ in batches:
+        places.append(batches.state_dict()["rows"])
+        step()
+        with torch.no_grad():
+            assert sorted(read(held_out)) == list(range(8))
+        step()
+    assert places[1:] == [4, 8, 12, 16, 20]
+
+
 @pytest.mark.parametrize("options", [{"seed": 7}, {"shuffle": "off"}, {"num_workers": 2, "in_order": False}])
 def test_a_begun_epoch_ends_in_the_order_that_it_began_with(options):
     resumed = restored(stopped_in_epoch_1(), **options)

@@ -1,6 +1,5 @@
 """What the loaders of indexed data sets and of streams have in common."""
 
-import functools
 import importlib
 import operator
 from collections.abc import Iterator
@@ -24,11 +23,7 @@ class BaseLoader(DataLoader[T]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         batches = self._passes.run(self._read) if self._train else self._evaluate()
-        if not self._is_prepared:
-            return batches
-        accelerate = importlib.import_module("accelerate")
-        move = functools.partial(accelerate.utils.send_to_device, device=accelerate.PartialState().device)
-        return map(move, batches)
+        return self._for_accelerate(batches) if self._is_prepared else batches
 
     def __len__(self) -> int:
         self._has_told_length = True
@@ -68,6 +63,23 @@ class BaseLoader(DataLoader[T]):
 
     # Only `Accelerator.prepare` asks. It then keeps this loader, and does not divide its rows again.
     _is_accelerate_prepared = property(_join_accelerate, lambda *_: None)
+
+    def _for_accelerate(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """As Accelerate's own loaders do, so that `accumulate` steps on an epoch's last batch."""
+        accelerate = importlib.import_module("accelerate")
+        state = accelerate.data_loader.DataLoaderStateMixin()
+        state.gradient_state = accelerate.state.GradientState()
+        state.begin()
+        try:
+            for batch in batches:
+                state.end_of_dataloader = self._batches_after(self._passes.at_hand()) == 0
+                yield accelerate.utils.send_to_device(batch, accelerate.PartialState().device)
+        finally:
+            state.end()
+
+    def _batches_after(self, position: Position) -> int | None:
+        """In its epoch, if that is known."""
+        return None
 
     def _evaluate(self) -> Iterator[Any]:
         epoch = self._passes.next_start().epoch

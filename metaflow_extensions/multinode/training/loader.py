@@ -125,8 +125,11 @@ class GangLoader(BaseLoader[T]):
 
     def batches_done(self) -> int:
         """How many fewer than len() the next pass has."""
-        left, size = len(self.sampler._positions(self._passes.next_start().rows)), self.batch_size or 1
-        return len(self) - (left // size if self.drop_last else -(-left // size))
+        return len(self) - self._batches_after(self._passes.next_start())
+
+    def _batches_after(self, position: Position) -> int:
+        left, size = len(self.sampler._positions(position.rows)), self.batch_size or 1
+        return left // size if self.drop_last else -(-left // size)
 
     def _read(self, start: Position, measures: bool) -> Iterator[tuple[Any, Position]]:
         sampler, outer = self.sampler, self.sampler.start

@@ -24,6 +24,12 @@ VERSION = 2  # of a stored position. The first had no number, and differs only i
 ALL_ROWS = sys.maxsize
 # So many passes of one batch in a row are peeks. More are a loop that trains on next(iter(batches)).
 PEEKS = 2
+# More batches between two saves than any step accumulates.
+MOST_BATCHES_IN_A_STEP = 1000
+_MEASURED = (
+    "A pass took the rest of the restored epoch {} and no optimizer stepped. If it measures, put the whole "
+    "loop under torch.no_grad(), so that it sees every row."
+)
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,11 @@ class Passes:
         self.fetches_ahead = False  # by one batch, as Lightning does
         self._position = self._chosen = Position(epoch)
         self._mover: Pass | None = None  # the last to move the position since it was chosen
+        self._newest: Pass | None = None  # whose batch the loop has
         self._takers: list[Pass] = []  # since the last step
         self._stride: int | None = None  # the most batches that a step has had, if steps are what counts
+        self._unstepped: int | None = None  # batches since the first save after the last step
+        self._rest: Pass | None = None  # that has finished a restored epoch
         self._is_restored = self._uses_epochs = self._is_saved_after_break = False
         self._witness, self._peeks, self._trained = witness, 0, 0
 
@@ -101,6 +110,12 @@ class Passes:
         start = Position(self._position.epoch + 1) if self._mover and self._position.rows else self._position
         return start if self.inside is None or self.inside == start.epoch else Position(self.inside)
 
+    def at_hand(self) -> Position:
+        """The position after the batch that the loop is working on."""
+        if not self._newest:
+            return self._position
+        return self._newest.before if self.fetches_ahead else self._newest.taken
+
     def run(self, read: Callable[[Position, bool], Iterator[tuple[Any, Position]]]) -> Iterator[Any]:
         """One pass. `read(start, measures)` gives each batch with the position after it."""
         _listeners().add(self)
@@ -110,28 +125,30 @@ class Passes:
             start = Position(self._chosen.epoch)  # What came before has only measured.
         start = replace(Position(start.epoch) if measures else start, trains=trains)
         current = Pass(start.epoch, start, start, measures, collectives() if self._witness else None)
+        outer = self._newest
         try:
             for batch, position in read(start, measures) if start.rows < ALL_ROWS else ():
                 current.batches += 1
                 self._take(current, replace(position, trains=trains))
                 yield batch
-            if start.rows and self._stride and not current.stepped and current.batches > 2 * self._stride:
-                raise GangError(
-                    f"A pass took the rest of the restored epoch {start.epoch} and no optimizer stepped. If "
-                    "it measures, put the whole loop under torch.no_grad(), so that it sees every row."
-                )
+            if start.rows and current.batches and self._stride and not current.stepped:
+                self._rest = current
+                if current.batches > 2 * self._stride:
+                    raise GangError(_MEASURED.format(start.epoch))
             self._take(current, Position(start.epoch + 1, trains=trains))
             if (current is self._mover or start.rows) and not self.fetches_ahead:
                 self._move(current, current.taken)
         finally:
             current.is_open = False
+            if outer and outer.is_open and self._newest is current:
+                self._newest = outer
 
     def step(self) -> None:
         """The weights now hold the batches that were taken."""
         takers = [
             each for each in reversed(self._takers) if each.is_open or not (each.measures or each.is_peek)
         ]
-        self._takers = []
+        self._takers, self._unstepped = [], None
         if takers:
             # The others are looks from inside the loop, or iterators that were kept.
             current = max(takers, key=lambda each: (not each.measures, each.is_open, each is self._mover))
@@ -144,6 +161,12 @@ class Passes:
     def state(self) -> dict[str, Any]:
         if self._stride is None and (open_ := [p for p in self._takers if p.is_open and not p.measures]):
             self._move(open_[-1], open_[-1].taken)  # A pass that saves is no peek.
+        self._unstepped = self._unstepped or 0
+        if self._stride is not None and self._unstepped > MOST_BATCHES_IN_A_STEP:
+            raise GangError(
+                f"The loader's position is that of the last optimizer step, and {self._unstepped} batches "
+                "have had none. Call optimizer.step() outside CUDA graphs, or measure under torch.no_grad()."
+            )
         at = self._position
         self._is_saved_after_break = bool(at.rows and self._mover and not self._mover.is_open)
         own = {"version": VERSION, "stride": self._stride, "uses_epochs": self._uses_epochs}
@@ -158,6 +181,7 @@ class Passes:
             epoch, rows = epoch + 1, 0
         self._stride, self._uses_epochs = order.pop("stride", None), order.pop("uses_epochs", False)
         self._position, self._mover, self._is_restored = Position(epoch, rows, order, trains), None, True
+        self._rest = None
         self.choose(epoch)
 
     def _move(self, mover: Pass, position: Position) -> None:
@@ -173,7 +197,7 @@ class Passes:
         self.inside = None if self.inside is None else epoch
 
     def _take(self, current: Pass, position: Position) -> None:
-        current.before, current.taken = current.taken, position
+        current.before, current.taken, self._newest = current.taken, position, current
         self._peeks = self._peeks + 1 if current.batches == 1 and position.rows else 0
         current.is_peek = 0 < self._peeks <= PEEKS
         others = [
@@ -182,6 +206,8 @@ class Passes:
         self._takers = [*others, current]
         if current.measures:
             return
+        if self._unstepped is not None:
+            self._unstepped += 1
         if current.batches > 1 and any(each.taken == position and not each.measures for each in others):
             raise GangError("Two passes take turns at this loader, and get the same rows. Make a second one.")
         if self._stride is None and not current.is_peek:
@@ -197,6 +223,8 @@ class Passes:
                 "The loader was restored inside an epoch, and this pass trains from row 0, as it is under "
                 "torch.no_grad() or outside epochs(). Train inside `for epoch in batches.epochs(n)`."
             )
+        if (rest := self._rest) and rest is not current and rest.epoch == current.epoch and not rest.stepped:
+            raise GangError(_MEASURED.format(current.epoch))
         if self._is_saved_after_break:
             raise GangError(
                 "The loader was saved after a break, so a restore would go on with that epoch, but the loop "

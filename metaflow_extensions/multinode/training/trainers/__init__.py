@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib import machinery, metadata
+from importlib import machinery
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
@@ -29,13 +29,6 @@ SAVES: dict[str, tuple[str, Callable[..., Any]]] = {
         ("save_checkpoint", lambda trainer, filepath, *_, **__: (trainer.world_size, filepath)),
     ),
 }
-# Lightning comes under two names, and a Trainer takes only the callbacks of its own.
-ENTRY_POINTS = f"""
-[lightning.pytorch.callbacks_factory]
-multinode = {__name__}.lightning:for_lightning
-[pytorch_lightning.callbacks_factory]
-multinode = {__name__}.lightning:for_pytorch_lightning
-"""
 
 
 class Folders(Protocol):
@@ -56,9 +49,6 @@ class GangLink:
     folders: Folders
     should_stop: Callable[[], bool]
     pid: int = field(default_factory=os.getpid)
-
-    def save_folder(self, name: str) -> None:
-        self.folders.save(name)
 
     def save(self, path: Any, write: Callable[[], Any]) -> Any:
         """A Trainer's save is in its folder whole, or not at all."""
@@ -135,14 +125,12 @@ def _join(module: ModuleType) -> None:
         return gang.save(path, call) if gang else call()
 
     setattr(module.Trainer, method, save)
-    if module.__name__ == HUGGING_FACE:
-        module.DEFAULT_CALLBACKS.append(importlib.import_module(f"{__name__}.hugging_face").GangCallback)
+    library = "hugging_face" if module.__name__ == HUGGING_FACE else "lightning"
+    importlib.import_module(f"{__name__}.{library}").add_callback(module)
 
 
-class _Finder(metadata.DistributionFinder):
-    """Follows the Trainers' imports. It also serves Lightning's entry points, because nothing installs this
-    package on a node.
-    """
+class _Finder:
+    """Follows the Trainers' imports."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> machinery.ModuleSpec | None:
         spec = machinery.PathFinder.find_spec(name, path) if name in SAVES else None
@@ -150,21 +138,8 @@ class _Finder(metadata.DistributionFinder):
             spec.loader = _Loader(name, spec.origin)
         return spec
 
-    def find_distributions(self, context: Any = None) -> list[metadata.Distribution]:
-        # Only a search of sys.path for all names, as entry_points() makes.
-        return [] if context and vars(context) else [_EntryPoints()]
-
 
 class _Loader(machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         _join(module)
-
-
-class _EntryPoints(metadata.Distribution):
-    def read_text(self, filename: str) -> str | None:
-        files = {"METADATA": "Name: multinode-callbacks\nVersion: 1\n", "entry_points.txt": ENTRY_POINTS}
-        return files.get(filename)
-
-    def locate_file(self, path: Any) -> Any:
-        return Path(__file__).parent / path

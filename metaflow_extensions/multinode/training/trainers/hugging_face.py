@@ -3,6 +3,7 @@
 import os
 import tempfile
 from numbers import Real
+from types import ModuleType
 from typing import Any
 
 from transformers.trainer_callback import TrainerCallback
@@ -10,6 +11,8 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ...gang.errors import GangError
 from ...gang.node.stop_switch import StepStopped
+from ..base_loader import BaseLoader
+from ..streams import StreamLoader
 from . import GangLink, gang_of
 
 HOW_TO_RESUME = "call trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))"
@@ -23,13 +26,20 @@ class GangCallback(TrainerCallback):
     _folders: list[str] | None = None  # while it trains: the gang's folders that hold its checkpoints
     _is_stopping = False
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
         if gang := gang_of(args.world_size):
             steps, self._folders = gang.compare(state.global_step, [args.output_dir])
             is_kept = self._folders and os.path.isdir(args.output_dir)
             gang.check_start(steps, get_last_checkpoint(args.output_dir) if is_kept else None, HOW_TO_RESUME)
             if args.load_best_model_at_end and not args.save_on_each_node:
                 _check_best_is_reached(gang, self._folders, args.output_dir)
+            # To resume, it builds a plain DataLoader from this one's parts, and tells that one no epoch.
+            if isinstance(train_dataloader, StreamLoader) and (self._folders or state.global_step):
+                raise GangError(
+                    "A Trainer cannot resume a gang.loader of a stream. Pass it as train_dataset."
+                )
+            if isinstance(train_dataloader, BaseLoader):
+                train_dataloader.set_epoch(int(state.epoch or 0))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if gang := gang_of(args.world_size):
@@ -52,6 +62,10 @@ class GangCallback(TrainerCallback):
             if args.load_best_model_at_end and gang.topology.num_nodes > 1:
                 _share_best(gang, self._folders, args, state)
             self._folders = None
+
+
+def add_callback(module: ModuleType) -> None:
+    module.DEFAULT_CALLBACKS.append(GangCallback)
 
 
 def _check_best_is_reached(gang: GangLink, folders: list[str], directory: str) -> None:
@@ -78,5 +92,5 @@ def _share_best(gang: GangLink, folders: list[str], args: Any, state: Any) -> No
     if not (name := gang.gather(best and os.path.relpath(best, args.output_dir))[0]):
         return
     for folder in folders:
-        gang.save_folder(folder)
+        gang.folders.save(folder)
     state.best_model_checkpoint = os.path.join(args.output_dir, name)

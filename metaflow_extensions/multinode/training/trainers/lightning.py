@@ -1,9 +1,11 @@
 """Lightning writes a checkpoint on rank 0 alone, and reads it on every rank."""
 
+import functools
 import glob
 import os
 import re
 from numbers import Real
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -113,7 +115,7 @@ class GangHooks:
         # Every rank reads the file for trainer.test(ckpt_path="best").
         if (gang := gang_of(trainer.world_size)) and gang.topology.num_nodes > 1:
             for folder in gang.compare(trainer.global_step, _directories(trainer))[1]:
-                gang.save_folder(folder)
+                gang.folders.save(folder)
 
     def _restore_randomness(self, trainer: Any) -> None:
         if self._loaded and (gang := gang_of(trainer.world_size)):
@@ -128,18 +130,19 @@ class GangHooks:
             gang.log(trainer.global_step, new)
 
 
-def for_lightning() -> Any:
-    """The entry point of the package `lightning`."""
-    from lightning.pytorch import Callback
+def add_callback(module: ModuleType) -> None:
+    """Lightning comes under two names, and a Trainer takes only the callbacks of its own."""
+    create = module.Trainer.__init__
 
-    return _callback(Callback)
+    @functools.wraps(create)
+    def create_with_callback(self: Any, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        # Those that save come last.
+        self.callbacks.insert(
+            len(self.callbacks) - len(self.checkpoint_callbacks), _callback(module.Callback)
+        )
 
-
-def for_pytorch_lightning() -> Any:
-    """The entry point of the package `pytorch_lightning`."""
-    from pytorch_lightning import Callback
-
-    return _callback(Callback)
+    module.Trainer.__init__ = create_with_callback
 
 
 def _callback(base: Any) -> Any:
@@ -197,13 +200,10 @@ def _resume_loaders(loop: Any, positions: list[Any], can_skip: bool) -> None:
     if not can_skip or not getattr(loop, "restarted_mid_epoch", False) or progress.is_last_batch:
         return
     _enter_epoch(loop)
-    for each in loop._combined_loader.flattened:
-        for sampler in (
-            getattr(each, "sampler", None),
-            getattr(getattr(each, "batch_sampler", None), "sampler", None),
-        ):
-            if sampler is not None and hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(loop.epoch_progress.current.processed)
+    for each in loaders.flattened:
+        for holder in each, getattr(each, "batch_sampler", None):
+            if set_epoch := getattr(getattr(holder, "sampler", None), "set_epoch", None):
+                set_epoch(loop.epoch_progress.current.processed)
     fetcher = iter(loop._data_fetcher)
     fetched = fetcher.fetched
     for _ in range(progress.current.processed):
