@@ -16,6 +16,8 @@ from pathlib import Path
 import psutil
 from harness import PATIENCE, Workspace, local_environment
 
+from metaflow_multinode_sandbox import Sandbox
+
 FLOW = Path(__file__).with_name("chaos_flow.py")
 SPARES_FLOW = FLOW.with_name("spares_flow.py")
 SHAPES = [(2, 1), (3, 1), (1, 2), (2, 2)]
@@ -35,6 +37,7 @@ MOMENTS = {
 # Gangs with spares, which must end as if nothing had happened.
 WITH_SPARES = ["any instant", "restart", "checkpoint", "storing"]
 MOMENTS |= dict.fromkeys(("node lost", "node cut off", "two nodes lost"), WITH_SPARES)
+MOMENTS["outage"] = list(WITH_SPARES)  # of S3, with the same end
 WROTE = re.compile(r"WROTE (\d+-\d+)")
 FILES = """
 from metaflow_extensions.multinode.api import download_folder
@@ -65,8 +68,11 @@ def plan(seed):
 
 def play(chosen, folder):
     """What went wrong, the seconds from the fault until no rank was left, and the console."""
-    workspace = Workspace(folder, local_environment(folder))
     env = {"CHAOS": json.dumps(chosen)}
+    if chosen["fault"] == "outage":
+        with Sandbox() as aws:
+            return _play_an_outage(chosen, Workspace(folder, aws.environ()), env, aws)
+    workspace = Workspace(folder, local_environment(folder))
     if chosen["victims"]:
         return _play_with_spares(chosen, workspace, env)
     run = workspace.start(FLOW, "run", env=env)
@@ -121,6 +127,30 @@ def _play_with_spares(chosen, workspace, env):
     }
     seconds = max(run.reports("TRAINING")) - struck
     return [verdict for verdict, happened in found.items() if happened], seconds, run.output
+
+
+def _play_an_outage(chosen, workspace, env, aws):
+    """It lasts up to 25 s, of all requests or of writes alone. The seconds run from its end to the run's."""
+    run = workspace.start(SPARES_FLOW, "--datastore", "s3", "run", env=env)
+    try:
+        run.wait_for("FAULT")
+        aws.faults.throttle("s3:*" if chosen["step"] % 2 else "s3:PutObject", times=None)
+        (workspace.folder / "down").touch()
+        time.sleep(100 * chosen["delay"])
+        aws.faults.reset()
+        ended = time.time()
+        run.finish(ok=None)
+    except AssertionError:
+        run.process.kill()
+        workspace.survivors()
+        return ["hang"], None, run.output
+    found = {
+        "orphan": workspace.survivors(),
+        "lost work": run.process.returncode != 0,
+        "wrong result": run.process.returncode == 0 and run.reports() != [[True] * chosen["nodes"]],
+        "wrong culprit": run.output.count("Restarting all ranks") != (chosen["moment"] == "restart"),
+    }
+    return [verdict for verdict, happened in found.items() if happened], time.time() - ended, run.output
 
 
 def _when_ranks_are_gone(run):

@@ -1,4 +1,4 @@
-"""DDP training with checkpoints and spares. One rank waits at CHAOS's moment until its node is lost."""
+"""DDP training with checkpoints and spares. One rank waits at CHAOS's moment until the fault is there."""
 
 import json
 import os
@@ -14,6 +14,7 @@ PLAN = json.loads(os.environ["CHAOS"])
 IS_VICTIM = os.environ.get("RANK") == str(PLAN["rank"])
 STRUCK = Path("struck")
 STEPS = 20
+IS_OUTAGE = PLAN["fault"] == "outage"
 
 
 def strike():
@@ -21,10 +22,15 @@ def strike():
     os.write(1, b"FAULT\n")
 
 
+def await_fault():
+    while not (IS_OUTAGE and Path("down").exists()):
+        time.sleep(0.02)
+
+
 def reach(moment):
     if IS_VICTIM and moment == PLAN["moment"] and not STRUCK.exists():
         strike()
-        threading.Event().wait()
+        await_fault()
 
 
 class Stored:
@@ -60,7 +66,9 @@ def train(gang, has_faults):
                 print(number, file=steps)
         if has_faults and number % 5 == 4:
             extra = Stored("checkpoint" if number >= PLAN["step"] else None)
-            gang.checkpoint(model=model, optimizer=optimizer, step=number + 1, extra=extra)
+            gang.checkpoint(
+                model=model, optimizer=optimizer, step=number + 1, extra=extra, background=IS_OUTAGE
+            )
     return model.module.weight.tolist()
 
 
@@ -80,7 +88,7 @@ class SparesFlow(FlowSpec):
         gang = current.multinode
         self.is_right = train(gang, has_faults=True) == train(gang, has_faults=False)
         if PLAN["moment"] == "any instant" and gang.restart_count == 0:
-            threading.Event().wait()
+            await_fault()
         setattr(self, f"of_rank_{gang.rank}", Stored("storing"))
         self.next(self.join)
 

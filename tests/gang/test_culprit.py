@@ -9,8 +9,8 @@ import pytest
 from metaflow_extensions.multinode.gang.control.collectives import Trail
 from metaflow_extensions.multinode.gang.control.culprit import Evidence, root_cause
 from metaflow_extensions.multinode.gang.control.stalls import JOINING, Activity, RankState
-from metaflow_extensions.multinode.gang.errors import PeerError
-from metaflow_extensions.multinode.gang.failure import Failure, from_exception
+from metaflow_extensions.multinode.gang.errors import OutageError, PeerError
+from metaflow_extensions.multinode.gang.failure import OUTAGE_STATUS, Failure, from_exception
 
 OWN = ValueError("bad row")
 CLOSED = RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer")
@@ -73,6 +73,11 @@ def returned(rank, calls="", **fields):
 
 # The failures and states that the coordinator has; then the kind, the node and a part of the report.
 INSIDE = {
+    "an outage, whoever met it": (
+        [raised(0, CLOSED), raised(1, OutageError("no answer")), lost(2)],
+        [],
+        ("outage", None, "Root cause: no answer"),
+    ),
     "the lowest of those that fail alike": (
         [raised(0, CLOSED), killed(1, "SIGABRT", "  what(): gloo/transport"), raised(2), raised(3)],
         [],
@@ -323,6 +328,10 @@ OUTSIDE = {
         ("lost", 1, "silent"),
     ),
     "a main node that left no record": (Evidence(ends={0: lost(0, HOST_GONE)}), ("lost", 0, HOST_GONE)),
+    "an outage that could leave no record": (
+        Evidence(ends={0: lost(0), 1: replace(lost(1), status=OUTAGE_STATUS)}, first_end=0),
+        ("outage", None, "the datastore did not answer"),
+    ),
     "nothing": (Evidence(), None),
 }
 

@@ -54,6 +54,14 @@ CONTRACTS = {
         "decorators:extract_step_decorator_from_decospec": ["decospec"],
     },
     "mute": {TASK: list(internals.TASK_HOOKS), "decorators:StepDecorator": list(internals.TASK_HOOKS)},
+    "replace_s3_client": {
+        "plugins.datastores.s3_storage:S3Storage": ["external_client=self.s3_client", "len_hint > 10"],
+        "plugins.datatools.s3.s3:S3._one_boto_op": [
+            "self._s3_client.client",
+            "self._s3_client.error",
+            "self._s3_client.reset_client()",
+        ],
+    },
     "load_artifacts_through": {
         f"{STORE}.__getitem__": ["self.load_artifacts([name])"],
         f"{STORE}.save_artifacts": ["self._info[", "self._objects[", '"size"'],

@@ -48,7 +48,7 @@ class Rank(RankProcess):
 
 
 class Gang:
-    def __init__(self, root, runs=("1",), nodes=2, shared=True, source=None, settle=NEVER):
+    def __init__(self, root, runs=("1",), nodes=2, shared=True, source=None, settle=NEVER, **tuning):
         self.root, self.said, self.shared, self._source = root, [], shared, source
         stores = {run: Store(root / "store" / run) for run in runs}
         self.stored = StoredFolder("output", stores, Store(root / "failed"))
@@ -56,7 +56,16 @@ class Gang:
         self.paths = [root / f"{os.urandom(4).hex()}-node-{node}" for node in range(nodes)]
         self.copies = [Copy(path, self.stored, node, settle) for node, path in enumerate(self.paths)]
         step = StepSpec(
-            "F", "train", "join", [], [], "local", "", "local", Options(), Tuning(folder_settle=settle)
+            "F",
+            "train",
+            "join",
+            [],
+            [],
+            "local",
+            "",
+            "local",
+            Options(),
+            Tuning(folder_settle=settle, **tuning),
         )
         self._spec, self._loop = GangSpec(step, runs[0], "2", "1/start/1", nodes), asyncio.new_event_loop()
         self._changed, self._rounds, self.stores = asyncio.Event(), [], 0
@@ -101,10 +110,10 @@ class Gang:
             self.copies[lost] = Copy(self.paths[lost], self.stored, lost, NEVER)
         self._start()
 
-    def end(self, lost=None):
+    def end(self, lost=None, has_failed=True):
         async def end():
             self._roster.present.discard(lost)
-            await self.snapshots.take_last(has_failed=True)
+            await self.snapshots.take_last(has_failed)
 
         self._run(end())
         self._run(self._end_round())

@@ -13,7 +13,7 @@ from storage.played_folders import Gang, Store, files_in
 
 from metaflow_extensions.multinode.gang.control.folder_messages import BeginSave
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.storage.folders import history, layout
+from metaflow_extensions.multinode.storage.folders import history, layout, reading
 from metaflow_extensions.multinode.storage.folders.layout import Entry, Snapshot
 from metaflow_extensions.multinode.storage.folders.transfer import PIECE_BYTES
 
@@ -138,6 +138,32 @@ def test_background_snapshot_is_taken_of_a_folder_that_is_never_quiet(new_gang):
     gang.until(lambda: gang.stores, meanwhile=lambda: gang.write(0, {os.urandom(8).hex(): "sample"}))
     gang.end(lost=1)
     assert gang.files()["checkpoint"] == "weights"
+
+
+def test_background_snapshots_that_never_work_fail_the_gang(new_gang):
+    def deny(_):
+        raise PermissionError("denied")
+
+    gang = new_gang(settle=0.01, outage_limit=0.05)
+    gang.store.before_put = deny
+    gang.write(1, {"state": "1"})
+    gang.until(lambda: gang.snapshots.failure)
+    assert "every snapshot of folder 'output' has failed" in gang.snapshots.failure.summary
+    assert gang.snapshots.failure.node == 1
+
+
+def test_a_file_that_cannot_be_caught_at_the_steps_end_fails_it(gang, monkeypatch):
+    read = reading.read
+
+    def read_too_late(*arguments):
+        with (gang.paths[0] / "busy").open("r+") as file:
+            file.write(file.read())
+        return read(*arguments)
+
+    gang.write(0, {"busy": "1"})
+    monkeypatch.setattr(reading, "read", read_too_late)
+    gang.end(has_failed=False)
+    assert "kept changing 'busy'" in gang.snapshots.failure.summary
 
 
 def test_age_of_the_state_counts_from_the_first_change_that_is_not_stored(gang):

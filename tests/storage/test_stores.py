@@ -1,17 +1,14 @@
 """Both stores against one contract, with S3 played by moto on loopback."""
 
-import functools
 import io
 import os
-import secrets
 from types import SimpleNamespace
 
-import boto3
 import pytest
 import torch
 from boto3.s3 import transfer
-from botocore.config import Config
 from botocore.exceptions import ClientError
+from storage.moto_s3 import BUCKET, connect
 from torch import nn
 from training.ranks import assert_same, run_ranks
 
@@ -22,34 +19,6 @@ from metaflow_extensions.multinode.training.checkpoint import (
     load_checkpoint,
 )
 from metaflow_extensions.multinode.training.parallel import full_state_dict, shard
-
-BUCKET = "checkpoints"
-
-
-@functools.cache
-def connect(endpoint):
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    session = boto3.Session("fake", "fake", region_name="us-east-1")
-    return session.client("s3", endpoint_url=endpoint, config=Config(proxies={}))
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    from moto.server import ThreadedMotoServer  # late, since ranks load this file too
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        connect(url).create_bucket(Bucket=BUCKET)
-        yield url
-        server.stop()
-
-
-@pytest.fixture
-def prefix():
-    return f"flow/{secrets.token_hex(4)}"
 
 
 @pytest.fixture

@@ -281,7 +281,7 @@ def test_on_a_cluster_the_path_is_the_same_on_every_node_and_in_every_attempt_an
     def open_folder(node, attempt, *runs):
         spec = GangSpec(step, runs[0], "2", "1/start/1", 2, attempt, hardware=Hardware())
         urls = [f"{tmp_path}/multinode/checkpoints/{run}/train/gang" for run in runs]
-        folders = NodeFolders(spec, node, urls, pytest.fail)
+        folders = NodeFolders(spec, node, urls, pytest.fail, lambda: None)
         path = folders.copy("output").path
         folders.close(has_failed=False)
         return path

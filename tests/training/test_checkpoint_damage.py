@@ -11,10 +11,10 @@ from torch import nn
 from training.ranks import adam, alone, assert_same, make_model, run_ranks, train, trained_alone
 
 from metaflow_extensions.multinode.gang.errors import GangError, PeerError
+from metaflow_extensions.multinode.storage.checkpoints import layout
 from metaflow_extensions.multinode.training.checkpoint import (
     Checkpoints,
     DirectoryStore,
-    layout,
     load_checkpoint,
     reading,
 )

@@ -11,10 +11,10 @@ from training.ranks import adam, alone, assert_same, make_model, run_ranks, trai
 
 from metaflow_extensions.multinode.api import partly
 from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.storage.checkpoints.history import History
 from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore, catalog
 from metaflow_extensions.multinode.training.checkpoint.checkpoints import Elsewhere
 from metaflow_extensions.multinode.training.checkpoint.export import export
-from metaflow_extensions.multinode.training.checkpoint.history import History
 from metaflow_extensions.multinode.training.checkpoint.restoring import Restoration
 from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, shard
 

@@ -10,8 +10,9 @@ from torch import nn
 from training.ranks import alone, assert_same, run_ranks
 
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore, catalog, layout
-from metaflow_extensions.multinode.training.checkpoint.history import History
+from metaflow_extensions.multinode.storage.checkpoints import layout
+from metaflow_extensions.multinode.storage.checkpoints.history import History
+from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore, catalog
 from metaflow_extensions.multinode.training.parallel import full_state_dict, shard
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from training.ranks import assert_same, run_ranks
 
+from metaflow_extensions.multinode.storage.checkpoints.history import History
 from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore, load_checkpoint
 from metaflow_extensions.multinode.training.checkpoint.export import export
-from metaflow_extensions.multinode.training.checkpoint.history import History
 from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, shard
 
 pytestmark = pytest.mark.slow

@@ -5,8 +5,9 @@ import torch
 from training.ranks import adam, alone, assert_same, make_model, run_ranks, train
 
 from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.storage.checkpoints import layout
 from metaflow_extensions.multinode.storage.store import DirectoryStore
-from metaflow_extensions.multinode.training.checkpoint import Checkpoints, layout
+from metaflow_extensions.multinode.training.checkpoint import Checkpoints
 from metaflow_extensions.multinode.training.checkpoint.checkpoints import Elsewhere
 from metaflow_extensions.multinode.training.checkpoint.models import Partly
 from metaflow_extensions.multinode.training.parallel import ddp, shard

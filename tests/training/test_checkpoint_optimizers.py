@@ -9,13 +9,13 @@ from torch.optim import lr_scheduler
 from training.ranks import adam, alone, assert_same, make_model, run_ranks, train, trained_alone
 
 from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.storage.checkpoints.history import History
 from metaflow_extensions.multinode.training.checkpoint import (
     Checkpoints,
     DirectoryStore,
     catalog,
     load_checkpoint,
 )
-from metaflow_extensions.multinode.training.checkpoint.history import History
 from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, shard
 
 

@@ -24,11 +24,11 @@ from training.ranks import (
 )
 
 from metaflow_extensions.multinode.gang.errors import GangError, PeerError
+from metaflow_extensions.multinode.storage.checkpoints import layout
 from metaflow_extensions.multinode.training.checkpoint import (
     Checkpoints,
     DirectoryStore,
     exchange,
-    layout,
     load_checkpoint,
 )
 from metaflow_extensions.multinode.training.loader import loader

@@ -13,6 +13,10 @@ class PeerError(GangError):
         self.rank = rank  # where it failed
 
 
+class OutageError(GangError):
+    """The datastore has been away for too long. That is no rank's and no node's fault."""
+
+
 class ScriptError(GangError):
     """A script that `gang.run_script` ran has exited with a `status` other than 0."""
 

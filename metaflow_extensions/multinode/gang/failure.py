@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .errors import GangError
+from .errors import GangError, OutageError
 
 Kind = Literal[
-    "raised", "ended", "returned", "hang", "garbled", "unstored", "timeout", "lost", "setup", "stopped"
-]
+    "raised", "ended", "returned", "hang", "garbled", "unstored", "timeout", "lost", "setup", "stopped",
+    "outage",
+]  # fmt: skip
 
 MAX_TEXT = 16_000
 MAX_STACK_FRAMES = 25
@@ -20,6 +21,8 @@ SCREEN_LINES, SCREEN_CHARACTERS = 14, 1500
 TAIL_LINES, TAIL_WIDTH = 10, 200
 GANG_FAILURE = "metaflow_extensions.multinode.GangFailure"
 TIMEOUT_EXCEPTION = "metaflow.plugins.timeout_decorator.TimeoutException"
+OUTAGE_EXCEPTION = f"{OutageError.__module__}.{OutageError.__name__}"
+OUTAGE_STATUS = 69  # of a node that could store nothing, not even this
 HINTS = (
     (
         r"CUDA out of memory|OutOfMemoryError",
@@ -91,6 +94,8 @@ class Failure:
 
 def from_exception(error: BaseException, hidden_directories: Sequence[str] = ()) -> Failure:
     """Describe an exception as text, since it may not be picklable. Frames above the user's are cut."""
+    if isinstance(error, OutageError):
+        return outage(str(error))
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = from_user_code(described.stack, hidden_directories)
     details = "".join(described.format())
@@ -109,6 +114,10 @@ def from_exception(error: BaseException, hidden_directories: Sequence[str] = ())
         exception_type=f"{type(error).__module__}.{type(error).__name__}",
         exception_text=shorten(text),
     )
+
+
+def outage(text: str = "the datastore did not answer within METAFLOW_MULTINODE_OUTAGE_LIMIT") -> Failure:
+    return Failure("outage", text, exception_type=OUTAGE_EXCEPTION, exception_text=text)
 
 
 def from_user_code(
@@ -132,6 +141,8 @@ def format_stack(frames: Sequence[traceback.FrameSummary], hidden_directories: S
 
 
 def from_setup_error(error: Exception, node: int | None = None, host: str | None = None) -> Failure:
+    if isinstance(error, OutageError):
+        return outage(str(error))
     if isinstance(error, GangError):
         return Failure("setup", str(error), node=node, host=host)
     return replace(from_exception(error), kind="setup", node=node, host=host)

@@ -27,6 +27,7 @@ class Tuning:
     folder_settle: float = 5.0
     scratch_directory: str | None = None
     save_grace: float = 300.0
+    outage_limit: float = 3600.0
 
     @property
     def folder_patience(self) -> float:

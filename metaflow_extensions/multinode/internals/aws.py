@@ -42,14 +42,15 @@ def in_default_registry(image: str) -> str:
     return f"{registry.rstrip('/')}/{image}" if registry and not get_docker_registry(image) else image
 
 
-def s3_client(connections: int = 10) -> Any:
+def s3_client(connections: int = 10, **overrides: Any) -> Any:
+    """`overrides` are options of its Config that go before the user's."""
     from metaflow.metaflow_config import DATATOOLS_CLIENT_PARAMS
     from metaflow.plugins.datatools.s3.s3util import get_s3_client
 
     # Metaflow turns the dictionary of `config` into an object, in place, when it first makes a client.
     given = DATATOOLS_CLIENT_PARAMS.get("config", {})
     options = given if isinstance(given, dict) else given._user_provided_options
-    config = {"max_pool_connections": connections} | options
+    config = {"max_pool_connections": connections} | options | overrides
     return get_s3_client(s3_client_params=DATATOOLS_CLIENT_PARAMS | {"config": config})[0]
 
 

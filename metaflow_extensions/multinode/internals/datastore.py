@@ -3,7 +3,8 @@
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,38 @@ def open_datastore(flow_name: str, type_: str, root: str, metadata: Any = None) 
 
     storage = next(storage for storage in DATASTORES if type_ == storage.TYPE)
     return FlowDataStore(flow_name, metadata=metadata, storage_impl=storage, ds_root=root)
+
+
+def replace_s3_client(flow_datastore: Any, make_client: Callable[[], Any], final: type[Exception]) -> None:
+    """An error of the kind `final` that the client raises is not retried by Metaflow either."""
+    if (storage := flow_datastore._storage_impl).TYPE == "s3":
+        storage.s3_client, save = _S3Client(make_client, final), storage.save_bytes
+        # With a `len_hint` above 10 a subprocess would do it, with a client of its own.
+        storage.save_bytes = lambda blobs, overwrite=False, len_hint=0: save(blobs, overwrite)
+
+
+class _S3Client:
+    def __init__(self, make_client: Callable[[], Any], final: type[Exception]) -> None:
+        self._make_client, self._final, self._errors = make_client, final, list[Exception]()
+
+    @cached_property
+    def client(self) -> Any:
+        client = self._make_client()
+        client.meta.events.register("after-call-error.s3", self._note)
+        return client
+
+    @property
+    def error(self) -> Any:
+        return self.client.exceptions.ClientError
+
+    def _note(self, exception: Exception, **_: Any) -> None:
+        self._errors += [exception] if isinstance(exception, self._final) else []
+
+    def reset_client(self) -> None:
+        """Metaflow calls this after it has swallowed an error, and before it sleeps for up to six minutes."""
+        if errors := self._errors:
+            self._errors = []
+            raise errors[0]
 
 
 def datastore_url(flow_datastore: Any, path: str) -> str:

@@ -68,5 +68,5 @@ def report_failure(runner: NodeRunner, spec: GangSpec, console: Console) -> None
     elif end := runner.ends.get(machine):
         if end.kind == "setup":
             console.say(end.report("The node could not start"))
-        if (node := runner.nodes.get(machine, machine)) < spec.num_nodes:
+        if end.kind != "outage" and (node := runner.nodes.get(machine, machine)) < spec.num_nodes:
             runner.records.record_end(node, end, machine)

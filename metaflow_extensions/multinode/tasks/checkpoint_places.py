@@ -1,15 +1,19 @@
 """Where a gang's checkpoints lie in the flow's datastore, and those of the executions that it continues."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 from .. import internals
 from ..gang.errors import GangError
+from ..storage.outages import CLIENT_CONFIG, Patience
 from ..storage.s3 import S3Store, split_s3_url
 from ..storage.store import BlobStore, DirectoryStore
 
 METADATA_FIELD = "multinode-checkpoints"
 VERSION = 2
+# Set in a gang's own processes, before they open a store. Others give up as soon as boto3 does.
+patience: Patience | None = None
 
 
 def record_origin(
@@ -35,11 +39,20 @@ def open_store(url: str) -> BlobStore:
         bucket, prefix = split_s3_url(url)
         encryption = internals.configured("S3_SERVER_SIDE_ENCRYPTION", None)
         return S3Store(
-            internals.s3_client, bucket, prefix, encryption and {"ServerSideEncryption": encryption}
+            partial(_client, patience), bucket, prefix, encryption and {"ServerSideEncryption": encryption}
         )
     if "://" in url:
         raise GangError(f"Checkpoints need the local or the S3 datastore, and this run's is at {url}.")
     return DirectoryStore(url)
+
+
+def outlast_outages(flow_datastore: Any, patience: Patience | None) -> None:
+    if patience:
+        internals.replace_s3_client(flow_datastore, partial(_client, patience), GangError)
+
+
+def _client(patience: Patience | None) -> Any:
+    return patience.lend_to(internals.s3_client(**CLIENT_CONFIG)) if patience else internals.s3_client()
 
 
 def _read_origins(flow_datastore: Any, run_id: str, step_name: str, gangs: list[str]) -> dict[str, list[str]]:

@@ -16,7 +16,7 @@ from ..gang.metrics.figures import Figures
 from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
-from ..storage.lineage import run_of
+from ..storage.lineage import Fence, run_of
 from . import scripts
 
 if TYPE_CHECKING:
@@ -67,12 +67,13 @@ class Gang:
         preparations: Preparations,
         link: RankLink,
         began: float,
+        fence: Fence,
     ) -> None:
         self._topology, self._framework, self._spec = topology, framework, spec
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
         self._preparations, self._flow_directory = preparations, os.path.dirname(sys.argv[0])
         self._checkpoints: Checkpoints | None = None
-        self._folders, self._link, self._began = folders, link, began
+        self._folders, self._link, self._began, self._fence = folders, link, began, fence
         self.main_ip: str = topology.main_ip
         self.main_port: int = topology.main_port
         self.node_ips: list[str] = list(topology.node_ips)
@@ -282,7 +283,7 @@ class Gang:
         if self._checkpoints is None:
             topology = self._for_torch(member)
             from ..training.checkpoint import Checkpoints
-            from .checkpoint_places import open_store
+            from .checkpoint_places import open_store, patience
 
             own, *resumed = map(open_store, self._checkpoint_urls)
             runs = list(map(run_of, self._checkpoint_urls))
@@ -295,6 +296,8 @@ class Gang:
                 runs=runs,
                 on_stored=self._figures.note_checkpoint,
                 began=self._began,
+                fence=self._fence,
+                patience=patience,
                 alongside=self._folders.alongside_checkpoint,
             )
         return self._checkpoints

@@ -16,8 +16,8 @@ from metaflow.unbounded_foreach import CONTROL_TASK_TAG, UBF_CONTROL
 from .. import internals
 from ..frameworks import get_framework
 from ..frameworks.torch.pytorch import Torch
-from ..gang.errors import GangError
-from ..gang.failure import Failure
+from ..gang.errors import GangError, OutageError
+from ..gang.failure import OUTAGE_STATUS, Failure, outage
 from ..gang.machine.placement import NodePlacement
 from ..gang.membership.generation import Generation
 from ..gang.node.node_round import Node
@@ -26,11 +26,12 @@ from ..gang.node.supervisor import Supervisor
 from ..gang.plain import revive
 from ..gang.processes.spawner import Spawner
 from ..gang.spec import CARD_TYPE, GangSpec
+from ..storage.outages import Patience
 from . import checkpoint_places, rank, rank_values
 from .inspection import inspect_node
 from .node_folders import NodeFolders
 from .node_runner import LEFT_ITS_TASK
-from .records import ROOT_CAUSE_FIELD, Records
+from .records import ROOT_CAUSE_FIELD, Fence, Records
 from .role import Role
 
 # Hooks whose work the gang does as a whole: the coordinator keeps time, the launcher handles @catch and
@@ -54,8 +55,19 @@ class NodeRole(Role):
         self.node_rank: int = arguments["node_rank"]
         self._placement = revive(NodePlacement, arguments["placement"])
         self._may_store = not self.spec.may_be_replaced(self.node_rank)
+        self._fence = Fence(self.spec, arguments["launch_id"], arguments["machine"], self.node_rank)
+        checkpoint_places.patience = Patience(
+            self.spec.step.tuning.outage_limit,
+            say=self._output.say,
+            remark=lambda: self._supervisor.describe_stored() if self._supervisor else "",
+            fence=self._fence,
+            on_spent=self._end_with_outage,
+        )
 
     def take_over(self, flow: Any, step: Any) -> None:
+        checkpoint_places.outlast_outages(
+            internals.command_state().flow_datastore, checkpoint_places.patience
+        )
         for decorator in step.decorators:
             internals.mute(decorator, MUTED_HOOKS.get(decorator.name, ()))
             if internals.is_card(decorator, CARD_TYPE):
@@ -89,6 +101,8 @@ class NodeRole(Role):
         internals.before_persist(task_datastore, self._before_storing)
 
     def task_exception(self, exception: Exception, *_: Any) -> None:
+        if isinstance(exception, OutageError):
+            self._leave_for_outage(str(exception))
         if not self._may_store:
             if not self._failure:
                 traceback.print_exception(exception)
@@ -114,7 +128,7 @@ class NodeRole(Role):
             framework=get_framework(spec.step.options.framework),
             spawner=self._spawner,
             output=self._output,
-            folders=NodeFolders(spec, self.node_rank, self._checkpoint_urls, self._output.say),
+            folders=NodeFolders(spec, self.node_rank, self._checkpoint_urls, self._output.say, self._fence),
             bind_address=self._arguments["bind_address"],
             own_ip=self._arguments["own_ip"],
             rank_entry=f"{rank.__name__}:main",
@@ -122,6 +136,8 @@ class NodeRole(Role):
                 "spec": asdict(spec),
                 "scratch": self._arguments["scratch"],
                 "began": time.time(),
+                "launch_id": self._arguments["launch_id"],
+                "machine": self._arguments["machine"],
                 "card_ids": internals.card_ids(),
                 "checkpoint_urls": self._checkpoint_urls,
             },
@@ -139,6 +155,8 @@ class NodeRole(Role):
         )
         signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop("the node was sent SIGTERM"))
         outcome = supervisor.run()
+        if outcome.failure and outcome.failure.kind == "outage":
+            self._leave_for_outage(outcome.failure.summary)
         self._may_store = outcome.may_store
         if spec.step.has_card:
             cause = outcome.failure and outcome.failure.report()
@@ -171,6 +189,14 @@ class NodeRole(Role):
         if restarts := node.generation.restarts:
             budget = self.spec.step.options.max_restarts
             self._output.say(f"Restarting all ranks under a new main node (restart {restarts} of {budget}).")
+
+    def _end_with_outage(self, error: OutageError) -> None:
+        if not (self._supervisor and self._supervisor.fail_gang(outage(str(error)))):
+            self._leave_for_outage(str(error))
+
+    def _leave_for_outage(self, text: str) -> None:
+        self._output.say(outage(text).report("Failure"))
+        self._leave_task(OUTAGE_STATUS)
 
     def _leave_task(self, status: int) -> None:
         """Metaflow would go on to store the task."""

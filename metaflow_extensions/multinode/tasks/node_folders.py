@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..gang.errors import GangError
 from ..gang.failure import describe_error
 from ..gang.spec import GangSpec
+from ..storage.lineage import Fence
 from .stored_folders import existing_folder, stored_folder
 
 if TYPE_CHECKING:
@@ -24,10 +25,12 @@ FAILED_UPLOAD_SECONDS = 60.0
 class NodeFolders:
     """A node's copies, which last from round to round. Until one is asked for, this does nothing."""
 
-    def __init__(self, spec: GangSpec, node: int, urls: Sequence[str], say: Callable[[str], None]) -> None:
+    def __init__(
+        self, spec: GangSpec, node: int, urls: Sequence[str], say: Callable[[str], None], fence: Fence
+    ) -> None:
         """`urls` are the places of the gang's checkpoints."""
         self._spec, self._node, self._urls, self._say = spec, node, urls, say
-        self._lock = threading.Lock()
+        self._lock, self._fence = threading.Lock(), fence
         self._claim: Claim | None = None
         self._copies: dict[str, Copy] = {}
         self._histories: dict[str, History] = {}
@@ -51,7 +54,7 @@ class NodeFolders:
                 raise GangError(source["error"])
             return existing_folder(source["urls"], name)
 
-        fresh = History(stored_folder(self._urls, name), self._spec.num_nodes, self._say)
+        fresh = History(stored_folder(self._urls, name), self._spec.num_nodes, self._say, self._fence)
         with self._lock:
             history = self._histories.setdefault(name, fresh)
         history.begin(is_shared, open_source if source else None)

@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING, Any
 from ..frameworks import get_framework
 from ..gang.control.messages import Assignment, Dismissed, Failed, GivenUp
 from ..gang.control.wire import Message, parse
-from ..gang.errors import GangError
-from ..gang.failure import Failure, describe_exit, from_setup_error
+from ..gang.errors import GangError, OutageError
+from ..gang.failure import OUTAGE_STATUS, Failure, describe_exit, from_setup_error, outage
 from ..gang.machine.devices import discover_machine
 from ..gang.machine.placement import NodePlacement, place_node
 from ..gang.membership.generation import Generation
@@ -33,6 +33,7 @@ from ..gang.processes import reaping
 from ..gang.processes.spawner import Child, ForkServer
 from ..gang.spec import GangSpec, StepSpec
 from ..storage.folders.disk import Claim
+from ..storage.outages import Patience
 from .logs.console import Console
 from .logs.log_format import stamp
 from .logs.node_log import STREAM_NAMES, NodeLog
@@ -115,15 +116,27 @@ class NodeRunner:
         # Where the main node is here, it speaks for all: it ends last, and succeeds only if they did.
         self._speaker = site.machines[0]
         self._is_over = threading.Event()
+        self._patience = Patience(spec.step.tuning.outage_limit, fence=self._require_own_node)
         self.stop_reason: str | None = None
         self.ends: dict[int, Failure] = {}  # of the machines that failed before we told any to stop, in order
 
     @cached_property
     def records(self) -> "Records":
         # Late, so that Metaflow is imported here while the fork server imports the framework.
+        from . import checkpoint_places
         from .records import Records
 
-        return Records(self._spec, self.site.launch_id)
+        if self.site.in_container:  # Otherwise this process is the launcher too.
+            checkpoint_places.patience = self._patience
+        records = Records(self._spec, self.site.launch_id)
+        checkpoint_places.outlast_outages(records.datastore, self._patience)
+        return records
+
+    @property
+    def exit_status(self) -> int:
+        """Of a container whose node has failed."""
+        (status,) = self._statuses.values() or [1]
+        return status if status == OUTAGE_STATUS else 1
 
     @property
     def was_given_up(self) -> bool:
@@ -302,10 +315,14 @@ class NodeRunner:
     def _has_main_node_ended(self) -> bool:
         """For good, so that the other machines here have nothing to wait for."""
         is_shared = len(self._children) > 1 and self._speaker in self._statuses
+        if is_shared and self._statuses[self._speaker] == OUTAGE_STATUS:
+            return True
         return is_shared and ends_with_main(self._spec, self.records.generation())
 
     def _take(self, machine: int, event: int | Message, is_stopping: bool) -> int | None:
         """The machine's exit status, unless it goes on as a node."""
+        if event == OUTAGE_STATUS:
+            self._patience.run_out()
         if event == LEFT_ITS_TASK and self._spec.may_be_replaced(0) and not is_stopping:
             self._start_spare(machine)
             return None
@@ -325,6 +342,8 @@ class NodeRunner:
         return status
 
     def _describe_end(self, machine: int, status: int) -> Failure:
+        if status == OUTAGE_STATUS:
+            return outage()
         if log := self._logs.get(machine):
             log.wait_for_end()
         tail = b"\n".join(log.tail if log else ()).decode(errors="replace")
@@ -340,9 +359,13 @@ class NodeRunner:
             began = time.monotonic()
             for machine in list(self._logs):
                 self._store_log(machine)
-            # A short log is uploaded whole each time, so uploads thin out with the job's age and their cost.
-            now = time.monotonic()
-            pause = max(min(0.5 + (now - started) / 60, 15), (now - began) * 20)
+            # A short log is uploaded whole each time, so uploads thin out with the job's age.
+            pause = min(0.5 + (began - started) / 60, 15) - (time.monotonic() - began)
+
+    def _require_own_node(self) -> None:
+        for machine, node in self.nodes.items() if self.site.in_container else ():
+            if not self.records.holds(machine, node):
+                raise GangError("another machine has taken the node")
 
     def _store_log(self, machine: int) -> None:
         node, log = self.nodes[machine], self._logs[machine]
@@ -350,5 +373,7 @@ class NodeRunner:
             # Machines on one computer hand a log over themselves.
             if log.has_news and (not self.site.in_container or self.records.holds(machine, node)):
                 log.store(self.records.task(node, "w"))
+        except OutageError:
+            pass  # The node says so.
         except Exception as error:
             self._console.say(f"The log of node {node} could not be stored: {error}")

@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,13 @@ from ..gang.node.stop_switch import StepStopped
 from ..gang.plain import revive
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
+from ..storage.outages import Patience
 from ..training import trainers
+from . import checkpoint_places
 from .gang import Gang
 from .preparation import Preparations
 from .rank_folders import RankFolders
+from .records import Fence
 from .results import Results
 from .role import Role
 
@@ -49,16 +53,25 @@ class RankRole(Role):
         self._framework.meet = self._link.meet
         self._scratch = arguments["scratch"]
         self._began: float = arguments["began"]
+        self._fence = Fence(self.spec, arguments["launch_id"], arguments["machine"], self.topology.node_rank)
+        checkpoint_places.patience = self._patience()
         self._around_body = ExitStack()
         self._pid = os.getpid()
         self._has_reported = False
         self._show_warnings = internals.note_hiding_of_warnings()
         debugger.take_breakpoints(self.spec.step.terminal, self.topology.rank, self._link.debugging)
 
+    def _patience(self) -> Patience:
+        """Ranks that wait for this one are not hung."""
+        limit, waiting = self.spec.step.tuning.outage_limit, partial(self._link.preparing, then_pause=False)
+        return Patience(limit, say=partial(print, file=sys.stderr), waiting=waiting, fence=self._fence)
+
     def take_over(self, flow: Any, step: Any) -> None:
         """The other decorators have acted in the supervisor, whose environment this process inherits."""
         state = internals.command_state()
         self._datastore = state.flow_datastore
+        # Not the checkpoints' own, whose waits end when a newer save comes.
+        checkpoint_places.outlast_outages(self._datastore, self._patience())
         internals.leave_no_trace(state)
         for decorator in step.decorators:
             internals.mute(
@@ -76,6 +89,7 @@ class RankRole(Role):
             *(topology, self._framework, self.spec, self._checkpoint_urls),
             *(self._figures, folders, preparations, self._link),
             began=self._began,
+            fence=self._fence,
         )
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
             trainers.connect(trainers.GangLink(topology, self._figures.log, folders, self._link.should_stop))

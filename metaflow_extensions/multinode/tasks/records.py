@@ -16,7 +16,7 @@ from ..gang.plain import revive
 from ..gang.spec import GangSpec
 from ..storage.s3 import S3Store
 from ..storage.store import DirectoryStore
-from .checkpoint_places import open_store
+from . import checkpoint_places
 
 VERSION = 2
 ROOT_CAUSE_FIELD = "multinode-root-cause"  # in a task's metadata
@@ -57,6 +57,7 @@ class Records(TaskRecords):
         self.spec, step = spec, spec.step
         self.launch_id, self._generation = launch_id, Generation.first(spec.num_nodes)
         datastore = internals.open_datastore(step.flow_name, step.datastore_type, step.datastore_root)
+        checkpoint_places.outlast_outages(datastore, checkpoint_places.patience)
         super().__init__(datastore, spec.run_id, step.name, spec.control_task_id, spec.attempt)
 
     @cached_property
@@ -118,11 +119,6 @@ class Records(TaskRecords):
         """False once another machine has the node, after which this one must write nothing."""
         return not self.spec.may_be_replaced(node) or self.machine(node) == machine
 
-    def require_main(self, machine: int) -> None:
-        """Before a commit or a deletion in what the gang has stored."""
-        if not self.holds(machine, 0):
-            raise GangError("another machine has become the main node, so this one stores nothing more")
-
     def enlist(self, place: int, identity: str) -> int:
         """The number of a machine whose scheduler may have started others in its place before it."""
         numbers = itertools.count(place, self.spec.num_machines)
@@ -158,7 +154,7 @@ class Records(TaskRecords):
     @cached_property
     def _own_folder(self) -> S3Store | DirectoryStore:
         url = internals.datastore_url(self.datastore, self.spec.task_paths[0])
-        return cast(S3Store | DirectoryStore, open_store(url))
+        return cast(S3Store | DirectoryStore, checkpoint_places.open_store(url))
 
     def record_failure(self, node: int, failure: Failure, machine: int) -> None:
         self._record_of_node("failure", node, failure, machine)
@@ -192,6 +188,24 @@ class Records(TaskRecords):
     def root_cause(self) -> Failure | None:
         found = self.get("root_cause")
         return revive(Failure, found) if found else None
+
+
+class Fence:
+    """Raises once another machine has the node. It can be pickled, and opens the records only if it must."""
+
+    def __init__(self, spec: GangSpec, launch_id: str, machine: int, node: int) -> None:
+        self._spec, self._launch_id, self._machine, self._node = spec, launch_id, machine, node
+
+    def __call__(self) -> None:
+        if self._spec.may_be_replaced(self._node) and not self._records.holds(self._machine, self._node):
+            raise GangError(f"another machine has become node {self._node}, so this one stores nothing more")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fence, (self._spec, self._launch_id, self._machine, self._node)
+
+    @cached_property
+    def _records(self) -> Records:
+        return Records(self._spec, self._launch_id)
 
 
 def _write(task: Any, name: str, value: Any) -> None:

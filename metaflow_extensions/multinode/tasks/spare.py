@@ -1,22 +1,28 @@
 """The process in which an agent waits for a node. It is no Metaflow task yet."""
 
 import asyncio
+import os
 import socket
 from typing import Any
 
 from ..gang.control.wire import Message, serialise
-from ..gang.failure import from_setup_error
+from ..gang.failure import OUTAGE_STATUS, from_setup_error
 from ..gang.machine.placement import NodePlacement
 from ..gang.membership.waiting import Applicant, Waiting
 from ..gang.node.lines import write_all
 from ..gang.plain import revive
 from ..gang.spec import GangSpec
+from ..storage.outages import Patience
+from . import checkpoint_places
 from .inspection import inspect_node
 from .records import Records
 
 
 def main(arguments: dict[str, Any], files: list[int]) -> None:
     spec, host, trouble = GangSpec.from_json(arguments["spec"]), socket.gethostname(), None
+    checkpoint_places.patience = Patience(
+        spec.step.tuning.outage_limit, on_spent=lambda _: os._exit(OUTAGE_STATUS)
+    )
     try:
         inspect_node(spec, revive(NodePlacement, arguments["placement"]), warns=False)
     except Exception as error:

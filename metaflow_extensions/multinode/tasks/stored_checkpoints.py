@@ -18,8 +18,8 @@ from .checkpoint_places import METADATA_FIELD, checkpoint_urls, open_store
 if TYPE_CHECKING:
     import torch
 
+    from ..storage.checkpoints.history import History
     from ..training.checkpoint.catalog import StoredCheckpoint
-    from ..training.checkpoint.history import History
     from ..training.checkpoint.models import Partly
 
 
@@ -104,7 +104,7 @@ def checkpoint_urls_of(source: Any) -> list[str]:
 
 
 def _history(source: Any, which: str | None) -> History:
-    from ..training.checkpoint.history import History
+    from ..storage.checkpoints.history import History
 
     return History(list(map(open_store, checkpoint_urls_of(source))), which)
 

@@ -17,11 +17,11 @@ from ..plain import Json
 from ..spec import GangSpec
 from . import messages, stalls
 from .board import Noticeboard
-from .culprit import Evidence, is_consequence, root_cause
+from .culprit import Evidence, find_outage, is_consequence, root_cause
 from .folder_messages import FolderCall, FolderSeen
 from .gathers import Gathers
 from .pauses import Pauses
-from .reporter import Reporter
+from .reporter import POLL_SECONDS, Reporter
 from .roster import Left, Roster
 from .snapshots import OpenHistory, Snapshots
 from .stalls import RankState
@@ -82,7 +82,8 @@ class Coordinator:
         self._reporter.start(self._stacks, self._ask_to_stop)
         failure = await self._assemble(self._step.options.start_timeout) or await self._run_rounds()
         await self._reporter.finish()
-        await self._seats.conclude()
+        if not (failure and failure.kind == "outage"):  # which ends every machine
+            await self._seats.conclude()
         if regroups := self._seats.has_handed_over:
             failure = failure or await self._seats.fill()
             assert failure
@@ -110,8 +111,12 @@ class Coordinator:
 
         # A node first gives its ranks time to exit.
         limit = self._step.tuning.exit_grace + self._step.tuning.store_timeout
-        deadline = time.monotonic() + limit
-        while time.monotonic() < deadline:
+        deadline, probed_at = time.monotonic() + limit, time.monotonic()
+        while (now := time.monotonic()) < deadline:
+            if now >= probed_at + POLL_SECONDS:  # While the datastore is away, no node is late.
+                await self._reporter.post_progress()
+                probed_at = time.monotonic()
+                deadline += probed_at - now
             if may_replace and not await self._replace_machines():
                 may_replace = False
             if not late():
@@ -355,7 +360,8 @@ class Coordinator:
         await self._until(lambda: not all(map(is_consequence, self._failures)), CAUSE_SECONDS)
         reports = self._roster.ask(messages.Stop())
         await self._until(lambda: self._has_all(reports))
-        await self._snapshots.take_last(has_failed=True)
+        if not find_outage(self._failures):
+            await self._snapshots.take_last(has_failed=True)
         self._snapshots.cancel()
         # A node's last word on its ranks replaces its first, which it sent before it had their output.
         last = [failure for report in reports.values() for failure in report.failures]

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..failure import Failure, name_all
+from ..failure import OUTAGE_EXCEPTION, OUTAGE_STATUS, Failure, name_all, outage
 from . import collectives, stalls
 from .collectives import Mismatch
 from .stalls import RankState
@@ -45,6 +45,9 @@ def root_cause(evidence: Evidence) -> Failure | None:
     verdict = evidence.records.get(0) or _from_inside(evidence)
     if verdict and verdict.kind not in ("lost", "stopped") and not is_consequence(verdict):
         return verdict
+    for end in evidence.ends.values():
+        if end.kind == "outage" or end.status == OUTAGE_STATUS:
+            return end if end.kind == "outage" else replace(outage(), details=end.details)
     # Whatever ends a job also signals its nodes and drops their connections.
     timeouts = (end for end in evidence.ends.values() if end.kind == "timeout")
     if interruption := evidence.interruption or next(timeouts, None):
@@ -81,7 +84,14 @@ def _closest_account(seen: Failure, node: int, evidence: Evidence) -> Failure:
     return replace(end, summary=summary, host=seen.host or end.host, aftermath=seen.aftermath)
 
 
+def find_outage(failures: Sequence[Failure]) -> Failure | None:
+    """Whoever met it first is not to blame."""
+    return next((outage(each.text) for each in failures if each.exception_type == OUTAGE_EXCEPTION), None)
+
+
 def _from_inside(evidence: Evidence) -> Failure | None:
+    if cause := find_outage(evidence.failures):
+        return cause
     failures = sorted(evidence.failures, key=lambda f: (PRECEDENCE.get(f.kind, 9), f.node or 0, f.rank or 0))
     states = [
         replace(state, unwinding=None) if state.unwinding and is_consequence(state.unwinding) else state

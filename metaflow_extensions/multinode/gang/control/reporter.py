@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from ..errors import OutageError
 from ..failure import Failure, describe_error
 from ..metrics.journal import Journal
 from ..plain import Json
@@ -43,6 +44,9 @@ class Reporter:
         for task in self._tasks:
             task.cancel()
         self._say_progress()
+        await self.post_progress()
+
+    async def post_progress(self) -> None:
         await self._unless_it_fails(self._post_progress())
 
     def _say_progress(self) -> None:
@@ -85,7 +89,7 @@ class Reporter:
         try:
             await work
         except Exception as error:
-            if not self._has_warned:
+            if not (self._has_warned or isinstance(error, OutageError)):
                 self._say(
                     f"Warning: `multinode status`, `stacks` and `stop` may not work: {describe_error(error)}"
                 )

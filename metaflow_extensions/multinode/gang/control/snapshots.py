@@ -60,6 +60,7 @@ class _Folder:
     moving: asyncio.Lock = field(default_factory=asyncio.Lock)
     states: dict[int, FolderSeen] = field(default_factory=dict)
     unstored_since: float | None = None
+    failing_since: float | None = None
     commits: int = 0  # A node's state counts once it has heard of them all.
     is_in_save: bool = False  # of a Trainer
 
@@ -208,11 +209,17 @@ class Snapshots:
                         continue
             except Exception as error:
                 if not self._is_stopped:
-                    self._say_once(
-                        f"Warning: a snapshot of folder {folder.name!r} failed, and will be tried again: "
-                        f"{describe_error(error)}."
-                    )
+                    self._note_failed_snapshot(folder, error)
             await self._until(lambda: self._is_stopped, settle)
+
+    def _note_failed_snapshot(self, folder: _Folder, error: Exception) -> None:
+        """There is a limit, or the gang would train for days on work that it can never store."""
+        since, folder.failing_since = folder.failing_since, folder.failing_since or time.monotonic()
+        name, why, limit = folder.name, describe_error(error), self._tuning.outage_limit
+        if since and time.monotonic() - since >= limit:
+            summary = f"every snapshot of folder {name!r} has failed for {describe_duration(limit)}: {why}"
+            self.failure = Failure("unstored", summary, node=getattr(error, "node", None))
+        self._say_once(f"Warning: a snapshot of folder {name!r} failed, and will be tried again: {why}.")
 
     async def _save(self, folder: _Folder, fetches: bool) -> None:
         async with folder.moving, folder.storing:
@@ -226,6 +233,8 @@ class Snapshots:
         try:
             async with folder.moving, folder.storing:
                 results = await self._take(folder, Capture(is_exact=not has_failed), is_last=True)
+            if not has_failed and (changing := _named(results, "changing")):
+                raise GangError(f"a process that outlived the ranks kept changing {name_some(changing)}")
         except Exception as error:
             if has_failed:
                 self._say(
@@ -273,7 +282,7 @@ class Snapshots:
                     raise
                 how = replace(how, forgets=True)
         folder.states.clear()
-        folder.unstored_since, folder.commits = None, folder.commits + 1
+        folder.unstored_since, folder.failing_since, folder.commits = None, None, folder.commits + 1
         await self._ask(messages.Committed(folder.name, is_last))
         self._on_stored()
         self._warn(folder, results)

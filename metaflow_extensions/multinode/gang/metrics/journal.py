@@ -75,6 +75,15 @@ class Journal:
         parts += [f"{name} {value}" for name, value in row["values"].items()]
         return " ".join(", ".join(parts).split())
 
+    def describe_stored(self) -> str:
+        """What the gang would go back to."""
+        times = {"checkpoint": self._checkpoint_at, "snapshot": self._snapshot_at}
+        return " ".join(
+            f"The last stored {kind} is {describe_duration(max(time.time() - at, 0))} old."
+            for kind, at in times.items()
+            if at
+        )
+
     def summary(self) -> dict[str, Any]:
         """For `multinode status`."""
         now, row = time.time(), self._leading_row() or {}

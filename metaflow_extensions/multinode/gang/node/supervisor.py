@@ -51,7 +51,8 @@ class Supervisor:
         self._verdict: messages.Verdict | None = None
         self._node, self._main_ip, self._board, self._inspect = node, main_ip, board, inspect
         self._channel: Channel | None = None
-        self._has_checked_in = False
+        self._has_checked_in = self._is_over = False
+        self._coordinator: Coordinator | None = None
         self._round: NodeRound | None = None
         self._past_rounds: list[NodeRound] = []
         self._answering: list[asyncio.Task[None]] = []
@@ -74,6 +75,14 @@ class Supervisor:
                 self._channel.send(messages.Signalled(self._stop_request))
 
         self._loop.call_soon_threadsafe(request)
+
+    def fail_gang(self, failure: Failure) -> bool:
+        """From any thread. False if it is too early or too late for the coordinator to hear of it."""
+        self._loop.call_soon_threadsafe(self._report, failure)
+        return self._has_checked_in and self._verdict is None and not self._is_over
+
+    def describe_stored(self) -> str:
+        return self._coordinator.journal.describe_stored() if self._coordinator else ""
 
     def report_stored(self) -> None:
         async def report() -> None:
@@ -101,8 +110,9 @@ class Supervisor:
         try:
             self._board.record_failure(self._node.index, failure, self._node.machine)
         except Exception as error:
-            # The launcher will not find the record, so the log has to carry it.
-            self._node.output.say(f"{failure.report()}\nThe root cause could not be stored: {error}")
+            # The launcher will not find the record, so the log has to carry it. An outage has an exit status.
+            if failure.kind != "outage":
+                self._node.output.say(f"{failure.report()}\nThe root cause could not be stored: {error}")
 
     async def _run(self) -> Outcome:
         network.allow_many_connections()
@@ -115,7 +125,7 @@ class Supervisor:
             )
             verdict = await self._follow(self._channel)
             failure, journal, may_store = verdict.failure, verdict.journal, not verdict.regroups
-            if coordinating:
+            if coordinating and self._coordinator:
                 failure = await coordinating
                 journal = self._coordinator.journal.for_card()
         except ChannelClosed as closed:
@@ -129,6 +139,7 @@ class Supervisor:
         exited = self._round.folders.exited if self._round else []
         if self._round:
             self._round.folders.close()
+        self._is_over, may_store = True, may_store and not (failure and failure.kind == "outage")
         await asyncio.to_thread(node.folders.close, failure is not None and may_store, exited)
         for finished in filter(None, (*self._past_rounds, self._round)):
             await finished.drain_output(timeout=60)

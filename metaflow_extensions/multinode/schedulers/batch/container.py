@@ -102,7 +102,7 @@ def main() -> int:
     if runner.start().result():
         return 0
     containers.report_failure(runner, spec, console)
-    return 1
+    return runner.exit_status
 
 
 if __name__ == "__main__":

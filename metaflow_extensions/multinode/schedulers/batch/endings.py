@@ -84,7 +84,7 @@ def node_failure(api: BatchApi, job: Job, node: int) -> Failure | None:
         f"exit code {container['exitCode']}" if "exitCode" in container else None,
     ]
     summary = f"Batch says that the node ended: {'; '.join(filter(None, facts)) or 'no reason given'}"
-    return Failure("lost", summary, _log_tail(container), node=node)
+    return Failure("lost", summary, _log_tail(container), node=node, status=container.get("exitCode"))
 
 
 def _timeout_failure(job: Job, reason: str) -> Failure:

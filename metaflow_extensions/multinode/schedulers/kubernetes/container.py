@@ -45,7 +45,7 @@ def main() -> int:
     if runner.start().result():
         return 0
     containers.report_failure(runner, spec, console)
-    return LEFT_ITS_TASK if runner.was_given_up else 1
+    return LEFT_ITS_TASK if runner.was_given_up else runner.exit_status
 
 
 if __name__ == "__main__":

@@ -72,7 +72,14 @@ class Pod:
             how = describe_exit(ended.get("exitCode", 1))
             details = f"The end of its log:\n{ended['message']}" if ended.get("message") else ""
         host = self.described["spec"].get("nodeName")
-        return Failure("lost", f"its pod {self.name} {how}", details, node=self.index, host=host)
+        return Failure(
+            "lost",
+            f"its pod {self.name} {how}",
+            details,
+            node=self.index,
+            host=host,
+            status=ended.get("exitCode"),
+        )
 
     def _condition(self, kind: str) -> Json:
         return next((each for each in self._status.get("conditions", ()) if each["type"] == kind), {})

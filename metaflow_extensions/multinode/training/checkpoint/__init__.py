@@ -1,9 +1,9 @@
 """Sharded checkpoints in a blob store, planned by torch.distributed.checkpoint.
 
 A value goes from `objects` (its state) through `packing` (named tensors) and `sharing` (who writes what) to
-`writing` (bytes). It comes back through `reading` and `restoring`. `layout` says where the bytes lie,
-`history` which checkpoints to take and to keep, `pacing` when one is due, and `exchange` keeps the ranks
-in step. `catalog` and `export` serve one process, outside any gang.
+`writing` (bytes). It comes back through `reading` and `restoring`. `pacing` says when one is due,
+`exchange` keeps the ranks in step, and `background` runs a save beside training. `catalog` and `export` serve
+one process, outside any gang. storage/checkpoints/ says where the bytes lie, and which to take and to keep.
 """
 
 from ...storage.s3 import S3Store

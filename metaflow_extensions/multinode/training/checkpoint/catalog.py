@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ...gang.errors import GangError
+from ...storage.checkpoints import layout
+from ...storage.checkpoints.history import History
 from ...storage.store import BlobStore
-from . import layout, version_1
-from .history import History
+from . import version_1
 from .matching import Namer
 from .restoring import Restoration, check_target
 

@@ -3,26 +3,28 @@
 import gc
 import os
 import sys
-import threading
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ...gang.errors import GangError
 from ...gang.topology import Topology
+from ...storage.checkpoints import layout
+from ...storage.checkpoints.history import History
 from ...storage.lineage import Fence, run_of, unfenced
+from ...storage.outages import Patience
 from ...storage.store import BlobStore
 from ..randomness import GlobalRandomness
-from . import catalog, layout, models
+from . import catalog, models
+from .background import Background
 from .buffers import Staging
 from .exchange import Exchange
-from .history import History
 from .matching import Namer
 from .pacing import Pacing
 from .restoring import check_target, rehearse
@@ -64,7 +66,7 @@ class Checkpoints:
     that this one resumes, newest first, and are only read. `runs` names the run of `store` and of each
     fallback, for the line that a restore prints. `began` is the time at which the gang did. No process group
     is needed or created. Each save calls `alongside`, which starts what must be stored with it, and returns a
-    function that waits for that.
+    function that waits for that. `patience` is that of the stores' clients.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Checkpoints:
         began: float | None = None,
         alongside: Callable[[], Callable[[], None]] = lambda: lambda: None,
         fence: Fence = unfenced,
+        patience: Patience | None = None,
     ) -> None:
         if type(keep) is not int or keep < 1:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
@@ -92,7 +95,7 @@ class Checkpoints:
         self._awaited: set[str] = set()
         self._exchange = Exchange(topology)
         self._randomness = GlobalRandomness(topology.device)
-        self._pending: Future[None] | None = None
+        self._background = Background(patience or Patience(0), topology.is_main)
         self._pacing, self._last_was_paced = Pacing(topology, began or time.time()), False
         # What restore() was given together with a source, and the models that were last saved.
         self._from_elsewhere: list[tuple[str, Callable[[], object]]] = []
@@ -100,8 +103,7 @@ class Checkpoints:
 
     def is_due(self) -> bool:
         """Whether it is time for a save without a tag. All ranks get one answer."""
-        is_saving = self._last_was_paced and self._pending and not self._pending.done()
-        return self._pacing.is_due(bool(is_saving))
+        return self._pacing.is_due(self._last_was_paced and self._background.is_running)
 
     @_collector_paused()
     def save(self, tag: str | None = None, /, *, background: bool = False, **values: Any) -> None:
@@ -117,9 +119,10 @@ class Checkpoints:
                 1,
             )
         _check_values(background, values)
-        self.wait()
+        self._background.wait(tag, values)
         began = time.time()
         values = {name: models.whole(values[name]) for name in sorted(values)}
+        names = list(values)
         call = f"checkpoint({f'{tag!r}, ' if tag else ''}{', '.join(values)})"
         with self._exchange.guard(call):
             if tag is None:
@@ -132,14 +135,24 @@ class Checkpoints:
             for piece in saving.pieces if background else ():
                 piece.data = self._staging.copy(piece.data)  # which training cannot change
 
-        def finish() -> None:
-            saving.finish(call, self._exchange, history, self._stocks[tag], keep, await_alongside)
+        def finish(before_commit: Callable[[str], None]) -> None:
+            try:
+                saving.finish(call, self._exchange, history, self._stocks[tag], keep, before_commit)
+            finally:
+                # Before wait() returns, or the next save's copies could be made beside these.
+                saving.pieces.clear()
+                if background:
+                    self._staging.release()
+            self._background.note_stored()
             self._on_stored()
 
+        def before_commit(folder: str) -> None:
+            self._background.await_others(await_alongside, partial(history.mark, folder))
+
         if background:
-            self._finish_in_thread(finish, saving)
+            self._background.start(tag, names, partial(finish, before_commit))
         else:
-            finish()
+            finish(lambda _: await_alongside())
         self._last_was_paced = tag is None and self._pacing.note_save(began, values)
 
     def _require_same_objects(self, saved: Mapping[str, object]) -> None:
@@ -151,33 +164,9 @@ class Checkpoints:
                     "load_checkpoint(), and pass checkpoint() the very objects that restore() got."
                 )
 
-    def _finish_in_thread(self, finish: Callable[[], None], saving: Saving) -> None:
-        done: Future[None] = Future()
-
-        def write() -> None:
-            try:
-                try:
-                    finish()
-                finally:
-                    # Before wait() returns, or the next save's copies could be made beside these.
-                    saving.pieces.clear()
-                    self._staging.release()
-            except BaseException as error:
-                done.set_exception(error)
-            else:
-                done.set_result(None)
-
-        # A daemon, because a rank that has failed must not stay alive waiting for its peers.
-        threading.Thread(target=write, name="multinode-checkpoint", daemon=True).start()
-        self._pending = done
-
     def wait(self) -> None:
         """Return once the background save, if any, is complete for the whole gang, or raise its error."""
-        if self._pending is not None:
-            error = self._pending.exception()
-            self._pending = None
-            if error is not None:
-                raise error
+        self._background.wait()
 
     @_collector_paused()
     def restore(

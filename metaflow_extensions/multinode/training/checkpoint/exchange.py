@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from ...frameworks.torch.torch_activity import store_calls
-from ...gang.errors import GangError, PeerError
+from ...gang.errors import GangError, OutageError, PeerError
 from ...gang.topology import Topology
 from ..group import shared_store
 
@@ -27,6 +27,13 @@ _SHOW_AFTER_S, _WARN_AFTER_S = 1.0, 60.0
 _ARRIVAL_TIMEOUT_S = 1800.0  # as long as a gloo collective waits
 _instances = itertools.count()
 _log = logging.getLogger(__name__)
+
+
+class Replaced(GangError):
+    """A background save that waited for the datastore has given way to a newer one."""
+
+
+_NOBODYS_FAULT = {kind.__name__: kind for kind in (Replaced, OutageError)}  # All ranks raise these.
 
 
 class Exchange:
@@ -63,6 +70,8 @@ class Exchange:
         else:
             self._wait(call, number, opens, lambda: self._store.check([f"{number}/verdict"]))
             verdict = _decode(self._store.get(f"{number}/verdict"))
+        if "kind" in verdict:
+            raise _NOBODYS_FAULT[verdict["kind"]](verdict["error"])
         if "error" in verdict:
             error_text, culprits = verdict["error"], verdict["culprits"]
             raise (
@@ -88,8 +97,10 @@ class Exchange:
         rank = self._topology.rank
         reason = str(error) if isinstance(error, GangError) else f"{type(error).__name__}: {error}"
         failure = {"error": f"{call} failed on rank {rank}: {reason}", "culprits": [rank]}
+        if kind := _NOBODYS_FAULT.get(type(error).__name__):
+            failure = {"error": reason, "kind": kind.__name__}
         (self._publish if self._topology.is_main else self._post)(number, failure)
-        return GangError(failure["error"])
+        return (kind or GangError)(failure["error"])
 
     def _post(self, number: int, message: dict[str, Any]) -> None:
         if self._topology.world_size > 1:

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.planner import WriteItem
 from torch.utils._pytree import tree_map_only
 
 from ...gang.errors import GangError
+from ...storage.checkpoints.history import History
 from .buffers import TensorFile
 from .catalog import restorations
-from .history import History
 
 Fetch = Callable[[torch.Tensor], torch.Tensor]
 _SAFETENSORS_TYPES = {

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from . import layout
+from ...storage.checkpoints import layout
 from .models import plain_name
 
 _SAMPLED_ELEMENTS = 32

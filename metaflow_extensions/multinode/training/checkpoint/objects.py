@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ...storage.checkpoints import layout
 from ...storage.contents import digest_of
 from ..base_loader import BaseLoader
-from . import layout, models, optimizers
+from . import models, optimizers
 from .matching import Namer
 from .packing import Packer, named_tensors, outline_key
 

@@ -17,8 +17,9 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.tensor import DTensor
 
+from ...storage.checkpoints import layout
 from ...storage.store import BlobStore, local_file
-from . import buffers, layout
+from . import buffers
 from .packing import Outlines, outline_key
 
 # Together they bound the memory that a load needs beyond its result.

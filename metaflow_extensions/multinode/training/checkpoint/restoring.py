@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from ...gang.errors import GangError
 from ...gang.failure import name_some
 from ...gang.machine import memory
-from . import layout, matching, models, objects, optimizers, reading
+from ...storage.checkpoints import layout
+from . import matching, models, objects, optimizers, reading
 from .packing import Reference, named_tensors, ranks_of_copy
 
 _log = logging.getLogger(__name__)

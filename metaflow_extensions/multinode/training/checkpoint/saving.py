@@ -12,10 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...gang.errors import GangError
 from ...gang.topology import Topology
+from ...storage.checkpoints import layout
+from ...storage.checkpoints.history import History
 from ..passes import collectives_of
-from . import layout, objects, writing
+from . import objects, writing
 from .exchange import Exchange
-from .history import History
 from .matching import Namer
 from .sharing import Claim, Shares, Stock
 
@@ -62,7 +63,7 @@ class Saving:
         history: History,
         stock: Stock,
         keep: int,
-        before_commit: Callable[[], None],
+        before_commit: Callable[[str], None],
     ) -> None:
         rank, store = self._topology.rank, history.stores[0]
         folder, duties = exchange.run(
@@ -80,7 +81,7 @@ class Saving:
 
         def write() -> list[tuple[int, list[str]]]:
             written = writing.write(store, folder, rank, self.pieces)
-            before_commit()
+            before_commit(folder)
             return written
 
         exchange.run(call, write, commit, opens=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ...gang.errors import GangError
-from . import layout
+from ...storage.checkpoints import layout
 
 # A smaller data file is written anew each time, which leaves a small checkpoint whole in its own folder.
 _WORTH_BYTES = 1 << 20

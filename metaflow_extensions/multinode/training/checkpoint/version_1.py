@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from . import layout, optimizers, packing, reading, restoring
+from ...storage.checkpoints import layout
+from . import optimizers, packing, reading, restoring
 
 
 class _Outlines(packing.Outlines):

@@ -13,8 +13,8 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.tensor import DTensor
 
 from ...gang.errors import GangError
+from ...storage.checkpoints import layout
 from ...storage.store import BlobStore
-from . import layout
 from .buffers import TensorFile, in_host_memory
 from .packing import ranks_of_copy
 from .sharing import Claim

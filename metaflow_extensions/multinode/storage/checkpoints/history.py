@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...gang.errors import GangError
-from ...storage.lineage import Fence, Lineage, unfenced
-from ...storage.store import BlobStore
+from ..lineage import Fence, Lineage, unfenced
+from ..store import BlobStore
 from . import layout
 
 _log = logging.getLogger(__name__)
@@ -117,9 +117,12 @@ class History:
         keys = self._prune(keep=None)
         # The random part keeps this write apart from one by a node that is cut off but still alive.
         folder = f"{layout.FORMAT.next_number(keys)}-{os.urandom(4).hex()}"
-        # Unfinished puts are not listed, so without this their folder could not be found and pruned.
-        self.stores[0].put(f"{folder}/started", io.BytesIO())
+        self.mark(folder)
         return folder
+
+    def mark(self, folder: str) -> None:
+        """Unfinished puts are not listed, so without this their folder could not be found and pruned."""
+        self.stores[0].put(f"{folder}/started", io.BytesIO())
 
     def commit(self, folder: str, manifest: layout.Manifest, keep: int) -> None:
         """Complete a checkpoint whose data is stored."""

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import TypedDict, cast
 
 from ...gang.errors import GangError
-from ...storage.lineage import Format
-from ...storage.store import Below, BlobStore
+from ..lineage import Format
+from ..store import Below, BlobStore
 
 VERSION = 2
 CHECKED_BYTES = 1 << 20
