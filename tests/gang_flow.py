@@ -3,6 +3,7 @@
 import base64
 import re
 import textwrap
+from typing import NamedTuple
 
 TEMPLATE = """\
 import json, os, signal, subprocess, sys, threading, time
@@ -73,6 +74,26 @@ def gang_flow(
     )
     (workspace.folder / "flow.py").write_text(source)
     return "flow.py"
+
+
+class Round(NamedTuple):
+    cause: str
+    output: str
+
+
+def failures_in_turn(workspace, bodies, **options):
+    """What a gang says as each body fails, by name. Each gets a round, which costs far less than a run."""
+    rounds = "".join(
+        f"if gang.restart_count == {number}:\n{_indent(body)}\n"
+        for number, body in enumerate(bodies.values())
+    )
+    run = workspace.run(
+        gang_flow(workspace, rounds, max_restarts=len(bodies) - 1, **options), "run", ok=False
+    )
+    *earlier, last = run.output.split("Restarting all ranks")
+    assert len(earlier) == len(bodies) - 1 and "/join/" not in run.raw, run.output
+    found = [Round(output.split("Failure: ", 1)[1], output) for output in earlier]
+    return dict(zip(bodies, [*found, Round(run.root_cause.removeprefix("Root cause: "), last)], strict=True))
 
 
 def card_pages(workspace, card_type=None, nodes=None):

@@ -1,5 +1,7 @@
+import re
+
 import pytest
-from gang_flow import gang_flow
+from gang_flow import failures_in_turn, gang_flow
 
 IMPATIENT = {"METAFLOW_MULTINODE_HANG_WARNING": "2", "METAFLOW_MULTINODE_SILENCE_LIMIT": "5"}
 DDP_WITH_ONE_ABSENT = """
@@ -33,33 +35,46 @@ def test_warning_names_the_absent_rank_and_the_gang_goes_on(local):
     assert "in wait_for_file" in warning.partition("Rank 2: running at")[2]
 
 
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        (DDP_WITH_ONE_ABSENT.format(absence="os.kill(os.getpid(), signal.SIGSTOP)"), "Rank 2: no answer"),
-        ("if gang.rank == 2:\n    wait_for_ever()\ngang.barrier()", "waited in init_process_group"),
-        (UNRECORDED_WAIT, "waited in new_group"),
-        (
-            "gang.restore()\nif gang.rank == 2:\n    wait_for_ever()\ngang.checkpoint(step=1)",
-            "waited in checkpoint(step)",
-        ),
-    ],
-    ids=["stopped", "never joins", "unrecorded wait", "checkpoint"],
-)
-@pytest.mark.slow
-def test_hang_timeout_stops_the_gang_with_the_report(local, body, expected):
+AFTER_ANOTHER_GROUP = """
+    import torch, torch.distributed as dist
+    gang.barrier()
+    dist.destroy_process_group()
+    gang.new_rendezvous()
+    dist.init_process_group("gloo")
+    if gang.rank == 2:
+        wait_for_ever()
+    dist.all_reduce(torch.ones(1))
+"""
+ABSENCES = {
+    "never joins": (
+        "if gang.rank == 2:\n    wait_for_ever()\ngang.barrier()",
+        "waited in init_process_group",
+    ),
+    "unrecorded wait": (UNRECORDED_WAIT, "waited in new_group"),
+    "checkpoint": (
+        "gang.restore()\nif gang.rank == 2:\n    wait_for_ever()\ngang.checkpoint(step=1)",
+        "waited in checkpoint(step)",
+    ),
+    "calls in a group since destroyed are not compared": (AFTER_ANOTHER_GROUP, "rank 2 has not arrived"),
+    "stopped": (
+        DDP_WITH_ONE_ABSENT.format(absence="os.kill(os.getpid(), signal.SIGSTOP)"),
+        "Rank 2: no answer",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def absences(shared_local):
+    bodies = {name: body for name, (body, _) in ABSENCES.items()}
     # Only a rank that is stuck for good can be behind by this much.
-    cause = local.run(
-        gang_flow(local, body, framework="torch", nodes=3, hang_timeout=5), "run", ok=False
-    ).root_cause
-    assert "node 2, rank 2" in cause and "has not arrived" in cause and expected in cause
+    return failures_in_turn(shared_local, bodies, framework="torch", nodes=3, hang_timeout=5)
 
 
+@pytest.mark.parametrize("name", ABSENCES)
 @pytest.mark.slow
-def test_a_checkpoint_of_the_main_rank_alone_fails_when_the_others_have_returned(local):
-    body = "gang.barrier()\nif gang.is_main:\n    gang.checkpoint(step=1)"
-    cause = local.run(gang_flow(local, body, framework="torch", nodes=3), "run", ok=False).root_cause
-    assert "rank 0 called checkpoint(step), while ranks 1-2 returned" in cause
+def test_hang_timeout_stops_the_ranks_with_the_report(absences, name):
+    cause = absences[name].cause
+    assert "node 2, rank 2" in cause and "has not arrived" in cause and ABSENCES[name][1] in cause
 
 
 @pytest.mark.slow
@@ -155,37 +170,56 @@ def test_frozen_node_is_named(local, node):
     assert "silent for 5 s" in run.root_cause
 
 
+TORCHS_TIMEOUT = """
+    import datetime, torch.distributed as dist
+    gang.barrier()
+    impatient = dist.new_group(timeout=datetime.timedelta(seconds=5))
+    if gang.rank == 1:
+        wait_for_ever()
+    try:
+        dist.barrier(impatient)
+    finally:
+        time.sleep(1)  # cleaning up, and reporting that it no longer waits
+"""
+BARRIER_IN_FINALLY = """
+    import torch
+    gang.barrier()
+    try:
+        assert gang.rank == 0, "bad shard"
+        torch.distributed.all_reduce(torch.ones(100))
+    finally:
+        torch.distributed.barrier()
+"""
+
+
+@pytest.fixture(scope="module")
+def of_two(shared_local):
+    bodies = {
+        "timeout": TORCHS_TIMEOUT,
+        "finally": BARRIER_IN_FINALLY,
+        "no majority": "gang.gather(1) if gang.rank else gang.barrier()",
+    }
+    return failures_in_turn(shared_local, bodies, framework="torch")
+
+
 @pytest.mark.slow
-def test_absent_rank_is_blamed_when_torchs_own_timeout_ends_the_wait(local):
-    body = """
-        import datetime, torch.distributed as dist
-        gang.barrier()
-        impatient = dist.new_group(timeout=datetime.timedelta(seconds=5))
-        if gang.rank == 1:
-            wait_for_ever()
-        try:
-            dist.barrier(impatient)
-        finally:
-            time.sleep(1)  # cleaning up, and reporting that it no longer waits
-    """
-    cause = local.run(gang_flow(local, body, framework="torch"), "run", ok=False).root_cause
+def test_absent_rank_is_blamed_when_torchs_own_timeout_ends_the_wait(of_two):
+    cause = of_two["timeout"].cause
     assert "node 1, rank 1" in cause and "has not arrived" in cause
     assert "in wait_for_ever" in cause and "Timed out" in cause
 
 
 @pytest.mark.slow
-def test_exception_is_not_hidden_by_a_barrier_in_finally(local):
-    body = """
-        import torch
-        gang.barrier()
-        try:
-            assert gang.rank == 0, "bad shard"
-            torch.distributed.all_reduce(torch.ones(100))
-        finally:
-            torch.distributed.barrier()
-    """
-    cause = local.run(gang_flow(local, body, framework="torch"), "run", ok=False).root_cause
+def test_exception_is_not_hidden_by_a_barrier_in_finally(of_two):
+    cause = of_two["finally"].cause
     assert "node 1, rank 1" in cause and "AssertionError: bad shard" in cause
+
+
+@pytest.mark.slow
+def test_of_two_ranks_in_different_calls_neither_is_blamed(of_two):
+    # Releases of torch differ in their name for it: all_gather, or _all_gather_base.
+    expected = "no side has a majority: rank 0 called barrier, while rank 1 called _?all_gather"
+    assert re.match(expected, of_two["no majority"].cause), of_two["no majority"].cause
 
 
 LATE_RECORDER = """

@@ -1,11 +1,10 @@
 """Ranks that meet in different collectives, in real gangs on gloo."""
 
-import re
-
 import pytest
-from gang_flow import gang_flow
+from gang_flow import failures_in_turn, gang_flow
 
-TOP = "import torch\nimport torch.distributed as dist"
+# The flow's other processes do without torch.
+TOP = "if 'RANK' in os.environ: import torch, torch.distributed as dist"
 slow = pytest.mark.slow
 
 
@@ -14,62 +13,64 @@ def run(workspace, body, nodes=3, ok=False, **options):
     return workspace.run(flow, "run", ok=ok)
 
 
-def case(name, odd, usual, *expected, marks=()):
-    return pytest.param(odd, usual, expected, id=name, marks=marks)
+ODD_ONE_OUT = """
+    gang.barrier()
+    if gang.rank == 2:
+        {odd}
+    else:
+        {usual}
+        # This is called once the rank has said that it returned.
+        end, mark = dist.destroy_process_group, f"{{gang.restart_count}}-{{gang.rank}}"
+        dist.destroy_process_group = lambda: (open(mark, "w").close(), end())
+"""
+# The call of rank 2, that of the others, and the report. A wrong result ends the gang, so it comes last.
+CALLS = {
+    "smaller, so that gloo aborts the odd rank": (
+        "dist.all_reduce(torch.ones(1))",
+        "dist.all_reduce(torch.ones(3000))",
+        "rank 2 called all_reduce of 1 float32, while ranks 0-1 called all_reduce of 3000 float32",
+    ),
+    "larger, so that gloo aborts another": (
+        "dist.all_reduce(torch.ones(30000))",
+        "dist.all_reduce(torch.ones(3000))",
+        "rank 2 called all_reduce of 30000 float32, while ranks 0-1 called all_reduce of 3000 float32",
+    ),
+    "another operation, with no hang_timeout": (
+        "dist.broadcast(torch.ones(3), 0)",
+        "dist.barrier()",
+        "rank 2 called broadcast of 3 float32, while ranks 0-1 called barrier",
+    ),
+    "one call more, at the end": (
+        "[wait_for_file(f'{gang.restart_count}-{rank}') for rank in (0, 1)], dist.barrier()",
+        "pass",
+        "rank 2 called barrier, while ranks 0-1 returned",
+    ),
+    "another type, which ends without an error": (
+        "dist.all_reduce(torch.ones(4, dtype=torch.int32))",
+        "dist.all_reduce(torch.ones(4))",
+        "rank 2 called all_reduce of 4 int32, while ranks 0-1 called all_reduce of 4 float32",
+        "wrong result",
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    ("odd", "usual", "expected"),
-    [
-        case(
-            "smaller, so that gloo aborts the odd rank",
-            "dist.all_reduce(torch.ones(1))",
-            "dist.all_reduce(torch.ones(3000))",
-            "rank 2 called all_reduce of 1 float32, while ranks 0-1 called all_reduce of 3000 float32",
-        ),
-        case(
-            "larger, so that gloo aborts another",
-            "dist.all_reduce(torch.ones(30000))",
-            "dist.all_reduce(torch.ones(3000))",
-            "rank 2 called all_reduce of 30000 float32, while ranks 0-1 called all_reduce of 3000 float32",
-            marks=slow,
-        ),
-        case(
-            "another operation, with no hang_timeout",
-            "dist.broadcast(torch.ones(3), 0)",
-            "dist.barrier()",
-            "rank 2 called broadcast of 3 float32, while ranks 0-1 called barrier",
-        ),
-        case(
-            "another type, which ends without an error",
-            "dist.all_reduce(torch.ones(4, dtype=torch.int32))",
-            "dist.all_reduce(torch.ones(4))",
-            "rank 2 called all_reduce of 4 int32, while ranks 0-1 called all_reduce of 4 float32",
-            "wrong result",
-        ),
-        case(
-            "one call more, at the end",
-            "wait_for_file('0'), wait_for_file('1'), dist.barrier()",
-            "pass",
-            "rank 2 called barrier, while ranks 0-1 returned",
-            marks=slow,
-        ),
-    ],
-)
+@pytest.fixture(scope="module")
+def rounds(shared_local):
+    bodies = {name: ODD_ONE_OUT.format(odd=odd, usual=usual) for name, (odd, usual, *_) in CALLS.items()}
+    lone = {"lone checkpoint": "gang.barrier()\nif gang.is_main:\n    gang.checkpoint(step=1)"}
+    return failures_in_turn(shared_local, lone | bodies, top=TOP, framework="torch", nodes=3)
+
+
+@pytest.mark.parametrize("name", CALLS)
 @pytest.mark.slow
-def test_odd_one_out_is_named_with_both_calls(local, odd, usual, expected):
-    body = f"""
-        gang.barrier()
-        if gang.rank == 2:
-            {odd}
-        else:
-            {usual}
-            # This is called once the rank has said that it returned.
-            end = dist.destroy_process_group
-            dist.destroy_process_group = lambda: (open(str(gang.rank), "w").close(), end())
-    """
-    cause = run(local, body).root_cause
-    assert cause.startswith("Root cause: node 2, rank 2") and all(part in cause for part in expected), cause
+def test_odd_one_out_is_named_with_both_calls(rounds, name):
+    cause, (_, _, *expected) = rounds[name].cause, CALLS[name]
+    assert cause.startswith("node 2, rank 2") and all(part in cause for part in expected), cause
+
+
+@slow
+def test_a_checkpoint_of_the_main_rank_alone_fails_when_the_others_have_returned(rounds):
+    assert "rank 0 called checkpoint(step), while ranks 1-2 returned" in rounds["lone checkpoint"].cause
 
 
 @slow
@@ -87,14 +88,6 @@ def test_one_call_fewer_in_a_subgroup_of_a_ddp_model(local):
     cause = run(local, body, nodes=2, procs_per_node=2).root_cause
     assert cause.startswith("Root cause: node 0, rank 1") and "in the group of ranks 1-3" in cause
     assert "rank 1 called all_reduce of 100 float32, while ranks 2-3 called barrier" in cause
-
-
-@slow
-def test_of_two_ranks_neither_is_blamed(local):
-    cause = run(local, "gang.gather(1) if gang.rank else gang.barrier()", nodes=2).root_cause
-    # Releases of torch differ in their name for it: all_gather, or _all_gather_base.
-    expected = "Root cause: no side has a majority: rank 0 called barrier, while rank 1 called _?all_gather"
-    assert re.match(expected, cause), cause
 
 
 @pytest.mark.slow
@@ -123,20 +116,6 @@ def test_calls_that_differ_by_right_raise_no_alarm(local):
         gang.barrier()
     """
     run(local, body, ok=True)
-
-
-@slow
-def test_calls_in_a_group_since_destroyed_are_not_compared_with_those_in_the_next(local):
-    body = """
-        gang.barrier()
-        dist.destroy_process_group()
-        gang.new_rendezvous()
-        dist.init_process_group("gloo")
-        if gang.rank == 1:
-            wait_for_ever()
-        dist.all_reduce(torch.ones(1))
-    """
-    assert "rank 1 has not arrived" in run(local, body, nodes=2, hang_timeout=5).root_cause
 
 
 @pytest.mark.slow

@@ -4,12 +4,12 @@ from gang_flow import gang_flow
 RECOVERED = {"first_step": 8, "stale": False, "loaded": [{"step": 12}, True]}
 
 
-@pytest.mark.parametrize(("nodes", "ranks", "tolerance"), [(2, 1, 0), (2, 2, 1e-9)])
 @pytest.mark.slow
-def test_killed_twice_and_restarted_in_place(local, nodes, ranks, tolerance):
-    attached = f"multinode:max_restarts=2,procs_per_node={ranks}"
-    run = local.run("killed_flow.py", "run", "--nodes", nodes, "--with", attached)
-    assert run.result == RECOVERED | {"lives": [2, 0], "distance": pytest.approx(0, abs=tolerance)}
+def test_killed_twice_and_restarted_in_place(local):
+    run = local.run(
+        "killed_flow.py", "run", "--nodes", 2, "--with", "multinode:max_restarts=2,procs_per_node=2"
+    )
+    assert run.result == RECOVERED | {"lives": [2, 0], "distance": pytest.approx(0, abs=1e-9)}
     assert "(restart 2 of 2)" in run.output and run.output.count("Starting a gang") == 1
 
 

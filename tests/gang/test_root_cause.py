@@ -1,5 +1,5 @@
 import pytest
-from gang_flow import gang_flow
+from gang_flow import failures_in_turn, gang_flow
 
 IN_A_COLLECTIVE = """
     gang.barrier()
@@ -32,41 +32,96 @@ def test_exception_is_the_last_thing_said_and_is_in_the_metadata(local):
     assert [["rank 3" in text, kind] for text, kind in tasks] == [[True, "builtins.ValueError"]] * 2
 
 
+ENDS = {
+    "segfault": ("import ctypes; ctypes.string_at(0)", "killed by SIGSEGV", "last Python stack", "in train"),
+    "bus error": ("os.kill(os.getpid(), signal.SIGBUS)", "killed by SIGBUS", "Hint: /dev/shm"),
+    "sys.exit": ("sys.exit(0)", "exited with status 0 before the step returned"),
+    "os._exit": ("os._exit(0)", "exited with status 0 before the step returned"),
+    "cuda": ("raise RuntimeError('CUDA out of memory. Tried')", "Hint: The GPU ran out of memory"),
+    "subprocess": (
+        "subprocess.run('echo no such file >&2; exit 4', shell=True, check=True)",
+        "status 4",
+        "no such file",
+    ),
+    "interrupt": ("raise KeyboardInterrupt", "raised KeyboardInterrupt"),
+}
+
+
+@pytest.fixture(scope="module")
+def ends(shared_local):
+    bodies = {name: f"if gang.rank == 1:\n    {end}\nwait_for_ever()" for name, (end, *_) in ENDS.items()}
+    return failures_in_turn(shared_local, bodies)
+
+
+@pytest.mark.parametrize("name", ENDS)
 @pytest.mark.slow
-def test_killed_rank_is_blamed_and_not_those_that_lost_it(local):
-    body = IN_A_COLLECTIVE.format(fault="os.kill(os.getpid(), signal.SIGKILL)")
-    run = fail(local, body, framework="torch", procs_per_node=2)
-    assert "node 1, rank 3" in run.root_cause and "killed by SIGKILL" in run.root_cause
-    assert "ran out of memory" in run.root_cause
-    assert "Traceback" not in run.output
-
-
-@pytest.mark.slow
-def test_failure_before_the_process_group_exists_stops_those_that_wait_for_it(local):
-    body = "assert gang.rank != 2, 'too early'\ngang.barrier()"
-    assert "node 2, rank 2" in fail(local, body, framework="torch", nodes=3).root_cause
-
-
-@pytest.mark.parametrize(
-    ("fault", "expected"),
-    [
-        ("import ctypes; ctypes.string_at(0)", ["killed by SIGSEGV", "last Python stack", "in train"]),
-        ("os.kill(os.getpid(), signal.SIGBUS)", ["killed by SIGBUS", "Hint: /dev/shm"]),
-        ("sys.exit(0)", ["exited with status 0 before the step returned"]),
-        ("os._exit(0)", ["exited with status 0 before the step returned"]),
-        ("raise RuntimeError('CUDA out of memory. Tried')", ["Hint: The GPU ran out of memory"]),
-        ("raise KeyboardInterrupt", ["raised KeyboardInterrupt"]),
-        (
-            "subprocess.run('echo no such file >&2; exit 4', shell=True, check=True)",
-            ["status 4", "no such file"],
-        ),
-    ],
-    ids=["segfault", "bus error", "sys.exit", "os._exit", "cuda", "interrupt", "subprocess"],
-)
-@pytest.mark.slow
-def test_any_end_of_a_rank_stops_ranks_that_are_in_no_collective(local, fault, expected):
-    cause = fail(local, f"if gang.rank == 1:\n    {fault}\nwait_for_ever()").root_cause
+def test_any_end_of_a_rank_stops_ranks_that_are_in_no_collective(ends, name):
+    cause, (_, *expected) = ends[name].cause, ENDS[name]
     assert all(part in cause for part in ["node 1, rank 1", *expected]), cause
+
+
+SLOW_CLEAN_UP = """
+    import torch.distributed as dist
+    gang.barrier()
+    try:
+        assert gang.rank != 1, "the true error"
+        gang.barrier()
+    finally:
+        if gang.rank == 1:
+            dist.destroy_process_group()
+            wait_for_ever()
+"""
+FAILED_SAVE = """
+    class State:
+        def state_dict(self):
+            assert gang.rank != 1, "the disk is full"
+            return dict()
+        def load_state_dict(self, state):
+            pass
+    try:
+        gang.checkpoint(state=State())
+    except Exception:
+        if gang.rank != 1:
+            raise
+        {then}
+    wait_for_ever()
+"""
+RETURNS = "if gang.rank != 1:\n    gang.barrier()"
+# Rank 1 of three is at fault, and the others fail or wait because of it.
+AMONG_PEERS = {
+    "before the process group exists": ("assert gang.rank != 1, 'too early'\ngang.barrier()", "too early"),
+    "killed": (
+        "gang.barrier()\nif gang.rank == 1:\n    os.kill(os.getpid(), signal.SIGKILL)\ngang.barrier()",
+        "killed by SIGKILL",
+        "ran out of memory",
+    ),
+    "returns in a group": (f"gang.barrier()\n{RETURNS}", "returned from the step while"),
+    "returns before any group": (RETURNS, "returned from the step while"),
+    "cleans up slowly": (SLOW_CLEAN_UP, "the true error"),
+    "fails to save and raises": (FAILED_SAVE.format(then="raise"), "the disk is full"),
+    "fails to save and goes on": (FAILED_SAVE.format(then="pass"), "the disk is full"),
+}
+
+
+@pytest.fixture(scope="module")
+def among_peers(shared_local):
+    bodies = {name: body for name, (body, *_) in AMONG_PEERS.items()}
+    bodies["all alike"] = "gang.barrier()\nraise ValueError('everywhere')"
+    return failures_in_turn(shared_local, bodies, framework="torch", nodes=3)
+
+
+@pytest.mark.parametrize("name", AMONG_PEERS)
+@pytest.mark.slow
+def test_rank_at_fault_is_blamed_and_not_those_that_lost_it(among_peers, name):
+    cause, (_, *expected) = among_peers[name].cause, AMONG_PEERS[name]
+    assert cause.startswith("node 1, rank 1, host ") and all(part in cause for part in expected), cause
+
+
+@pytest.mark.slow
+def test_consequences_and_ranks_that_fail_alike_add_no_traceback(among_peers):
+    assert "Traceback" not in among_peers["killed"].output
+    assert among_peers["all alike"].output.count("Traceback") == 1
+    assert "raised ValueError: everywhere" in among_peers["all alike"].cause
 
 
 def test_failure_after_the_main_node_has_returned_fails_the_step(local):
@@ -77,39 +132,6 @@ def test_failure_after_the_main_node_has_returned_fails_the_step(local):
         open("main-is-done", "w").close()
     """
     assert "node 1, rank 1" in fail(local, body).root_cause
-
-
-@pytest.mark.slow
-def test_ranks_that_fail_alike_are_one_line(local):
-    run = fail(local, "gang.barrier()\nraise ValueError('everywhere')", framework="torch", nodes=3)
-    assert run.output.count("Traceback") == 1
-    assert "raised ValueError: everywhere" in run.root_cause
-
-
-@pytest.mark.parametrize("before", ["gang.barrier()", "pass"], ids=["in a group", "before any group"])
-@pytest.mark.slow
-def test_rank_that_returns_while_others_wait_is_reported_as_that(local, before):
-    cause = fail(
-        local, f"{before}\nif gang.rank != 1:\n    gang.barrier()", framework="torch", nodes=3
-    ).root_cause
-    assert "node 1, rank 1" in cause and "returned from the step while" in cause
-
-
-@pytest.mark.slow
-def test_rank_that_cleans_up_slowly_is_still_the_culprit(local):
-    body = """
-        import torch.distributed as dist
-        gang.barrier()
-        try:
-            assert gang.rank != 1, "the true error"
-            gang.barrier()
-        finally:
-            if gang.rank == 1:
-                dist.destroy_process_group()
-                wait_for_ever()
-    """
-    cause = fail(local, body, framework="torch").root_cause
-    assert "node 1, rank 1" in cause and "the true error" in cause
 
 
 @pytest.mark.slow
@@ -132,30 +154,6 @@ def test_root_cause_stays_on_the_screen_under_a_long_traceback_and_much_output(l
     assert "node 1, rank 1" in screen and "KeyError: 'the key" in screen and "in ping" in screen
     assert len(screen.splitlines()) < 24 and len(screen) < 2500 and "chatter" not in screen
     assert run.output.count("in pong") >= 20
-
-
-@pytest.mark.parametrize("then", ["raise", "pass"], ids=["and raises", "and goes on"])
-@pytest.mark.slow
-def test_save_that_failed_on_one_rank_blames_that_ranks_host(local, then):
-    body = f"""
-        class State:
-            def state_dict(self):
-                assert gang.rank != 1, "the disk is full"
-                return dict()
-
-            def load_state_dict(self, state):
-                pass
-
-        try:
-            gang.checkpoint(state=State())
-        except Exception:
-            if gang.rank != 1:
-                raise
-            {then}
-        wait_for_ever()
-    """
-    cause = fail(local, body, framework="torch", nodes=3).root_cause
-    assert cause.startswith("Root cause: node 1, rank 1, host ") and "the disk is full" in cause
 
 
 @pytest.mark.slow
