@@ -7,7 +7,6 @@ from collections import OrderedDict, defaultdict
 from types import SimpleNamespace
 
 import numpy
-import pandas
 import pytest
 import torch
 from torch import nn
@@ -56,7 +55,6 @@ def no_replicas_yet(monkeypatch):
         (float("nan"), float("nan")),
         (cycle(1), cycle(1)),
         (numpy.arange(6).reshape(2, 3), numpy.asfortranarray(numpy.arange(6).reshape(2, 3))),
-        (pandas.DataFrame({"a": [1], "b": ["x"]}), pandas.DataFrame({"a": [1], "b": ["x"]})),
         (torch.arange(4)[:2], torch.arange(2)),
         (torch.ones(0), torch.ones(0)),
         (torch.eye(2).to_sparse(), torch.eye(2).to_sparse()),
@@ -80,7 +78,6 @@ def test_equal_contents_are_one_value(one, other):
         (cycle(1), cycle(2)),
         (numpy.float32(1), numpy.float32(2)),
         (numpy.eye(2, k=1), numpy.eye(2, k=1).T),
-        (pandas.DataFrame({"a": ["x"]}), pandas.DataFrame({"a": ["y"]})),
         (torch.arange(4)[:2], torch.arange(4)[2:]),
         (torch.zeros(2, 3), torch.zeros(3, 2)),
         (torch.eye(2).to_sparse(), (2 * torch.eye(2)).to_sparse()),
@@ -89,6 +86,12 @@ def test_equal_contents_are_one_value(one, other):
 )
 def test_different_contents_are_not(one, other):
     assert digest(one) != digest(other)
+
+
+def test_data_frames_count_by_their_cells():
+    pandas = pytest.importorskip("pandas", reason="`make test-all` installs pandas")
+    one, same, other = (digest(pandas.DataFrame({"a": [1], "b": [cell]})) for cell in "xxy")
+    assert one == same != other
 
 
 FORMS = {
