@@ -29,6 +29,8 @@ _context.set_forkserver_preload(
         "torch.distributed.tensor.parallel",
         "numpy.random",
         "torch.testing",
+        "metaflow_extensions.multinode.training.checkpoint",
+        "metaflow_extensions.multinode.training.parallel",
     ]
 )
 
