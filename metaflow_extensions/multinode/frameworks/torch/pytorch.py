@@ -64,6 +64,10 @@ class Torch(Framework):
         self._step_hook: Any = None
         self._has_trained_on_share = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`current.multinode` may be stored as an artifact, and the environment has secrets."""
+        return vars(self) | {"_loaded_under": None}
+
     def note_divided_rows(self, topology: Topology) -> None:
         """From now on, an optimizer's step makes sense only in a gang whose ranks communicate."""
         import torch.distributed as dist
