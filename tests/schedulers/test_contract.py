@@ -21,9 +21,8 @@ KILL_NODE_1 = """
 """
 
 
-@pytest.fixture(params=["local", *(pytest.param(name, marks=pytest.mark.slow) for name in BY_DECORATOR)])
-def drive(request):
-    fixture, above, options = SCHEDULERS[request.param]
+def driver(request, scheduler):
+    fixture, above, options = SCHEDULERS[scheduler]
     workspace = request.getfixturevalue(fixture)
 
     def drive(scenario, body="", top=""):
@@ -38,6 +37,15 @@ def drive(request):
         return json.loads((workspace.folder / "seen.json").read_text())
 
     return drive
+
+
+# test_kubernetes_cluster.py runs the scenarios on its cluster, which then boots only once.
+ELSEWHERE = [pytest.param(name, marks=pytest.mark.slow) for name in BY_DECORATOR if name != "kubernetes"]
+
+
+@pytest.fixture(params=["local", *ELSEWHERE])
+def drive(request):
+    return driver(request, request.param)
 
 
 def test_every_scheduler_is_tested():
@@ -63,3 +71,10 @@ def test_node_that_ends_early_is_seen_and_described(drive):
     seen = drive("lost", "wait_for_ever()", KILL_NODE_1)
     assert (seen["failed"], seen["status"]["state"], seen["status"]["interruption"]) == ([1], "failed", None)
     assert (seen["end"]["kind"], seen["end"]["node"]) == ("lost", 1)
+
+
+SCENARIOS = [
+    test_request_is_a_printable_value_and_gives_one_job_that_succeeds,
+    test_stop_ends_a_running_job_and_leaves_a_retry_possible,
+    test_node_that_ends_early_is_seen_and_described,
+]

@@ -8,6 +8,7 @@ import pytest
 from gang_flow import card_data, card_pages, gang_flow
 from harness import EXAMPLES
 from schedulers.kubernetes.cluster import TYPE_LABEL
+from schedulers.test_contract import SCENARIOS, driver
 from schedulers.test_inside import status_of
 
 pytestmark = pytest.mark.slow
@@ -29,6 +30,11 @@ COUNTING = """
         time.sleep(0.05)
 """
 SAVES_AND_PODS = "report([[each.input, each.saves, each.pod] for each in inputs])"
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_contract(request, scenario):
+    scenario(driver(request, "kubernetes"))
 
 
 def test_example_runs_unchanged_with_every_step_on_the_cluster(kubernetes):
@@ -232,12 +238,6 @@ def test_doctor_passes_and_a_missing_permission_is_refused_before_the_first_step
     kubernetes.kubectl("patch", "role", "metaflow-multinode", "--type=json", f"--patch={without_events}")
     refusal = kubernetes.run(flow, "run", ok=False).output
     assert "you may not list events" in refusal and "BODY" not in refusal
-
-
-def test_hang_names_the_rank_that_has_not_arrived(kubernetes):
-    body = "gang.barrier()\nwait_for_ever() if gang.rank else gang.barrier()"
-    cause = kubernetes.start_gang(body, framework="torch", hang_timeout=5).finish(ok=False).root_cause
-    assert "node 1, rank 1" in cause and "has not arrived" in cause
 
 
 def test_timeout_is_the_root_cause(kubernetes):
