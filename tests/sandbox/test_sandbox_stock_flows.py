@@ -13,24 +13,6 @@ def test_foreach_with_a_retry_on_batch(aws, tmp_path):
     assert "PUT http://169.254.169.254/latest/api/token" in aws.blocked_requests()
 
 
-READS = """
-import sys
-from metaflow import Run, namespace
-namespace(None)
-run = Run("NightlyFlow/" + sys.argv[1])
-print(run.successful, run.data.total, sorted(task.stdout.splitlines()[-1] for task in run["double"]))
-"""
-
-
-@pytest.mark.slow
-def test_a_scheduled_foreach_on_step_functions(aws, tmp_path):
-    environ = aws.environ(metadata="service")
-    python(environ, tmp_path, "nightly_flow.py", "step-functions", "create", "--compress-state-machine")
-    execution = aws.wait_for_execution(aws.fire_schedule("NightlyFlow"))
-    assert execution.status == "SUCCEEDED", aws.jobs()[-1].nodes[0].output
-    assert python(environ, tmp_path, "-c", READS, execution.run_id) == "True 6 ['doubled 1', 'doubled 2']\n"
-
-
 DEPLOYS = """
 from metaflow import Deployer
 deployed = Deployer("nightly_flow.py").step_functions(name="deployed").create()

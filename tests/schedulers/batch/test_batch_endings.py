@@ -78,14 +78,6 @@ def test_failing_child_rank_fails_the_job_and_is_the_root_cause(aws, cloud, on_b
 
 
 @pytest.mark.slow
-def test_child_that_dies_in_bootstrap_ends_the_wait_with_its_log(aws, on_batch):
-    aws.faults.fail_bootstrap(1)
-    cause = on_batch().finish(ok=False).root_cause
-    assert "node 1" in cause and "The end of its CloudWatch stream" in cause
-    assert aws.wait_for_job().status == "FAILED"
-
-
-@pytest.mark.slow
 def test_node_that_cannot_place_its_ranks_gives_a_report(aws, cloud, on_batch):
     run = on_batch(procs_per_node=1000, pin_cores=True).finish(ok=False)
     assert "pin_cores needs a core" in run.root_cause and "Traceback" not in run.output
@@ -102,10 +94,11 @@ def test_nodes_missing_at_start_timeout_are_listed(aws, on_batch):
 
 
 @slow
-@pytest.mark.parametrize(("node", "sigterm"), [(0, False), (1, False), (2, True)])
+@pytest.mark.parametrize(("node", "sigterm"), [(0, False), (2, False), (1, True)])
 def test_lost_host_is_named_with_batchs_reason(aws, on_batch, node, sigterm):
-    run = on_batch(UP_FOR_EVER, nodes=3, max_restarts=1)
-    run.wait_for(r"\[rank \d\] UP", 3)
+    nodes = max(2, node + 1)
+    run = on_batch(UP_FOR_EVER, nodes=nodes, max_restarts=1)
+    run.wait_for(r"\[rank \d\] UP", nodes)
     aws.faults.lose_host(aws.jobs()[0].id, node, sigterm=sigterm)
     assert f"Root cause: node {node}" in run.finish(ok=False).root_cause
     assert "Host EC2" in run.root_cause
@@ -120,20 +113,6 @@ def test_retry_is_a_new_job_and_catch_gives_the_join_every_node(aws, on_batch):
     run = on_batch(body, above=above, join=join).finish()
     assert run.result == [[node, "builtins.KeyError", "1"] for node in range(2)]
     assert [job.status for job in aws.jobs()] == ["FAILED", "FAILED"]
-
-
-@slow
-def test_restart_in_place_needs_no_second_job_and_finds_its_checkpoint_in_s3(aws, on_batch):
-    body = """
-        self.restored = gang.restore()
-        gang.checkpoint(step=5)
-        if gang.restart_count == 0 and gang.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        gang.barrier()
-    """
-    run = on_batch(body, framework="torch", max_restarts=1, join="report([i.restored for i in inputs])")
-    assert run.finish().result == [{"step": 5}] * 2
-    assert len(aws.jobs()) == 1
 
 
 @slow

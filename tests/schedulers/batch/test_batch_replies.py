@@ -74,6 +74,13 @@ def test_a_nodes_log_is_read_past_empty_and_short_pages(stub):
     assert endings.node_failure(node, JOB, 1).details.endswith("stream s:\nfirst\nlast")
 
 
+def test_a_stream_that_may_not_be_read_is_named(stub):
+    stub(endings, "logs").add_client_error("get_log_events", "AccessDeniedException")
+    node = SimpleNamespace(describe=lambda _: {"status": "FAILED", "container": {"logStreamName": "s"}})
+    expected = "CloudWatch stream s in /aws/batch/job, which could not be read: AWS denied logs:GetLogEvents"
+    assert expected in endings.node_failure(node, JOB, 1).report()
+
+
 def test_a_job_that_stays_queued_after_queue_timeout_does_not_hold_up_the_next_type(stub, monkeypatch):
     monkeypatch.setattr(scheduler, "WITHDRAWAL_SECONDS", 0)
     monkeypatch.setattr(scheduler, "Records", lambda _: {"job_0": "j"})

@@ -38,7 +38,7 @@ def test_script_gets_its_files_and_its_data_and_node_0_is_the_steps_task(on_batc
     assert "files=['code', 'vocabulary.bin']" in before_submitting
     assert run.reports("SCRIPT") == [[{"lr": 3}, ["a", "b"], False]] * 4
 
-    assert "AssertionError: restart" in run.output
+    assert "AssertionError: restart" in run.output and len(aws.jobs()) == 1
     copies = set(map(tuple, run.reports()))
     assert sorted(node for node, *_ in copies) == [0, 1]
 

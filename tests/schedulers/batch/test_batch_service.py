@@ -16,15 +16,17 @@ def test_whole_flow_on_batch_with_a_metadata_service_secrets_and_a_card(aws, ser
         current.card.append(Markdown(f"added by rank {gang.rank}"))
         print("hello from", gang.rank)
         self.seen = [self.input, os.environ["TOKEN"], os.environ["ODD"]]
+        report([os.environ["PYTHONHASHSEED"], list({f"word{i}" for i in range(50)})])
     """
     above = [
         f"@metaflow.secrets(sources=[{{'type': 'aws-secrets-manager', 'id': {tmp_path.name!r}}}])",
-        """@environment(vars={"ODD": "$(touch x) 'a' `b`"})""",
+        """@environment(vars={"ODD": "$(touch x) 'a' `b`", "PYTHONHASHSEED": "7"})""",
         "@card(type='blank')",
     ]
     flow = gang_flow(workspace, body, items="'ab'", above=above, join="self.seen = [i.seen for i in inputs]")
     tag = "nightly"
-    workspace.run(flow, "run", "--with", "batch", "--tag", tag)
+    first, second = workspace.run(flow, "run", "--with", "batch", "--tag", tag).reports()
+    assert first == second and first[0] == "7"
     seen, tags, logs = workspace.ask("""
         run = Flow("GangFlow").latest_run
         answer = [run.data.seen, list(run.tags), {task.index: task.stdout for task in run["train"]}]

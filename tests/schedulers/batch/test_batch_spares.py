@@ -22,11 +22,11 @@ OPTIONS = {"join": "report([each.made for each in inputs])", "spare_nodes": 1, "
 PATIENT = {"METAFLOW_MULTINODE_SILENCE_LIMIT": "300"}  # or a spare may take a slow machine's node
 
 
-@pytest.mark.parametrize("sigterm", [False, True])
-def test_lost_host_is_replaced_within_the_job(aws, cloud, on_batch, sigterm):
+def test_lost_host_is_replaced_within_the_job(aws, cloud, on_batch):
+    """test_sfn_spares.py has a host that goes without a SIGTERM."""
     run = on_batch(BODY, env=PATIENT, **OPTIONS)
     run.wait_for("UP in round 0", 2)
-    aws.faults.lose_host(aws.jobs()[0].id, 1, sigterm=sigterm)
+    aws.faults.lose_host(aws.jobs()[0].id, 1, sigterm=True)
     assert run.finish().result == [[0, "0"], [1, "2"]]
     (job,) = aws.jobs()
     assert (job.status, len(job.nodes)) == ("SUCCEEDED", 3)

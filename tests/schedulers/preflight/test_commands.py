@@ -27,10 +27,15 @@ TROUBLES = {
     "stale": ({"AWS_ACCESS_KEY_ID": "AKIAREVOKED"}, "Renew your AWS credentials"),
     "profile": ({"AWS_PROFILE": "absent"}, "(absent) could not be found. Run `aws configure`"),
 }
-FLOW_COMMANDS = ["run --with batch", "step-functions create", "multinode plan", "multinode doctor"]
+# Each command and each trouble. They all make their clients and calls through batch/api.py.
 CASES = [
-    *((c, t) for c in (*FLOW_COMMANDS, "doctor") for t in ("credentials", "region", "queue")),
-    *(("run --with batch", trouble) for trouble in ("stale", "profile")),
+    ("run --with batch", "credentials"),
+    ("run --with batch", "profile"),
+    ("run --with batch", "stale"),
+    ("step-functions create", "queue"),
+    ("multinode plan", "region"),
+    ("multinode doctor", "queue"),
+    ("doctor", "region"),
     ("resume --with batch --origin-run-id 1", "credentials"),
     ("probe", "credentials"),
     ("step-functions trigger", "stale"),

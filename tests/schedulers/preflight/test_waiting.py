@@ -70,15 +70,7 @@ def test_a_node_that_dies_early_shows_its_cloudwatch_stream(cloud, aws, node):
     assert cause.startswith(f"Root cause: node {node}") and "exit code 1" in cause
     last_words = job.nodes[node].output.splitlines()[-1]
     assert re.search(f"The end of its CloudWatch stream .*\n{re.escape(last_words)}", cause)
-
-
-def test_a_stream_that_may_not_be_read_is_named(cloud, aws):
-    aws.faults.fail_bootstrap(0)
-    aws.faults.deny("logs:GetLogEvents")
-    cause = start_on_batch(cloud).finish(ok=False).root_cause
-    assert re.search(
-        r"CloudWatch stream \S+ in /aws/batch/job, which could not be read: AWS denied logs:", cause
-    )
+    assert aws.wait_for_job().status == "FAILED"
 
 
 def test_a_node_without_its_gpus_never_runs_user_code(cloud, aws):
