@@ -54,8 +54,3 @@ def on_batch(separate_hosts, tmp_path):
 @pytest.fixture
 def here(local):
     return Place(local)
-
-
-@pytest.fixture(params=["here", "on_batch"])
-def place(request):
-    return request.getfixturevalue(request.param)

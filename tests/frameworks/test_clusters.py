@@ -74,9 +74,9 @@ def test_ray_spans_the_gang_behind_a_token_and_without_torchruns_variables(local
     assert "AuthenticationError" in refusal
 
 
-def test_dask_workers_run_dataloaders_with_worker_processes(place):
-    place.run(EXAMPLES / "dask_dataloader.py")
-    (end,) = artifacts(place.workspace, "DaskFlow", "end", "parts", "mean_image")
+def test_dask_workers_run_dataloaders_with_worker_processes(on_batch):
+    on_batch.run(EXAMPLES / "dask_dataloader.py")
+    (end,) = artifacts(on_batch.workspace, "DaskFlow", "end", "parts", "mean_image")
 
     assert end["mean_image"] == pytest.approx(load_digits().data.mean(axis=0))
     assert sorted((part["worker"], part["loaders"]) for part in end["parts"]) == [

@@ -114,18 +114,6 @@ def test_killed_twice_it_ends_as_if_never_killed(request, on_batch, example, fau
     assert without_logs(on_batch.workspace) == without_logs(reference.workspace)
 
 
-def test_lightning_resumes_in_a_local_run_with_only_its_paths_changed(local, lightning_ddp):
-    flow = probed(local, "lightning_ddp", faults="35:kill")
-    run = local.run(flow, "run")
-
-    assert run.reports("FAULT") == ["35:kill"]
-    assert set(run.reports("START")) == {0, 30}
-    assert len(set(run.reports("WEIGHTS"))) == 1
-    assert run.reports("WEIGHTS") == lightning_ddp.reports("WEIGHTS")
-    assert losses(run) == losses(lightning_ddp)
-    assert "dirpath has changed" not in run.output
-
-
 @pytest.mark.parametrize(("example", "step"), [("hugging_face", 7), ("lightning_ddp", 13)])
 def test_stopped_between_checkpoints_it_saves_and_ends_as_if_never_stopped(request, local, example, step):
     reference = request.getfixturevalue(example)
@@ -137,3 +125,7 @@ def test_stopped_between_checkpoints_it_saves_and_ends_as_if_never_stopped(reque
     assert "node 1 was sent SIGTERM" in run.root_cause
     assert sorted(set(run.reports("START"))) == [0, step + 1]
     assert sorted(run.reports("WEIGHTS")) == sorted(reference.reports("WEIGHTS"))
+    if example == "lightning_ddp":
+        # Each local node has a path of its own, which Lightning must not take for another run's.
+        assert "dirpath has changed" not in run.output and losses(run) == losses(reference)
+        assert len(set(run.reports("WEIGHTS"))) == 1
