@@ -84,7 +84,9 @@ def kubernetes(cluster, tmp_path):
 
 
 def pytest_configure():
-    os.environ["PYTHONPATH"] = str(QUICK)
+    if str(QUICK) in os.environ.get("PYTHONPATH", ""):
+        return  # A worker of xdist inherits it.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(QUICK)]))
 
 
 def pytest_collection_modifyitems(items):
