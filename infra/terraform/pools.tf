@@ -68,6 +68,7 @@ module "pool" {
   subnets              = module.network.subnets
   security_group_ids   = local.security_group_ids
   instance_profile_arn = local.instance_profile_arn
+  update_while_busy    = var.update_busy_pools
   tags                 = local.tags
 
   # An account's first environment makes Batch's service-linked role, and IAM lets only one caller make it.

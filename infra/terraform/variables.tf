@@ -142,6 +142,12 @@ variable "metadata_service" {
   default = null
 }
 
+variable "update_busy_pools" {
+  description = "Allow a change that replaces a pool's instances while some run. Their gangs then have six hours to end."
+  type        = bool
+  default     = false
+}
+
 variable "cpu_queue" {
   description = "Size of the new queue for ordinary steps and launchers."
   type = object({

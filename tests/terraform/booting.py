@@ -8,18 +8,22 @@ from pathlib import Path
 
 from terraform.harness import Stack
 
-RECORDED = ("systemd-run", "install", "mdadm", "mkfs.xfs", "mount", "chmod")
+RECORDED = ("systemd-run", "install", "mkfs.xfs", "mount", "chmod")
+# The first try at each package finds RPM's lock taken, and mdadm is not there before a second.
+YUM = '[ -e "$TMPDIR/tried-$3" ] || { : >"$TMPDIR/tried-$3"; exit 1; }; : >"$TMPDIR/has-$3"'
+MDADM = '[ -e "$TMPDIR/has-mdadm" ] && echo mdadm "$@"'
 HARMLESS = ("awk", "mktemp")
 
 
-def boot(stack: Stack, pool: str, instance_disks: list[str], folder: Path) -> list[str]:
+def boot(stack: Stack, pool: str, instance_disks: list[str], folder: Path, yum: str = YUM) -> list[str]:
     """The recorded commands, in order, on an instance that has an EBS root disk and these."""
     programs = folder / "bin"
     programs.mkdir()
     disks = ["/dev/nvme0n1 Amazon Elastic Block Store"]
     disks += [f"{disk} Amazon EC2 NVMe Instance Storage" for disk in instance_disks]
     stand_ins = {name: f'echo {name} "$@"' for name in RECORDED}
-    for name, body in (stand_ins | {"yum": ":", "lsblk": "echo '{}'".format("\n".join(disks))}).items():
+    stand_ins |= {"yum": yum, "mdadm": MDADM, "sleep": ":", "tee": 'read line; echo "$line >> $2"'}
+    for name, body in (stand_ins | {"lsblk": "echo '{}'".format("\n".join(disks))}).items():
         (programs / name).write_text(f"#!/bin/sh\n{body}\n")
         (programs / name).chmod(0o755)
     for name in HARMLESS:
@@ -33,7 +37,9 @@ def boot(stack: Stack, pool: str, instance_disks: list[str], folder: Path) -> li
         script.chmod(0o755)
         # Nothing else is on the path, so a program without a stand-in is not found.
         environment = {"PATH": str(programs), "TMPDIR": str(folder)}
-        commands += subprocess.check_output([script], env=environment, text=True).splitlines()
+        commands += subprocess.run(
+            [script], env=environment, text=True, stdout=subprocess.PIPE
+        ).stdout.splitlines()
     return commands
 
 

@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,17 @@ def client(endpoint: str, service: str, region: str = REGION, access_key: str = 
     """A boto3 client that talks to `endpoint` only."""
     session = boto3.Session(aws_access_key_id=access_key, aws_secret_access_key="testing", region_name=region)
     return session.client(service, endpoint_url=endpoint, config=Config(proxies={}))
+
+
+@contextmanager
+def instance_of(stack: Stack, pool: str) -> Iterator[None]:
+    """As Batch starts one for a job."""
+    ec2, tags = stack.client("ec2"), [{"ResourceType": "instance", "Tags": [{"Key": "Name", "Value": pool}]}]
+    started = ec2.run_instances(ImageId="ami-12c6146b", MinCount=1, MaxCount=1, TagSpecifications=tags)
+    try:
+        yield
+    finally:
+        ec2.terminate_instances(InstanceIds=[started["Instances"][0]["InstanceId"]])
 
 
 def prepare(

@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.terraform, pytest.mark.slow]
 T = TypeVar("T")
 NAME = "metaflow-multinode"
 GPU_IMAGE = "deep-learning-containers/pytorch:2.13-cu133-amzn2023"
+STOP_TIMEOUT = "ECS_CONTAINER_STOP_TIMEOUT=6m >> /etc/ecs/ecs.config"
 EFA_RULES = {("in", "itself"), ("out", "itself"), ("out", "0.0.0.0/0")}
 
 
@@ -184,11 +185,16 @@ def test_a_node_starts_its_pull_and_mounts_only_its_own_disks(
         "mount -o noatime /dev/md0 /scratch",
         "chmod 1777 /scratch",
     ]
-    assert mounting == ["install -d -m 1777 /scratch", *(striping if disks else [])]
+    assert mounting == ["install -d -m 1777 /scratch", *(striping if disks else []), STOP_TIMEOUT]
+
+
+def test_disks_that_cannot_be_mounted_leave_no_writable_scratch(applied: Applied, tmp_path: Path) -> None:
+    *_, mounted, last = boot(applied.main, "p4d", ["/dev/nvme1n1"], tmp_path, yum="exit 1")
+    assert (mounted, last) == ("mount -t tmpfs -o ro unmounted /scratch", STOP_TIMEOUT)
 
 
 def test_p3_does_not_pull_an_image_that_it_cannot_run(applied: Applied, tmp_path: Path) -> None:
-    assert boot(applied.main, "p3", [], tmp_path) == ["install -d -m 1777 /scratch"]
+    assert boot(applied.main, "p3", [], tmp_path) == ["install -d -m 1777 /scratch", STOP_TIMEOUT]
 
 
 @pytest.mark.parametrize("which", ["main", "add_on"])
@@ -298,6 +304,13 @@ def test_resizing_a_pool_replaces_nothing(applied: Applied) -> None:
 
 
 # Last in the file, because it takes the applied stacks away.
+def test_a_busy_pool_takes_only_changes_that_end_no_gang(applied: Applied) -> None:
+    with harness.instance_of(applied.main, f"{NAME}-p4d"):
+        assert applied.main.plan("-refresh=false", log_retention_days=7).errors == []
+        (refusal,) = applied.main.plan("-refresh=false", tags={"team": "vision"}).errors
+    assert f"replaces the instances of {NAME}-p4d, and 1 of them run now" in refusal
+
+
 def test_destroy_leaves_only_artifacts_and_what_was_there_before(applied: Applied) -> None:
     main, add_on = applied.main, applied.add_on
     s3, bucket = main.client("s3"), main.outputs()["bucket"]

@@ -34,9 +34,9 @@ variable "client_cidr_blocks" {
 }
 
 variable "image" {
-  description = "A release of Netflix/metaflow-service, 2.5.0 or later."
+  description = "A release of Netflix/metaflow-service, 2.5.1 or later: earlier ones allow SQL injection."
   type        = string
-  default     = "netflixoss/metaflow_metadata_service:v2.5.0"
+  default     = "netflixoss/metaflow_metadata_service:v2.5.1"
   nullable    = false
 }
 

@@ -45,7 +45,7 @@ resource "aws_batch_compute_environment" "this" {
     }
   }
 
-  depends_on = [var.create_after]
+  depends_on = [var.create_after, terraform_data.last_update]
 
   lifecycle {
     # Batch does not delete an environment while a queue points at it.

@@ -5,7 +5,7 @@ locals {
 
   boot_scripts = concat(
     [for image in local.boot_images : templatefile("${path.module}/boot/pull-image.sh.tftpl", { image = image })],
-    [file("${path.module}/boot/mount-scratch.sh")],
+    [for script in ["mount-scratch.sh", "configure-ecs.sh"] : file("${path.module}/boot/${script}")],
   )
 
   # Batch adds a part of its own, and so takes only MIME. One part's failure does not stop the next.

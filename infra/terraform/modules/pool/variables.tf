@@ -155,6 +155,12 @@ variable "create_after" {
   default     = []
 }
 
+variable "update_while_busy" {
+  description = "Replace the instances although some run, which gives their jobs six hours to end."
+  type        = bool
+  default     = false
+}
+
 variable "tags" {
   description = "Tags for every resource."
   type        = map(string)
