@@ -6,7 +6,7 @@ kind: Role
 metadata:
   name: metaflow-multinode
 rules:
-  # `patch` renews the Job's lease. `list` finds the Jobs of earlier attempts.
+  # `patch` sets the Job's deadline. `list` finds the Jobs of earlier attempts.
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [create, get, list, patch, delete]
@@ -22,3 +22,7 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [create, patch]
+  # Optional: says why Kueue does not admit a gang.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads, localqueues]
+    verbs: [get, list]

@@ -43,12 +43,6 @@ def max_local_ranks() -> int:
     return int(setting("MAX_LOCAL_RANKS", 64, values.whole_number))
 
 
-def kubernetes_lease() -> float:
-    if (seconds := setting("KUBERNETES_LEASE", 300, values.seconds)) < 30:
-        raise values.refusal("METAFLOW_MULTINODE_KUBERNETES_LEASE", seconds, "at least 30 seconds")
-    return float(seconds)
-
-
 def launcher_cpu() -> float:
     return float(setting("LAUNCHER_CPU", 1.0, values.number))
 

@@ -300,6 +300,7 @@ def test_resizing_a_pool_replaces_nothing(applied: Applied) -> None:
     assert applied.main.plan(pools=pools).changes == {
         'module.pool["p4d"].aws_launch_template.this': "update",
         'module.pool["p4d"].aws_batch_compute_environment.this': "update",
+        'module.pool["p4d"].terraform_data.last_update': "replace",
     }
 
 

@@ -52,6 +52,12 @@ class _S3Client:
             raise errors[0]
 
 
+def reconnect(flow_datastore: Any) -> None:
+    """Read the credentials again. Metaflow does so after some errors, but not after a denial."""
+    if flow_datastore.TYPE == "s3":
+        flow_datastore._storage_impl.s3_client.reset_client()
+
+
 def datastore_url(flow_datastore: Any, path: str) -> str:
     """`path` starts below the flow's own folder, here and in the three functions that follow."""
     return str(flow_datastore._storage_impl.full_uri(f"{flow_datastore.flow_name}/{path}"))

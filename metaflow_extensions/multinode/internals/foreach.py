@@ -48,6 +48,11 @@ def foreach_size(flow_datastore: Any, path: str) -> int:
     return int(flow_datastore.get_task_datastore(*path.split("/"))["_foreach_num_splits"])
 
 
+def foreach_position(flow_datastore: Any, path: str) -> list[int]:
+    """The `gang_position` of the gang that this foreach task leads to."""
+    return [frame.index for frame in flow_datastore.get_task_datastore(*path.split("/"))["_foreach_stack"]]
+
+
 def control_artifacts(task_paths: list[str]) -> dict[str, Any]:
     return {"_control_mapper_tasks": task_paths, "_control_task_is_mapper_zero": True}
 

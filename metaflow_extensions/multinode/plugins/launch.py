@@ -4,7 +4,10 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from metaflow import get_namespace
@@ -13,9 +16,8 @@ from .. import internals, settings
 from ..gang.errors import GangError
 from ..gang.options import Options
 from ..gang.spec import GangSpec
-from ..schedulers import launcher
-from ..schedulers.interface import Json, scheduler_class, scheduler_name
-from ..schedulers.interrupts import StopRequest
+from ..schedulers import interrupts, launcher
+from ..schedulers.interface import Json, Scheduler, scheduler_class, scheduler_name
 from ..schedulers.listing import read_entries
 from ..schedulers.steps import MultinodeError, blaming, describe_step
 from ..tasks.checkpoint_places import record_origin
@@ -54,6 +56,8 @@ class GangStep:
         internals.leave_items_unread(name)
         internals.before_internal_error(lambda: self._explain_end(str(run_id)))
         self._directory = tempfile.TemporaryDirectory(prefix="multinode-")
+        # Without its file, a launcher takes the end of the run for no order to end its job.
+        interrupts.before_hang_up(self._directory.cleanup)
 
     def redirect(self, cli_args: Any) -> None:
         def build(entrypoint: list[str], top_level_options: dict[str, Any]) -> list[str]:
@@ -64,10 +68,16 @@ class GangStep:
 
     def clean_up(self) -> None:
         """The runtime ends its tasks with SIGKILL, which leaves a launcher no chance to end its job."""
-        for task_id in list(self._launched):
-            self._stop(task_id, "the run has ended")
-        if self._directory:
-            self._directory.cleanup()
+        from ..schedulers import joining  # Every task imports this module, and needs none of that.
+
+        if not self._directory:
+            return
+        if not interrupts.is_lost_terminal(sys.exc_info()[1]):
+            for task_id in list(self._launched):
+                self._stop_own(task_id, "the run has ended")
+            for job in joining.noted_jobs(Path(self._directory.name)):
+                self._stop(job.attach, "the run that had joined it has ended")
+        self._directory.cleanup()
 
     def _explain_end(self, run_id: str) -> None:
         for entry in read_entries(self._state.flow_datastore, {run_id}):
@@ -87,12 +97,16 @@ class GangStep:
             continued -= internals.finished_gangs(tasks, name)
         record_origin(self._state.flow_datastore, run_id, name, origin_run_id, continued)
 
-    def _stop(self, task_id: str, reason: str) -> None:
+    def _stop_own(self, task_id: str, reason: str) -> None:
+        if gang := self._launched.get(task_id):
+            self._stop(partial(self._scheduler, *gang), reason)
+
+    def _stop(self, make: Callable[[Console, interrupts.StopRequest], Scheduler], reason: str) -> None:
+        scheduler = make(Console(), interrupts.StopRequest())
         try:
-            if gang := self._launched.get(task_id):
-                self._scheduler(*gang, Console(), StopRequest()).stop(reason)
+            scheduler.stop(reason)
         except GangError as error:
-            self._say(f"A gang's job may still run, so {self._scheduler.how_to_stop_by_hand}: {error}.")
+            self._say(f"A gang's job may still run, so {scheduler.how_to_stop_by_hand}: {error}.")
 
     def _command(self, cli_args: Any, entrypoint: list[str], top_level_options: dict[str, Any]) -> list[str]:
         task, (python, *_, script) = cli_args.task, entrypoint
@@ -108,7 +122,7 @@ class GangStep:
         spec, config = self._describe(task, script, top_level_options), {}
         if task.retries > task.user_code_retries:
             # A launcher that was killed has left its job, and the rest of the flow may take hours.
-            self._stop(spec.control_task_id, "@catch has taken over")
+            self._stop_own(spec.control_task_id, "@catch has taken over")
             python = sys.executable
         else:
             config = self._configure(spec, os.environ | cli_args.env)

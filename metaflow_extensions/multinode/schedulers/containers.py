@@ -17,11 +17,13 @@ from . import file_tree
 INSTRUCTIONS_VARIABLE = "METAFLOW_MULTINODE_ORDER"
 INSTRUCTIONS_TO_COME = "s3://DATASTORE/INSTRUCTIONS"
 SETUP_LOG_VARIABLE = "MFLOG_STDOUT"
+START_VARIABLE = "MULTINODE_START"
 
 
 def container_command(setup: Sequence[str], python: str, module: str) -> list[str]:
     """Ends in `exec`: bash would not pass SIGTERM on. Nothing in it comes from a run or a parameter."""
-    start = ["trap 'exit 143' TERM", f'export PYTHONUNBUFFERED=x {SETUP_LOG_VARIABLE}="$PWD/.setup.log"']
+    variables = f'PYTHONUNBUFFERED=x {SETUP_LOG_VARIABLE}="$PWD/.setup.log" {START_VARIABLE}=$(date +%s)'
+    start = ["trap 'exit 143' TERM", f"export {variables}"]
     # An entry point that is `eval "$@"`, as in AWS's own images, gives `bash -c` the first word alone.
     return ["bash", "-c", " && ".join(["true", *start, *setup, f"exec {python} -m {module}"])]
 

@@ -3,25 +3,49 @@
 import os
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..gang.control.reporter import PROGRESS, QUESTION, STACKS
 from ..gang.errors import GangError
 from ..gang.metrics.journal import describe_duration, describe_pace
-from ..tasks.records import TaskRecords
+from ..tasks.records import DATASTORE_THREADS, TaskRecords
 from .interface import Json
 from .listing import REFRESH_SECONDS, Entry, read_entries
 
 MOST_GANGS = 200  # that are read when no run is named
-STALE_SECONDS = 4 * REFRESH_SECONDS
+UNWATCHED_SECONDS = 3 * REFRESH_SECONDS
+STALE_SECONDS = 120.0
 ANSWER_SECONDS = 12.0
 ENDED = ("succeeded", "stopped", "failed")
+
+
+def is_heard_from(records: TaskRecords) -> bool:
+    return bool(time.time() - (records.get(PROGRESS) or {}).get("now", 0) < STALE_SECONDS)
 
 
 class ListedGang:
     def __init__(self, datastore: Any, entry: Entry) -> None:
         self.entry, self.name = entry, f"{entry.run_id}/{entry.step}/{entry.task_id}"
         self.records = TaskRecords(datastore, entry.run_id, entry.step, entry.task_id, entry.attempt)
+        self.is_watched = entry.state not in ENDED and time.time() - entry.updated_at < UNWATCHED_SECONDS
+        is_told = self.is_watched or entry.state in ENDED
+        self.state, self.reason = (entry.state, entry.reason) if is_told else self._without_launcher()
+
+    def _without_launcher(self) -> tuple[str, str]:
+        entry = self.entry
+        resume = f"`resume --origin-run-id {entry.run_id}`"
+        is_new = not entry.updated_at or time.time() - entry.updated_at < STALE_SECONDS
+        if self.records.root_cause():  # It is between two attempts.
+            return entry.state if is_new else "unknown", entry.reason
+        if self.records.has_succeeded():
+            return "succeeded", f"Nobody was watching it. {resume} takes its result"
+        if self.records.has_ended():
+            return "failed", f"Nobody was watching it. Its log says why, and {resume} carries on"
+        if is_heard_from(self.records):
+            return "running", f"Nobody is watching it. {resume} joins it"
+        state = entry.state if is_new and not self.records.get(PROGRESS) else "unknown"
+        return state, f"Nobody is watching it, and it sends no news. {resume} joins it, or carries on"
 
     def status(self) -> Json:
         entry, now = self.entry, time.time()
@@ -29,15 +53,6 @@ class ListedGang:
         *earlier, progress = (
             self.records.get(PROGRESS, attempt) or {} for attempt in range(entry.attempt + 1)
         )
-        state, reason = entry.state, entry.reason
-        if (
-            state not in ENDED
-            and (quiet := now - max(entry.updated_at, progress.get("now", 0))) > STALE_SECONDS
-        ):
-            state, reason = (
-                "unknown",
-                f"no news for {describe_duration(quiet)}, so it has probably been killed",
-            )
 
         def age(field: str) -> float | None:
             latest = max(each.get(field) or 0 for each in (*earlier, progress))
@@ -48,11 +63,12 @@ class ListedGang:
             "step_name": entry.step,
             "task_id": entry.task_id,
             "attempt": entry.attempt,
-            "state": state,
-            "reason": reason,
+            "state": self.state,
+            "reason": self.reason,
+            "is_watched": self.is_watched,
             "since": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.since)),
             "seconds_in_state": max(now - entry.since, 0),
-            "phase": progress.get("phase") if state == "running" else None,
+            "phase": progress.get("phase") if self.state == "running" else None,
             "nodes": entry.nodes,
             "spare_nodes": entry.spare_nodes,
             "step": progress.get("step"),
@@ -70,10 +86,6 @@ def find_gangs(datastore: Any, given: str | None) -> list[ListedGang]:
     place = f"{datastore.flow_name} in the {datastore.TYPE} datastore at {datastore.datastore_root}"
     if given is None:
         entries = read_entries(datastore, None, MOST_GANGS)
-        live = [entry for entry in entries if entry.state not in ENDED]
-        is_old = [time.time() - entry.updated_at > STALE_SECONDS for entry in live]
-        latest = [entry for entry in entries if entry.run_id == entries[0].run_id]
-        entries = latest if all(is_old) else live
     else:
         run_id = given.strip().strip("/").removeprefix(f"{datastore.flow_name}/")
         if not (entries := read_entries(datastore, {run_id, f"sfn-{run_id}"})):
@@ -81,7 +93,12 @@ def find_gangs(datastore: Any, given: str | None) -> list[ListedGang]:
                 f"No gang has been started by run {run_id!r} of {place}. Check the id, use the run's profile "
                 "and --datastore, or wait until it reaches its gang."
             )
-    return [ListedGang(datastore, entry) for entry in reversed(entries)]
+    with ThreadPoolExecutor(DATASTORE_THREADS) as pool:
+        gangs = list(pool.map(lambda entry: ListedGang(datastore, entry), reversed(entries)))
+    if given is not None:
+        return gangs
+    live = [gang for gang in gangs if gang.state in ("waiting", "running")]
+    return live or [gang for gang in gangs if gang.entry.run_id == entries[0].run_id]
 
 
 def render(status: Json) -> str:
@@ -106,7 +123,7 @@ def render(status: Json) -> str:
 
 def stacks(gangs: list[ListedGang]) -> Iterator[str]:
     live = _not_ended(gangs)
-    if not (running := [gang for gang in live if gang.entry.state == "running"]):
+    if not (running := [gang for gang in live if gang.state == "running"]):
         raise GangError(f"Gang {live[0].name} is still waiting for its nodes, so it has no stacks yet.")
     # Any new answer is fresh, also that to someone else's question.
     before = {gang: gang.records.get(STACKS) for gang in running}
@@ -133,7 +150,7 @@ def stop(gangs: list[ListedGang], user: str) -> Iterator[str]:
 
 
 def _not_ended(gangs: list[ListedGang]) -> list[ListedGang]:
-    if not (live := [gang for gang in gangs if gang.entry.state not in ENDED]):
-        endings = ", ".join(f"{gang.name} has {gang.entry.state}" for gang in gangs[-3:])
+    if not (live := [gang for gang in gangs if gang.state not in ENDED]):
+        endings = ", ".join(f"{gang.name} has {gang.state}" for gang in gangs[-3:])
         raise GangError(f"No gang of this run is running: it has finished ({endings}).")
     return live

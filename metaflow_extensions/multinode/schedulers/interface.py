@@ -27,8 +27,6 @@ BEFORE_COMMAND = {
     "batch": f"{__package__}.batch.step_preflight:before_batch_command",
     "step-functions": f"{__package__}.step_functions.deployment:before_command",
 }
-# The start of the reason with which a launcher stops a job that has waited too long.
-NO_CAPACITY = "no capacity within queue_timeout"
 
 
 class Unavailable(GangError):
@@ -50,12 +48,15 @@ class Status:
 
     state: Literal["queued", "starting", "running", "succeeded", "failed"]
     reason: str = ""  # in the scheduler's words
+    advice: str = ""  # should it wait too long
     queued_for: float = 0.0
+    is_ending: bool = False  # It has been told to, and its ranks may still be saving.
     failed_machines: tuple[int, ...] = ()  # in the order in which they were seen to fail
     # Of a failed job.
     interruption: Failure | None = None  # what ended it as a whole, unless one of its nodes did
     found_no_capacity: bool = False
     may_retry: bool = True
+    is_forgotten: bool = False  # The scheduler cannot say how it ended, so it may have succeeded.
 
     @property
     def has_ended(self) -> bool:
@@ -103,9 +104,19 @@ class Scheduler(ABC):
     def submit(self, request: Request) -> str:
         """Start the job, or find it if it exists. Returns the id that its nodes have as `Site.launch_id`."""
 
+    def handle(self) -> Json:
+        """Of a remote one: what `attach` needs for the last job. It is stored, so it holds no secret."""
+        return {}
+
+    def attach(self, job_id: str, machines: str, handle: Json) -> None:  # noqa: B027
+        """Of a remote one, made with an empty `config`: take on another launcher's job. Sends nothing."""
+
+    def reconnect(self) -> None:  # noqa: B027
+        """After an error: read the credentials again."""
+
     @abstractmethod
     def observe(self) -> Status:
-        """Of the job that was submitted last. Raises Unavailable if the scheduler does not answer."""
+        """Of the job that was submitted last. After any error, a remote one is asked again."""
 
     @abstractmethod
     def stop(self, reason: str) -> None:

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 from urllib.parse import quote, unquote
@@ -12,12 +13,13 @@ from .. import internals
 from ..gang.control.reporter import POLL_SECONDS
 from ..gang.errors import GangError
 from ..gang.failure import Failure, describe_error
+from ..gang.spec import GangSpec
 from ..tasks.logs.console import Console
 from ..tasks.records import DATASTORE_THREADS, Records
 
 VERSION = 1
 FOLDER = "multinode/gangs"
-REFRESH_SECONDS = 30.0
+REFRESH_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Entry:
     state: str  # waiting, running, succeeded, stopped or failed
     reason: str
     since: float
-    updated_at: float
+    updated_at: float  # 0 once its launcher has left it
 
 
 class Listing:
@@ -42,10 +44,12 @@ class Listing:
     It works in its own thread: Metaflow retries S3 for minutes, in which the launcher has a job to watch.
     """
 
-    def __init__(self, records: Records, console: Console) -> None:
+    def __init__(self, records: Records, console: Console, also_as: GangSpec | None = None) -> None:
+        """`also_as` has joined the gang, so that the commands find it under both runs."""
         self._records, self._console, spec = records, console, records.spec
         ids, now = (spec.run_id, spec.step.name, spec.control_task_id), time.time()
-        self._name = ",".join([str(time.time_ns()), *(quote(each, safe="") for each in ids)])
+        named = {(each.run_id, each.step.name, each.control_task_id) for each in (spec, also_as or spec)}
+        self._names = [",".join([str(time.time_ns()), *(quote(i, safe="") for i in each)]) for each in named]
         shape = spec.attempt, spec.num_nodes, spec.step.options.spare_nodes
         self._entry = Entry(*ids, *shape, "waiting", "", now, now)
         self._changed, self._is_last = threading.Event(), False
@@ -67,6 +71,10 @@ class Listing:
         self._changed.set()
         self._thread.join(patience)
 
+    def leave(self) -> None:
+        self._entry = replace(self._entry, updated_at=0)
+        self.close(self._entry.state, self._entry.reason)
+
     def _keep_posting(self) -> None:
         posted, posted_at, has_warned = None, 0.0, False
         while True:
@@ -74,8 +82,10 @@ class Listing:
             is_last, entry = self._is_last, self._entry
             try:
                 if entry is not posted or time.time() - posted_at >= REFRESH_SECONDS:
-                    record = {"version": VERSION, "value": asdict(replace(entry, updated_at=time.time()))}
-                    internals.put_json(self._records.datastore, f"{FOLDER}/{self._name}", record)
+                    value = asdict(replace(entry, updated_at=entry.updated_at and time.time()))
+                    for name in self._names:
+                        record = {"version": VERSION, "value": value}
+                        internals.put_json(self._records.datastore, f"{FOLDER}/{name}", record)
                     posted, posted_at = entry, time.time()
                 if entry.state == "waiting" and not is_last:
                     self.stop_request = self._records.stop_request()
@@ -85,6 +95,8 @@ class Listing:
                         f"Warning: `multinode status` may miss this gang: {describe_error(error)}"
                     )
                 has_warned = True
+                with suppress(Exception):
+                    internals.reconnect(self._records.datastore)
             if is_last:
                 return
             self._changed.wait(POLL_SECONDS)
@@ -109,4 +121,7 @@ def read_entries(datastore: Any, run_ids: set[str] | None, limit: int | None = N
         return Entry(**record["value"])
 
     with ThreadPoolExecutor(DATASTORE_THREADS) as pool:
-        return list(pool.map(read, [*latest.values()][:limit]))
+        entries: dict[tuple[str, ...], Entry] = {}
+        for entry in pool.map(read, [*latest.values()][:limit]):
+            entries.setdefault((entry.run_id, entry.step, entry.task_id), entry)
+        return list(entries.values())

@@ -3,6 +3,9 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from .. import internals
 from ..storage.s3 import split_s3_url
@@ -13,6 +16,7 @@ from ..tasks.records import Records
 
 READERS = 8  # within boto3's ten connections
 MAX_READS_PER_SECOND = 100
+NOTHING_NEW = ("NoSuchKey", "InvalidRange")
 
 
 class LogTail:
@@ -20,7 +24,7 @@ class LogTail:
 
     def __init__(self, records: Records, console: Console) -> None:
         self._records, self._console = records, console
-        self._s3 = internals.s3_client()
+        self._s3: Any = None  # made anew after an error, in case the credentials have been renewed
         nodes = range(records.spec.num_nodes)
         self._offsets = {(node, stream): 0 for node in nodes for stream in STREAM_NAMES}
         self._is_last_pass = threading.Event()
@@ -40,9 +44,10 @@ class LogTail:
         with ThreadPoolExecutor(READERS) as pool:
             while True:
                 is_last_pass = self._is_last_pass.is_set()
-                for (node, stream), content in zip(
-                    self._offsets, pool.map(self._read, self._offsets), strict=True
-                ):
+                with suppress(Exception):
+                    self._s3 = self._s3 or internals.s3_client()
+                contents = pool.map(partial(self._read, self._s3), self._offsets)
+                for (node, stream), content in zip(self._offsets, contents, strict=True):
                     shown = (log_format.for_console(line + b"\n", node) for line in content.split(b"\n")[:-1])
                     self._console.show(stream, list(filter(None, shown)))
                 if is_last_pass:
@@ -50,17 +55,17 @@ class LogTail:
                 by_age = min(0.5 + (time.monotonic() - started) / 60, 10)
                 self._is_last_pass.wait(max(by_age, len(self._offsets) / MAX_READS_PER_SECOND))
 
-    def _read(self, log: tuple[int, int]) -> bytes:
-        from botocore.exceptions import BotoCoreError, ClientError
-
+    def _read(self, s3: Any, log: tuple[int, int]) -> bytes:
         node, stream = log
         bucket, key = split_s3_url(
             self._records.task(node, "w").get_log_location("task", STREAM_NAMES[stream])
         )
         try:
-            reply = self._s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={self._offsets[log]}-")
+            reply = s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={self._offsets[log]}-")
             content: bytes = reply["Body"].read()
-        except (BotoCoreError, ClientError):
-            return b""  # Not there yet, nothing new, or a fault that the next pass makes up for.
+        except Exception as error:  # The next pass makes up for it.
+            if (getattr(error, "response", None) or {}).get("Error", {}).get("Code") not in NOTHING_NEW:
+                self._s3 = None
+            return b""
         self._offsets[log] += len(content)
         return content

@@ -34,6 +34,13 @@ def checkpoint_urls(flow_datastore: Any, run_id: str, step_name: str, position: 
     ]
 
 
+def job_records(flow_datastore: Any, run_id: str, step_name: str, position: Sequence[int]) -> list[str]:
+    """Where launchers note the last job of each of those executions, as paths below the flow's folder."""
+    gang = _gang_name(position)
+    runs = (run_id, *_read_origins(flow_datastore, run_id, step_name, [gang])[gang])
+    return [f"multinode/jobs/{run}/{step_name}/{gang}.json" for run in runs]
+
+
 def open_store(url: str) -> BlobStore:
     if url.startswith("s3://"):
         bucket, prefix = split_s3_url(url)

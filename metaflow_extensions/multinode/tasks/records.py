@@ -44,6 +44,20 @@ class TaskRecords:
         reason = self.get("stop", attempt=0)
         return Failure("stopped", reason) if reason else None
 
+    def root_cause(self) -> Failure | None:
+        found = self.get("root_cause")
+        return revive(Failure, found) if found else None
+
+    def has_ended(self) -> bool:
+        """The main node stores its task last."""
+        return internals.is_done(self._open(self._task_id, "r", None))
+
+    def has_succeeded(self) -> bool:
+        if not self.has_ended():
+            return False
+        task = self.datastore.get_task_datastore(*self._step_path, self._task_id, attempt=self._attempt)
+        return bool(task["_task_ok"])
+
     def _open(self, task_id: str, mode: str, attempt: int | None) -> Any:
         attempt = self._attempt if attempt is None else attempt
         return self.datastore.get_task_datastore(
@@ -184,10 +198,6 @@ class Records(TaskRecords):
     def record_root_cause(self, failure: Failure) -> None:
         """The launcher's last word on the attempt."""
         self.put("root_cause", asdict(failure))
-
-    def root_cause(self) -> Failure | None:
-        found = self.get("root_cause")
-        return revive(Failure, found) if found else None
 
 
 class Fence:

@@ -7,8 +7,9 @@ import pytest
 from botocore.exceptions import ClientError
 from botocore.stub import Stubber
 
+from metaflow_extensions.multinode.gang.spec import GangSpec
 from metaflow_extensions.multinode.schedulers.batch import api, endings, scheduler
-from metaflow_extensions.multinode.schedulers.interface import NO_CAPACITY, Request
+from metaflow_extensions.multinode.schedulers.interface import Request
 from metaflow_extensions.multinode.schedulers.interrupts import StopRequest
 from metaflow_extensions.multinode.tasks.logs.console import Console
 
@@ -89,11 +90,14 @@ def test_a_job_that_stays_queued_after_queue_timeout_does_not_hold_up_the_next_t
     batch.add_response("describe_jobs", {"jobs": [queued]})
     batch.add_response("terminate_job", {})
     batch.add_response("describe_jobs", {"jobs": [queued | {"isTerminated": True}]})
-    watcher = scheduler.BatchScheduler(None, {"template": {}}, Console(), StopRequest())
+    watcher = scheduler.BatchScheduler(
+        GangSpec(None, "1", "2", "", 2), {"template": {}}, Console(), StopRequest()
+    )
     watcher.submit(Request(0, "p3", {}))
     assert watcher.observe().state == "queued"
-    watcher.stop(NO_CAPACITY)
-    assert watcher.observe().found_no_capacity
+    watcher.stop("it has waited too long")
+    status = watcher.observe()
+    assert (status.state, status.may_retry) == ("failed", True)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +107,7 @@ def test_a_job_that_stays_queued_after_queue_timeout_does_not_hold_up_the_next_t
         (f"{BY_QUEUE}CAPACITY:INSUFFICIENT_INSTANCE_CAPACITY", False, True, "setup"),
         (f"{BY_QUEUE}MISCONFIGURATION:JOB_RESOURCE_REQUIREMENT", False, False, "setup"),
         (f"{BY_QUEUE}MISCONFIGURATION:EC2_INSTANCE_CONFIGURATION_UNSUPPORTED", False, True, "setup"),
-        ("metaflow-multinode: no capacity within queue_timeout, 5 s.", False, True, "setup"),
+        ("metaflow-multinode: no capacity within queue_timeout, 5 s.", False, False, "setup"),
         ("stuck in an NCCL timeout", True, False, "stopped"),
         ("the data loader exceeded timeout", True, False, "stopped"),
         ("CAPACITY: needed for production", True, False, "stopped"),

@@ -16,6 +16,7 @@ from harness import PATIENCE, ROOT, Workspace, local_environment
 from schedulers.kubernetes import private_cluster
 
 TYPE_LABEL = "node.kubernetes.io/instance-type"
+ZONE_LABEL = "topology.kubernetes.io/zone"
 OWN_IMAGE = os.environ.get("MULTINODE_TEST_IMAGE")
 SMALL = {
     "METAFLOW_KUBERNETES_CPU": "0.1",
@@ -45,11 +46,13 @@ class Cluster:
         devices = {"status": {"capacity": {"nvidia.com/gpu": "8", "vpc.amazonaws.com/efa": "4"}}}
         for node in private_cluster.NODES:
             self.kubectl("patch", "node", node, "--subresource=status", f"--patch={json.dumps(devices)}")
-        self.kubectl("label", "nodes", "--all", "--overwrite", f"{TYPE_LABEL}=p4d.24xlarge")
+        self.kubectl(
+            "label", "nodes", "--all", "--overwrite", f"{TYPE_LABEL}=p4d.24xlarge", f"{ZONE_LABEL}=a"
+        )
         try:
             yield
         finally:
-            self.kubectl("label", "nodes", "--all", f"{TYPE_LABEL}-")
+            self.kubectl("label", "nodes", "--all", f"{TYPE_LABEL}-", f"{ZONE_LABEL}-")
 
     @contextmanager
     def cut_off(self, node):

@@ -118,7 +118,7 @@ def test_pod_on_a_lost_node_is_replaced_and_training_ends_as_if_nothing_had_happ
     run.wait_for("PAUSED", 2)
     with kubernetes.cluster.cut_off(kubernetes.pod(1)["spec"]["nodeName"]):
         expected = local.run(gang_flow(local, body, **options), "run").result
-        run.wait_for("Replaced node 1 .* was lost with its Kubernetes node")
+        run.wait_for("Replaced node 1, .* was lost with its Kubernetes node")
     assert run.finish().result == expected and run.reports("START") == [0, 0, 5, 5]
 
 
@@ -179,7 +179,9 @@ def test_gang_that_does_not_fit_says_why_and_lets_go(kubernetes, given, words):
     if not given:
         kubernetes.kubectl("create", "quota", "one-pod", "--hard=pods=1")
         kubernetes.kubectl("wait", "--for=jsonpath={.status.hard.pods}=1", "--timeout=600s", "quota/one-pod")
-    run = kubernetes.start_gang("print('BODY')", kubernetes=given, queue_timeout=12)
+    # A gang that holds some of its nodes needs no queue_timeout to let go.
+    limit = {"queue_timeout" if given else "start_timeout": 12}
+    run = kubernetes.start_gang("print('BODY')", kubernetes=given, **limit)
     assert "no capacity" in run.finish(ok=False).root_cause and words in run.root_cause
     assert "Waiting for Kubernetes" in run.output and "BODY" not in run.output
     assert kubernetes.items("jobs,pods") == []
@@ -212,16 +214,68 @@ def test_ended_run_leaves_no_pod(kubernetes, ending):
     assert kubernetes.survivors() == [] == kubernetes.items("jobs")
 
 
-def test_lease_is_renewed_and_the_cluster_ends_the_job_of_a_dead_launcher(kubernetes):
-    run = kubernetes.start_gang(UP_FOR_EVER, env={"METAFLOW_MULTINODE_KUBERNETES_LEASE": "30"})
-    run.wait_for("UP", 2)
-    while (job := kubernetes.items("jobs")[0])["spec"]["activeDeadlineSeconds"] == 30:
-        assert run.process.poll() is None
+def test_formed_gang_needs_no_launcher_and_resume_joins_it_through_a_preemption(kubernetes):
+    options = {"top": "ROUNDS = 1", "join": SAVES_AND_PODS, "max_restarts": 1}
+    run = kubernetes.start_gang(COUNTING, above=["@timeout(hours=2)"], **options)
+    run.wait_for("UP in round 0", 2)
     os.killpg(run.process.pid, signal.SIGKILL)
-    name = job["metadata"]["name"]
-    kubernetes.kubectl("wait", "--for=condition=Failed", "--timeout=600s", f"job/{name}")
-    assert [pod for pod in kubernetes.items("pods") if pod["status"]["phase"] == "Running"] == []
-    kubernetes.kubectl("delete", "job", name, "--ignore-not-found")  # and does not wait for its time to live
+    (job,) = kubernetes.items("jobs")
+    assert 7200 < job["spec"]["activeDeadlineSeconds"] < 10800
+    resumed = kubernetes.start("flow.py", "resume")
+    resumed.wait_for("UP in round 0", 2)
+
+    def suspend(value):  # as Kueue does
+        kubernetes.kubectl(
+            "patch", "job", job["metadata"]["name"], f'--patch={{"spec": {{"suspend": {value}}}}}'
+        )
+
+    suspend("true")
+    resumed.wait_for("The gang was preempted")
+    kubernetes.until_there_are_no("pods")
+    suspend("false")
+    assert [saves for _, saves, _ in resumed.finish().result] == [1, 1]
+    assert "Created Kubernetes Job" not in resumed.output
+
+
+def test_job_of_a_failed_gang_finishes_with_no_launcher(kubernetes):
+    run = kubernetes.start_gang(UP_FOR_EVER)
+    run.wait_for("UP", 2)
+    run.process.send_signal(signal.SIGHUP)
+    run.finish(ok=False)
+    kubernetes.evict(1)
+    kubernetes.kubectl("wait", "--for=condition=Complete", "--timeout=600s", "jobs", "--all")
+    kubernetes.kubectl("delete", "jobs", "--all")  # and does not wait for its time to live
+
+
+def test_sidecars_neither_lose_a_pod_nor_keep_the_run_and_a_lapsed_wait_goes_on(kubernetes):
+    run = kubernetes.start_gang(
+        "print('UP')\nwait_for_ever() if not gang.restart_count else None",
+        max_restarts=1,
+        env={"METAFLOW_MULTINODE_KUEUE_QUEUE": "research"},
+    )
+    (name,) = run.wait_for(r"Created Kubernetes Job (\S+):")
+    run.wait_for("suspended until Kueue admits it")
+    kubernetes.kubectl(
+        "patch", "job", name, '--patch={"spec": {"suspend": false, "activeDeadlineSeconds": 0}}'
+    )
+    run.wait_for("again, after its wait had lapsed")
+
+    # The Job is made again with the containers that a service mesh would add to its pods.
+    (job,) = kubernetes.items("jobs")
+    pod = job["spec"]["template"]["spec"]
+    idle = {"image": pod["containers"][0]["image"], "command": ["bash", "-c", "exec sleep 9999"]}
+    never_ready = {"restartPolicy": "Always", "readinessProbe": {"tcpSocket": {"port": 9}}}
+    pod["containers"].append(idle | {"name": "proxy"})
+    pod["initContainers"] = [idle | never_ready | {"name": "native"}]
+    job["metadata"], job["spec"]["suspend"] = {key: job["metadata"][key] for key in ("name", "labels")}, False
+    job["spec"]["manualSelector"] = True
+    launcher = kubernetes.titled("launcher")
+    launcher.suspend()
+    kubernetes.kubectl("replace", "--force", "--filename=-", given=job)
+    launcher.resume()
+    run.wait_for("UP", 2)
+    kubernetes.evict(1)
+    assert "Root cause" not in run.finish().output
 
 
 def test_doctor_passes_and_a_missing_permission_is_refused_before_the_first_step(kubernetes):
@@ -270,5 +324,7 @@ def test_network_policy_is_there_from_before_the_ranks_start_until_the_last_pod_
     kubernetes.kubectl("delete", "jobs", "--all")
     run.wait_for("SAVING", 2)
     assert len(kubernetes.items("networkpolicies")) == 1
-    kubernetes.kubectl("delete", "pods", "--all", "--grace-period=1")
+    kubernetes.kubectl(
+        "delete", "pods", "--all", "--force"
+    )  # A kubelet does not shorten a grace that has begun.
     run.finish(ok=False)

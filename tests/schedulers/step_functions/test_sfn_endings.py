@@ -126,16 +126,9 @@ def test_a_gang_that_someone_terminates_is_not_retried(deployed, aws):
     assert "terminated from outside: stuck in a timeout" in only_life.output
 
 
-def test_a_launcher_that_may_not_watch_its_gang_ends_it(deployed, aws):
-    aws.faults.deny("batch:DescribeJobs", role=ROLE)
-    wait(aws, start(deployed, aws, has_capacity=False), "FAILED")
-    launcher, gang = ended(aws)
-    assert "AWS denied batch:DescribeJobs" in launcher.nodes[0].output.splitlines()[-1]
-    assert gang.reason == "metaflow-multinode: its launcher failed"
-
-
 @pytest.mark.parametrize(
-    "permission", ["batch:SubmitJob", "batch:ListJobs", "dynamodb:UpdateItem", "s3:PutObject"]
+    "permission",
+    ["batch:SubmitJob", "batch:ListJobs", "batch:DescribeJobs", "dynamodb:UpdateItem", "s3:PutObject"],
 )
 def test_a_missing_permission_is_named_before_any_gang_starts(deployed, aws, permission):
     aws.faults.deny(permission, role=ROLE)

@@ -20,6 +20,8 @@ module "multinode" {
   # Gangs keep the deployment's image, if it has one.
   container_image = lookup(local.profile, "METAFLOW_BATCH_CONTAINER_IMAGE", "default")
 
+  update_busy_pools = var.update_busy_pools
+
   vpc_id                       = var.vpc_id
   subnet_ids                   = var.subnet_ids
   amend_default_security_group = var.amend_default_security_group

@@ -37,3 +37,9 @@ variable "pools" {
   type        = any
   default     = null
 }
+
+variable "update_busy_pools" {
+  description = "Allow a change that replaces a pool's instances while some run."
+  type        = bool
+  default     = false
+}

@@ -28,6 +28,7 @@ QUEUED = ("SUBMITTED", "PENDING", "RUNNABLE")
 ENDED = ("SUCCEEDED", "FAILED")
 # Marks the jobs that we ended, as opposed to a person or Batch.
 OUR_REASON = "metaflow-multinode: "
+NO_JOB = "00000000-0000-0000-0000-000000000000"
 SUBMIT_TRIES = 10
 # How long a job whose submission got no reply may take to show up in ListJobs.
 LOOKUP_PAUSES = (0.5, 1.0, 2.0)

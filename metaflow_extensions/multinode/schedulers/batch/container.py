@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from ... import settings
 from ...gang.errors import GangError
@@ -46,7 +45,7 @@ def describe_site() -> Site:
 
 def watch_launcher(job_id: str, stop: Callable[[str], None], console: Console) -> None:
     """Nobody would read the result of a gang whose launcher has ended for good."""
-    api = BatchApi()
+    api, has_said = BatchApi(), False
     while True:
         try:
             if (job := api.describe(job_id)) and is_over(job):
@@ -55,8 +54,9 @@ def watch_launcher(job_id: str, stop: Callable[[str], None], console: Console) -
         except Unavailable:
             pass
         except GangError as error:
-            console.say(f"Warning: this gang cannot tell whether its launcher still runs: {error}.")
-            return
+            if not has_said:
+                console.say(f"Warning: this gang cannot tell whether its launcher still runs: {error}.")
+            has_said = True
         time.sleep(LAUNCHER_POLL_SECONDS)
 
 
@@ -73,15 +73,6 @@ def scratch_directory(chosen: str | None, host_disk: str | None, console: Consol
     return host_disk if shutil.disk_usage(host_disk).total >= shutil.disk_usage("/").total else None
 
 
-def own_age() -> float:
-    """Seconds since the container started, which is when the main node's job begins to time out."""
-    if sys.platform != "linux":  # the sandbox on a laptop
-        return 0.0
-    started = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-    # conda's builds of Python lack time.CLOCK_BOOTTIME.
-    return float(Path("/proc/uptime").read_text().split()[0]) - started / os.sysconf("SC_CLK_TCK")
-
-
 def main() -> int:
     show_role("container")
     # Process 1 ignores a signal that it has no handler for.
@@ -89,7 +80,10 @@ def main() -> int:
     instructions, site, console = containers.own_instructions(), describe_site(), Console()
     (machine,) = site.machines
     spec = containers.own_spec(instructions)
-    spec = replace(spec, job_time_limit=(time.time() - own_age(), instructions["time_limit"]))
+    # The job begins to time out when its main node's container starts.
+    spec = replace(
+        spec, job_time_limit=(float(os.environ.pop(containers.START_VARIABLE)), instructions["time_limit"])
+    )
     tuning, host_disk = spec.step.tuning, spec.hardware.scratch if spec.hardware else None
     if directory := scratch_directory(tuning.scratch_directory, host_disk, console):
         spec = replace(spec, step=replace(spec.step, tuning=replace(tuning, scratch_directory=directory)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...gang.errors import GangError
 from ...gang.failure import TIMEOUT_EXCEPTION, Failure
-from ..interface import NO_CAPACITY, Status
+from ..interface import Status
 from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job, aws_errors, connect
 from .status_line import explain
 
@@ -31,10 +31,9 @@ def is_over(job: Job) -> bool:
 
 
 def found_no_capacity(job: Job) -> bool:
-    """The job was cancelled in the queue, by us or by the queue's own time limit."""
-    reason = job.get("statusReason", "")
-    by_queue = (limit := QUEUE_LIMIT.match(reason)) is not None and limit["code"] in NOT_TO_BE_HAD
-    return job["status"] == "FAILED" and (by_queue or reason.startswith(OUR_REASON + NO_CAPACITY))
+    """The job was cancelled in the queue, by the queue's own time limit."""
+    limit = QUEUE_LIMIT.match(job.get("statusReason", ""))
+    return job["status"] == "FAILED" and limit is not None and limit["code"] in NOT_TO_BE_HAD
 
 
 def final_status(job: Job, machines: str) -> Status:
@@ -43,9 +42,8 @@ def final_status(job: Job, machines: str) -> Status:
         return Status("succeeded")
     if not found_no_capacity(job):
         return Status("failed", interruption=interruption(job), may_retry=not was_ended_by_someone(job))
-    reason = job["statusReason"].removeprefix(OUR_REASON)
-    hint = explain(reason) or "Raise queue_timeout, or run `metaflow multinode doctor`."
-    failure = Failure("setup", f"no capacity was found for {machines}: {reason}", hint)
+    reason = job["statusReason"]
+    failure = Failure("setup", f"no capacity was found for {machines}: {reason}", explain(reason))
     return Status("failed", interruption=failure, found_no_capacity=True)
 
 

@@ -54,6 +54,11 @@ class Queue:
         """Those that can run a multi-node job. Raises if there is none."""
         self.require_open()
         on_demand = [each for each in self.environments if each.kind == "EC2"]
+        if not on_demand and any(each.kind == "EKS" for each in self.environments):
+            raise GangError(
+                f"queue {self.name!r} is on EKS, and a gang on Batch runs on ECS only. Use an EC2 queue, or "
+                "run on that cluster --with kubernetes"
+            )
         if not on_demand:
             kinds = " and ".join(sorted({each.kind for each in self.environments}))
             raise GangError(

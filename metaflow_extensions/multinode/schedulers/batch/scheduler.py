@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 from metaflow.util import get_username
@@ -19,14 +21,16 @@ from ..interface import Configure, Json, Request, Scheduler, Status, Unavailable
 from ..interrupts import StopRequest
 from ..steps import retry_delay
 from . import endings, job_template
-from .api import ENDED, OUR_REASON, QUEUED, BatchApi, Job
+from .api import ENDED, NO_JOB, OUR_REASON, QUEUED, BatchApi, Job, connect
 from .queues import Catalogue
 from .request import JobTemplate, job_name_prefix, submit_request, usable_choices
-from .status_line import StatusLine
+from .status_line import StatusLine, explain
 from .step_preflight import require_aws
 
 # How long Batch has to fail a job that was ended in the queue, before we go on as if it had.
 WITHDRAWAL_SECONDS = 60.0
+# A job can be missing from Batch's replies when it is new, and a day or more after its end.
+NEW_SECONDS, KEPT_SECONDS = 60.0, 86400.0
 # EC2 begins to terminate a Capacity Block's instances this long before its end.
 BLOCK_ENDS_EARLY_SECONDS = 1800
 
@@ -42,10 +46,16 @@ class BatchScheduler(Scheduler):
 
     def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
         super().__init__(spec, config, console, stop)
-        self.api = BatchApi()
-        self._template = JobTemplate.from_json(config["template"])
         self._job_id = self._stop_reason = ""
         self._withdrawn_at: dict[str, float] = {}
+
+    @cached_property
+    def api(self) -> BatchApi:
+        return BatchApi()
+
+    @cached_property
+    def _template(self) -> JobTemplate:
+        return JobTemplate.from_json(self.config["template"])
 
     @staticmethod
     def preflight(step: Any, options: Options, say: Callable[[str], None]) -> Configure:
@@ -85,43 +95,63 @@ class BatchScheduler(Scheduler):
         self._is_inherited = bool(self._job_id)
         if not self._is_inherited:
             self._send(records)
-        self._status_line, self._submitted_at = StatusLine(self.console), time.monotonic()
+        self._follow(request.machines, time.time())
         return self._job_id
 
+    def handle(self) -> Json:
+        return {"submitted_at": self._submitted_at}
+
+    def attach(self, job_id: str, machines: str, handle: Json) -> None:
+        self._job_id, self._is_inherited = job_id, True
+        self._follow(machines, handle["submitted_at"])
+
+    def reconnect(self) -> None:
+        self.api.client = connect("batch")
+
     def observe(self) -> Status:
+        age = time.time() - self._submitted_at
         if not (job := self.api.describe(self._job_id)):
-            raise Unavailable(f"Batch does not know job {self._job_id}")
+            if NEW_SECONDS < age < KEPT_SECONDS:
+                raise Unavailable(f"Batch does not know job {self._job_id}. Check your region and account")
+            return Status("failed", is_forgotten=True) if age >= KEPT_SECONDS else Status("starting")
         if self._lingers_withdrawn(job):
             reason = OUR_REASON + self._stop_reason if self._stop_reason else "it was ended in the queue"
             job |= {"status": "FAILED", "statusReason": reason}
         self._job = job
         if job["status"] in ENDED:
-            return endings.final_status(job, self._request.machines)
+            return endings.final_status(job, self._machines)
         self._status_line.update(job)
         if self.api.may_have_submitted_twice:
             self._end_other_jobs("submitted twice")
+        status = Status("starting", is_ending=bool(job.get("isTerminated") or job.get("isCancelled")))
         if job["status"] in QUEUED:
-            # A laptop's clock may disagree with AWS's, but only a launcher on AWS inherits a job.
-            by_aws, by_us = time.time() - job["createdAt"] / 1000, time.monotonic() - self._submitted_at
-            return Status("queued", job.get("statusReason", ""), by_aws if self._is_inherited else by_us)
+            reason = job.get("statusReason", "")
+            advice = explain(reason) or "Raise queue_timeout, or run `metaflow multinode doctor`."
+            # A laptop's clock may disagree with AWS's, so they are compared only where there is no other way.
+            waited = time.time() - job["createdAt"] / 1000 if self._is_inherited else age
+            return replace(status, state="queued", reason=reason, advice=advice, queued_for=waited)
         if job["status"] != "RUNNING":
-            return Status("starting")
+            return status
         # Batch itself would ignore a failed child. It ends the job if the main node fails.
         failed = self.api.failed_nodes(self._job_id)
-        return Status("running", failed_machines=() if 0 in failed else failed)
+        return replace(status, state="running", failed_machines=() if 0 in failed else failed)
 
     def stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
         if self._job_id:
             self.api.terminate(self._job_id, reason)
-        # A submission may have gone through without our hearing of it.
-        self._end_other_jobs(reason)
+        if self.config:  # A submission may have gone through without our hearing of it.
+            self._end_other_jobs(reason)
 
     def end_of(self, machine: int) -> Failure | None:
         return endings.node_failure(self.api, self._job, machine)
 
     def before_sending(self, body: Json) -> None:
         """A subclass's chance to act before the job exists."""
+
+    def _follow(self, machines: str, submitted_at: float) -> None:
+        self._machines, self._submitted_at = machines, submitted_at
+        self._status_line = StatusLine(self.console)
 
     def _find(self, records: Records) -> str:
         """The job that an earlier start of this launcher submitted, if any."""
@@ -148,14 +178,21 @@ class BatchScheduler(Scheduler):
         }
         url = store_instructions(records.datastore, instructions)
         body = submit_request(self._template, self.spec, self._request.choice, url)
+        self._require_permission_to_watch()
         self.before_sending(body)
         self.stop_request.pause(0)
         self._job_id = self.api.submit(body)
-        records.put(f"job_{self._request.choice}", self._job_id)
+        with suppress(Exception):  # It can be found by its name too.
+            records.put(f"job_{self._request.choice}", self._job_id)
         self.console.say(
             f"Submitted Batch job {self._job_id}: {self.spec.num_machines} x "
             f"{choice.instance_type or 'node'} on queue {choice.queue}."
         )
+
+    def _require_permission_to_watch(self) -> None:
+        """Once the job exists, a launcher would wait for ever for that."""
+        with suppress(Unavailable):
+            self.api.describe(NO_JOB)
 
     def _when_machines_leave(self, capacity_block: str) -> float | None:
         """Read for each job, since a block can be extended after a flow is deployed."""

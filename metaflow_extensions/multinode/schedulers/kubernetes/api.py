@@ -1,9 +1,11 @@
 """A launcher's calls to the API server, as plain JSON and with errors in plain words."""
 
 import json
+from contextlib import suppress
+from datetime import datetime
 from email.utils import parsedate_to_datetime
+from functools import cached_property
 from typing import Any
-from urllib.parse import urlencode
 
 from urllib3.exceptions import HTTPError
 
@@ -11,7 +13,7 @@ from ... import internals
 from ...gang.errors import GangError
 from ..interface import Json, Unavailable
 
-# All that a launcher does. infra/kubernetes/role.yaml grants it.
+# All that a launcher must be able to do. infra/kubernetes/role.yaml grants it.
 PERMISSIONS = {
     "jobs": ("create", "get", "list", "patch", "delete"),
     "pods": ("list", "delete"),
@@ -19,7 +21,8 @@ PERMISSIONS = {
     "networkpolicies": ("create", "patch"),
 }
 GROUPS = {"jobs": "batch", "networkpolicies": "networking.k8s.io"}
-CALL_SECONDS = 30.0
+CALL_SECONDS = 30
+BUSY = (429, *range(500, 600))
 
 
 class Refused(GangError):
@@ -29,29 +32,42 @@ class Refused(GangError):
 
 
 class KubernetesApi:
-    """The client library finds the cluster and signs in. Its typed calls differ between its releases."""
+    """The client library's typed calls differ between its releases, so this makes plain requests."""
 
     def __init__(self, namespace: str) -> None:
-        self.namespace, self._client = namespace, _connect()
-        self.server: str = self._client.configuration.host
+        self.namespace = namespace
         self.now = 0.0  # by the server's clock, at its last reply
 
+    @property
+    def server(self) -> str:
+        return str(self._client.configuration.host)
+
+    def reconnect(self) -> None:
+        vars(self).pop("_client", None)
+
     def call(self, method: str, path: str, body: Json | None = None, /, **query: str) -> Json:
-        reply = self._send(method, path, body, query)
-        if reply.status == 401:
-            self._client = _connect()  # A token or a certificate may have been renewed since.
-            reply = self._send(method, path, body, query)
-        if reply.status == 429 or reply.status >= 500:
-            raise Unavailable(
-                f"Kubernetes answered {reply.status}: {reply.data[:300].decode(errors='replace')}"
+        from kubernetes.client import ApiException
+
+        try:
+            reply = self._client.request(
+                method,
+                path,
+                body,
+                query_params=list(query.items()),
+                content_type="application/merge-patch+json" if method == "PATCH" else "application/json",
+                serialize=False,
+                _request_timeout=CALL_SECONDS,
             )
-        if reply.status == 401:
-            raise Unavailable(f"{self.server} does not accept your credentials. Sign in again")
-        answer: Json = json.loads(reply.data)
-        if reply.status >= 400:
-            raise Refused(reply.status, answer["message"])
+            answer: Json = json.loads(reply.data)
+        except ApiException as error:
+            raise self._explain(error) from None
+        except (HTTPError, ValueError) as error:
+            raise Unavailable(f"{self.server} does not answer: {getattr(error, 'reason', error)}") from None
         self.now = parsedate_to_datetime(reply.headers["Date"]).timestamp()
         return answer
+
+    def seconds_since(self, timestamp: str) -> float:
+        return self.now - datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
 
     def create(self, kind: str, manifest: Json, **query: str) -> bool:
         """False if it exists."""
@@ -102,26 +118,21 @@ class KubernetesApi:
                 raise
             return None
 
-    def _send(self, method: str, path: str, body: Json | None, query: dict[str, str]) -> Any:
-        headers = {each["key"]: each["value"] for each in self._client.configuration.auth_settings().values()}
-        headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
+    def _explain(self, error: Any) -> GangError:
+        if error.status == 401:
+            return Unavailable(f"{self.server} does not accept your credentials. Sign in again")
+        # A proxy's 404 must not be taken for the server's word that a Job is gone.
+        with suppress(ValueError, TypeError, KeyError):
+            if (status := json.loads(error.body))["kind"] == "Status" and error.status not in BUSY:
+                return Refused(error.status, status["message"])
+        return Unavailable(f"{self.server} answered {error.status}: {str(error.body or error.reason)[:300]}")
+
+    @cached_property
+    def _client(self) -> Any:
+        from kubernetes.config import ConfigException
+        from kubernetes.dynamic import DynamicClient
+
         try:
-            return self._client.rest_client.pool_manager.urlopen(
-                method,
-                f"{self.server}{path}?{urlencode(query)}",
-                body=body and json.dumps(body),
-                headers=headers,
-                timeout=CALL_SECONDS,
-                retries=1,
-            )
-        except HTTPError as error:
-            raise Unavailable(f"{self.server} does not answer: {getattr(error, 'reason', error)}") from None
-
-
-def _connect() -> Any:
-    from kubernetes.config import ConfigException
-
-    try:
-        return internals.kubernetes_client()
-    except ConfigException as error:
-        raise GangError(f"no Kubernetes cluster is configured ({error}). Set KUBECONFIG") from None
+            return DynamicClient(internals.kubernetes_client(), discoverer=lambda *_: None)
+        except ConfigException as error:
+            raise GangError(f"no Kubernetes cluster is configured ({error}). Set KUBECONFIG") from None

@@ -18,20 +18,25 @@ METADATA_VARIABLES = {
     "kubernetes-pod-service-account-name": "METAFLOW_KUBERNETES_SERVICE_ACCOUNT_NAME",
     "kubernetes-node-ip": "METAFLOW_KUBERNETES_NODE_IP",
 }
+# GKE mounts the driver here, and leaves it to the image to look there.
+DRIVER_PATHS = {"PATH": "/usr/local/nvidia/bin", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}
 
 
 def main() -> int:
     show_role("container")
     interrupts.on_signals(lambda reason: sys.exit(reason))
     instructions, console, env = containers.own_instructions(), Console(), os.environ
+    for name, path in DRIVER_PATHS.items():
+        if os.path.isdir(path):
+            env[name] = os.pathsep.join(filter(None, (env.get(name), path)))
     spec, job = containers.own_spec(instructions), instructions["job"]
     records, started = Records(spec, job), time.monotonic()
     # Pods are placed one by one, and the wait for room is no part of start_timeout.
     while not records.get(f"{PLACED}_{job}"):
         time.sleep(min(0.3 + (time.monotonic() - started) / 20, 5.0))
     machine = records.enlist(int(env["JOB_COMPLETION_INDEX"]), env["METAFLOW_KUBERNETES_POD_ID"])
-    if machine >= spec.num_machines and not spec.has_substitutes:
-        return LEFT_ITS_TASK
+    if machine >= spec.num_machines and (not spec.has_substitutes or records.generation().is_over):
+        return 0  # The gang has no use for it. So the Job finishes, and goes away with no launcher.
     site = containers.set_up_site(
         machine,
         METADATA_VARIABLES,

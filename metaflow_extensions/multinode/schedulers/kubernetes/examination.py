@@ -10,7 +10,7 @@ from ...gang.options import Options
 from ..findings import Finding, failure, ok, warning
 from ..interface import Json
 from ..steps import ASSUMED_NODES, STAND_IN_PACKAGE, stand_in_spec
-from . import manifest
+from . import kueue, manifest
 from .api import KubernetesApi, Refused
 
 OLDEST = (1, 29)  # with backoffLimitPerIndex
@@ -38,6 +38,8 @@ def examine(steps: list[tuple[Any, Options]], nodes: int | None) -> Iterator[Fin
             choices = plan_step(step, options, nodes or ASSUMED_NODES)
             yield from _required(choices)
             yield from map(_room_for, choices)
+            for job in (choice["manifest"] for choice in choices if choice["manifest"]["spec"]["suspend"]):
+                yield kueue.examine_queue(KubernetesApi(job["metadata"]["namespace"]), job)
         except GangError as error:
             yield failure(str(error), f"step {step.__name__}")
 

@@ -14,17 +14,24 @@ from ...internals import find_decorator
 from ..containers import INSTRUCTIONS_TO_COME, INSTRUCTIONS_VARIABLE, container_command
 from ..instance_types import KNOWN
 from ..interface import Json
+from .kueue import QUEUE_LABEL
 from .pods import IP_VARIABLE
 
 CONTAINER_MODULE = "metaflow_extensions.multinode.schedulers.kubernetes.container"
 GANG_LABEL = "metaflow/multinode-gang"
 TYPE_LABEL = "node.kubernetes.io/instance-type"
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+ZONE_LABEL = "topology.kubernetes.io/zone"
+NOT_TO_BE_MOVED = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
 EFA = "vpc.amazonaws.com/efa"
 # The launcher decides when to give up, since only it can tell an eviction from a failure.
 PODS_AN_INDEX = 1000
 # What a pod has for storing its log and its task, after its ranks have had their time.
 WIND_UP_SECONDS = 30
+# How long a Job stays with no launcher, before its gang has formed and after it has finished.
+IDLE_SECONDS = 300
 
 
 def gang_label(spec: GangSpec) -> str:
@@ -66,6 +73,19 @@ def _choice(
     container["env"].append({"name": IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
     if efa:
         container["resources"]["limits"][EFA] = str(efa)
+        # EFA's traffic does not leave its zone.
+        together = {
+            "labelSelector": {"matchLabels": {GANG_LABEL: gang_label(spec)}},
+            "topologyKey": ZONE_LABEL,
+        }
+        affinity = job["spec"]["template"]["spec"].setdefault("affinity", {})
+        affinity["podAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": [together]}
+    if job["spec"]["suspend"] and not (
+        _is_given(step, "disk") or internals.configured("KUBERNETES_DISK", None)
+    ):
+        # Metaflow asks for some by default, and a queue that has no quota for it admits no such pod.
+        for amounts in container["resources"].values():
+            amounts.pop("ephemeral-storage", None)
     gpus = int(float(attributes["gpu"] or 0)) if attributes["gpu_vendor"].lower() == "nvidia" else 0
     hardware = Hardware(gpus, efa, int(attributes["shared_memory"]))
     machines = f"{instance_type or 'any node'} in namespace {attributes['namespace']}"
@@ -73,11 +93,11 @@ def _choice(
         "machines": machines,
         "hardware": asdict(hardware),
         "manifest": job,
-        "network_policy": _policy(job),
+        "network_policy": policy(job),
     }
 
 
-def _policy(job: Json) -> Json:
+def policy(job: Json) -> Json:
     """torch's ports have no authentication, and whoever reaches them can run code in a rank."""
     label = {GANG_LABEL: job["metadata"]["labels"][GANG_LABEL]}
     return {
@@ -96,7 +116,7 @@ def _policy(job: Json) -> Json:
     }
 
 
-def owned(policy: Json, job: Json, pod_uids: Mapping[str, str]) -> Json:
+def owned_policy(job: Json, pod_uids: Mapping[str, str]) -> Json:
     """The cluster deletes it with the last of its owners. Pods outlast a deleted Job while they save."""
     owners = [
         {
@@ -107,15 +127,21 @@ def owned(policy: Json, job: Json, pod_uids: Mapping[str, str]) -> Json:
         },
         *({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid} for name, uid in pod_uids.items()),
     ]
-    return policy | {"metadata": policy["metadata"] | {"ownerReferences": owners}}
+    owned = policy(job)
+    owned["metadata"]["ownerReferences"] = owners
+    return owned
+
+
+def _is_given(step: Any, attribute: str) -> bool:
+    sizing = filter(None, (find_decorator(step.decorators, name) for name in ("kubernetes", "resources")))
+    return any(attribute in internals.user_defined(each) for each in sizing)
 
 
 def _sized(step: Any, instance_type: str | None) -> tuple[Json, int]:
     """@kubernetes with what follows from the instance type, and the number of EFA devices."""
     decorator = find_decorator(step.decorators, "kubernetes")
     attributes, known = dict(decorator.attributes), KNOWN.get(instance_type or "")
-    sizing = filter(None, (decorator, find_decorator(step.decorators, "resources")))
-    is_memory_given = any("memory" in internals.user_defined(each) for each in sizing)
+    is_memory_given = _is_given(step, "memory")
     memory = known.usable_memory_mib if known and not is_memory_given else float(attributes["memory"])
     # A container's own 64 MiB kills data loader workers. This is a ceiling, not a reservation.
     attributes["shared_memory"] = attributes["shared_memory"] or max(int(memory) // 2, 1)
@@ -128,11 +154,12 @@ def _sized(step: Any, instance_type: str | None) -> tuple[Json, int]:
 
 
 def _make_gang(job: Json, spec: GangSpec, name: str) -> None:
-    lease, queue, tuning = int(settings.kubernetes_lease()), settings.setting("KUEUE_QUEUE"), spec.step.tuning
+    queue, tuning = settings.setting("KUEUE_QUEUE"), spec.step.tuning
     template, label = job["spec"]["template"], {GANG_LABEL: gang_label(spec)}
     job["metadata"]["name"] = name
     job["metadata"]["labels"] |= label | ({QUEUE_LABEL: queue} if queue else {})
     template["metadata"]["labels"] |= label
+    template["metadata"]["annotations"] = NOT_TO_BE_MOVED | template["metadata"].get("annotations", {})
     template["spec"]["terminationGracePeriodSeconds"] = (
         int(tuning.save_grace + tuning.stop_grace) + WIND_UP_SECONDS
     )
@@ -144,9 +171,9 @@ def _make_gang(job: Json, spec: GangSpec, name: str) -> None:
         "parallelism": spec.num_machines,
         # A limit for each index also keeps the pause before a new pod from growing with the gang's size.
         "backoffLimitPerIndex": PODS_AN_INDEX,
-        # The launcher keeps moving this on, so the cluster itself ends the Job of a launcher that has died.
-        "activeDeadlineSeconds": lease,
-        "ttlSecondsAfterFinished": lease,
+        # The launcher moves this on until the gang has formed, and then sets it from the time limit.
+        "activeDeadlineSeconds": IDLE_SECONDS,
+        "ttlSecondsAfterFinished": IDLE_SECONDS,
         "suspend": bool(queue),
         "template": template,
     }

@@ -18,20 +18,24 @@ class Pod:
         self.uid: str = metadata["uid"]
         self.job: str = metadata["labels"]["job-name"]
         self.index = int(metadata["annotations"][INDEX])
-        self.phase: str = self._status["phase"]
-        self.has_ended = self.phase in ("Succeeded", "Failed")
-        # Of our container. A cluster may add others.
         containers = self._status.get("containerStatuses", ())
+        # Of our container. A cluster may add others, which can keep the pod's phase at Running for ever.
         self._state: Json = next((each["state"] for each in containers if each["name"] == "node"), {})
+        self._exit_code: int | None = self._state.get("terminated", {}).get("exitCode")
+        is_over = self._status["phase"] in ("Succeeded", "Failed")
+        others_run = any("terminated" not in each["state"] for each in containers)
+        self.is_kept_by_sidecar = self._exit_code is not None and others_run and not is_over
+        self.has_ended = is_over or self.is_kept_by_sidecar
+        self.has_succeeded = self.has_ended and self._exit_code == 0
+        self.is_running = self._status["phase"] == "Running" and not self.has_ended
+        self.is_scheduled = self._condition("PodScheduled").get("status") == "True"
 
     @property
     def is_cut_off(self) -> bool:
-        """The cluster marks a silent node's pods as not ready, and leaves what their kubelet said."""
-        containers = self._status.get("containerStatuses", [])
-        seems_well = bool(containers) and all(each["ready"] for each in containers)
-        is_gated = "readinessGates" in self.described["spec"]
-        is_unready = self._condition("Ready").get("status") == "False" and not is_gated
-        return self.phase == "Running" and seems_well and is_unready
+        """The cluster marks a silent node's pods as not ready, and leaves the rest of their status."""
+        ready = self._condition("Ready")
+        is_unready = ready.get("status") == "False" and ready.get("reason") != "ReadinessGatesNotReady"
+        return self.is_running and is_unready and self._condition("ContainersReady").get("status") == "True"
 
     @property
     def is_taken_away(self) -> bool:
@@ -42,14 +46,14 @@ class Pod:
     @property
     def has_crashed(self) -> bool:
         """By itself, so that its successor would too."""
-        was_given_up = self._state.get("terminated", {}).get("exitCode") == LEFT_ITS_TASK
-        return self.phase == "Failed" and not (self.is_taken_away or was_given_up)
+        is_excused = self.has_succeeded or self.is_taken_away or self._exit_code == LEFT_ITS_TASK
+        return self.has_ended and not is_excused
 
     @property
     def obstacle(self) -> str | None:
         """What keeps it from starting, other than the time that it takes."""
-        if (scheduled := self._condition("PodScheduled")).get("status") != "True":
-            return str(scheduled.get("message", "it is not yet scheduled"))
+        if not self.is_scheduled:
+            return str(self._condition("PodScheduled").get("message", "it is not yet scheduled"))
         waiting = self._state.get("waiting", {})
         if waiting.get("reason", ON_ITS_WAY[0]) in ON_ITS_WAY:
             return None

@@ -9,7 +9,6 @@ import os
 import time
 from typing import Any
 
-from ...gang.errors import GangError
 from ...tasks.logs.console import Console
 from ..batch import endings
 from ..batch.api import QUEUED, BatchApi, Job
@@ -27,12 +26,9 @@ MAX_POLL_SECONDS = 15.0
 class GuardedBatchScheduler(BatchScheduler):
     def before_sending(self, body: Json) -> None:
         """The guard comes before the gang, so that there is no moment at which that waits unguarded."""
-        try:
-            if not (launcher := self.api.describe(self.config["launcher_job_id"])):
-                raise Unavailable(f"Batch does not know job {self.config['launcher_job_id']}")
-            self.api.submit(guard_request(launcher, body))
-        except GangError as error:
-            self.console.say(f"Warning: if this launcher is lost, its gang may stay in the queue: {error}.")
+        if not (launcher := self.api.describe(self.config["launcher_job_id"])):
+            raise Unavailable(f"Batch does not know job {self.config['launcher_job_id']}")
+        self.api.submit(guard_request(launcher, body))
 
 
 def guard_request(launcher: Job, gang_request: dict[str, Any]) -> dict[str, Any]:

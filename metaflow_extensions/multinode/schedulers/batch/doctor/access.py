@@ -10,13 +10,12 @@ from ....gang.errors import GangError
 from ....storage.s3 import split_s3_url
 from ...findings import Finding, failure, ok, warning
 from ...interface import Unavailable
-from ..api import AccessDenied, ask, aws_errors, connect
+from ..api import NO_JOB, AccessDenied, ask, aws_errors, connect
 from ..preflight import check_launcher_queue
 from ..queues import Catalogue, Queue
 from .pool import Setup
 
 PROBE_KEY = "multinode-doctor"
-NO_JOB = "00000000-0000-0000-0000-000000000000"
 
 
 def check_credentials() -> Finding:

@@ -1,0 +1,132 @@
+"""A `resume` or a retry joins the gang that it continues, if that has outlived its launcher."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from .. import internals
+from ..gang.errors import GangError
+from ..gang.plain import revive
+from ..gang.spec import GangSpec
+from ..tasks.checkpoint_places import job_records
+from ..tasks.logs.console import Console
+from ..tasks.records import Records
+from . import conclusion
+from .inside import ENDED, is_heard_from
+from .interface import Json, Scheduler, Status, scheduler_class
+from .interrupts import StopRequest
+from .listing import Listing, read_entries
+from .watching import Result, Watch
+
+VERSION = 1
+# A launcher notes the job that it has joined in such a file, since its run may have to end that job.
+NOTE_SUFFIX = ".joined"
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that another launcher needs in order to follow a remote job."""
+
+    scheduler: str  # as `module:Class`
+    spec: GangSpec
+    id: str
+    machines: str
+    handle: Json
+
+    def record(self, records: Records) -> None:
+        own, *_ = _places(records)
+        internals.put_json(records.datastore, own, {"version": VERSION, "value": asdict(self)})
+
+    def attach(self, console: Console, stop: StopRequest) -> Scheduler:
+        scheduler = scheduler_class(self.scheduler)(self.spec, {}, console, stop)
+        scheduler.attach(self.id, self.machines, self.handle)
+        return scheduler
+
+
+def earlier_job(spec: GangSpec) -> Job | None:
+    """The last one of this gang, in this run or one that it continues, unless its failure was reported."""
+    records = Records(spec)
+    found = next(filter(None, (internals.get_json(records.datastore, at) for at in _places(records))), None)
+    if not found:
+        return None
+    if found["version"] > VERSION:
+        raise GangError("a newer metaflow-multinode started the gang that this one continues. Upgrade")
+    job = revive(Job, found["value"])
+    return None if Records(job.spec).root_cause() else job
+
+
+def join(job: Job, scheduler: Scheduler, spec: GangSpec) -> Result | None:
+    """The result of `spec`'s attempt, or None if that needs a gang of its own. The job has then ended."""
+    console, watch = scheduler.console, Watch(scheduler, job.id, job.machines)
+    is_retry = job.spec.run_id == spec.run_id
+    whose = f"attempt {job.spec.attempt}" if is_retry else f"run {job.spec.run_id}"
+    status = _outwait_if_ending(watch, scheduler, whose)
+    if status.state == "failed":
+        if failure := watch.patiently(watch.records.failure):
+            console.say(f"The gang of {whose} has ended, so a new one carries on: {failure.summary}")
+        return None
+    console.say(
+        f"Joining the gang of {whose}, {scheduler.name} job {job.id}. It keeps the code and options that it "
+        "started with."
+    )
+    listing = Listing(watch.records, console, also_as=spec)
+    status = watch.follow(listing)
+    result = watch.conclude(status, listing)
+    if (failure := result.failure) is None:
+        watch.patiently(lambda: conclusion.copy_tasks(watch.records, Records(spec)))
+        return result
+    if result.may_retry and (is_retry or status.found_no_capacity):
+        return None
+    watch.patiently(partial(Records(spec).record_root_cause, failure))  # for @catch
+    return result
+
+
+@contextmanager
+def noted(job: Job, instructions: Path) -> Iterator[None]:
+    (note := instructions.with_suffix(NOTE_SUFFIX)).write_text(json.dumps(asdict(job)))
+    yield
+    note.unlink(missing_ok=True)
+
+
+def noted_jobs(directory: Path) -> list[Job]:
+    return [revive(Job, json.loads(note.read_text())) for note in directory.glob(f"*{NOTE_SUFFIX}")]
+
+
+def _outwait_if_ending(watch: Watch, scheduler: Scheduler, whose: str) -> Status:
+    """A gang that is about to fail is not joined. Its ranks may still be saving, which a new one must see."""
+    records, has_said = watch.records, False
+
+    def look() -> Status:
+        asked = records.stop_request()
+        try:
+            status = watch.observe()
+            if asked and status.state in ("queued", "starting"):
+                scheduler.stop(asked.summary)
+        except Exception:
+            if (asked or _is_listed_as_ended(records)) and not is_heard_from(records):
+                return Status("failed")
+            raise
+        return replace(status, is_ending=bool(status.is_ending or asked or records.failure()))
+
+    advice = f"If its gang is gone for good, say `multinode stop {records.spec.run_id}`."
+    while (status := watch.patiently(look, advice)).is_ending and not status.has_ended:
+        if not has_said:
+            scheduler.console.say(f"Waiting for the gang of {whose} to end.")
+        has_said = True
+        scheduler.stop_request.pause(2)
+    return status
+
+
+def _is_listed_as_ended(records: Records) -> bool:
+    spec = records.spec
+    entries = read_entries(records.datastore, {spec.run_id})
+    return any(entry.task_id == spec.control_task_id and entry.state in ENDED for entry in entries)
+
+
+def _places(records: Records) -> list[str]:
+    spec = records.spec
+    position = internals.foreach_position(records.datastore, spec.input_path)
+    return job_records(records.datastore, spec.run_id, spec.step.name, position)
