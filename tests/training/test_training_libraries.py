@@ -160,6 +160,17 @@ def with_lightning(topology, folder):
     rest = fit(loader(topology, ROWS, 8), folder / "0", "step=1")[:1]
     assert rest == [read(loader(topology, ROWS, 4))[4:]]
 
+    # Of a stream, Lightning has fetched the next batch when the loop reads the weight.
+    class Weigher(Recorder):
+        def training_step(self, rows):
+            self.seen.append(self.trainer.train_dataloader.weight)
+            return self.level.sum()
+
+    for rows in range(7), Stream(range(7)):
+        trainer = lightning.Trainer(**cluster, **quiet, max_epochs=1, enable_checkpointing=False)
+        trainer.fit(module := Weigher(), loader(topology, rows, global_batch_size=3))
+        assert module.seen == [[4 / 3, 4 / 3, 2], [2 / 3, 2 / 3, 0]][topology.rank]
+
     predicted = lightning.Trainer(**cluster, **quiet).predict(
         Recorder(), loader(topology, range(7), 2, train=False)
     )

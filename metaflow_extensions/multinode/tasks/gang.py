@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed.device_mesh import DeviceMesh
     from torch.nn.parallel import DistributedDataParallel
-    from torch.utils.data import DataLoader
 
     from ..gang.node.rank_link import RankLink
+    from ..training.base_loader import BaseLoader
     from ..training.checkpoint import Checkpoints
     from ..training.parallel import Compression
     from .preparation import Preparations
@@ -118,8 +118,11 @@ class Gang:
         train: bool = True,
         split: Literal["gang", "node", "rank"] = "gang",
         **options: Any,
-    ) -> DataLoader[Any]:
+    ) -> BaseLoader[Any]:
         """A DataLoader of this rank's share of the rows. `batch_size` is per rank.
+
+        With `global_batch_size` in its place, each step has the same rows at any world size: multiply the
+        mean loss by the loader's `weight`. `micro_batch_size` then cuts a step into (batch, weight) pairs.
 
         With `train`, rows are shuffled, and repeated until all ranks take the same number of steps; without,
         each row comes once. `split="node"` is for a data set of which each node holds its own shard.

@@ -1,5 +1,6 @@
 """What the loaders of indexed data sets and of streams have in common."""
 
+import functools
 import importlib
 import operator
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..gang.errors import GangError
+from .global_batch import GlobalBatch
 from .passes import Passes, Position
 from .stream_reader import Reader
 
@@ -19,6 +21,7 @@ class BaseLoader(DataLoader[T]):
 
     _passes: Passes
     _train: bool
+    _global: GlobalBatch | None = None
     _is_prepared = _has_told_length = False
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -28,6 +31,13 @@ class BaseLoader(DataLoader[T]):
     def __len__(self) -> int:
         self._has_told_length = True
         return super().__len__()
+
+    @property
+    def weight(self) -> float:
+        """For this rank's mean loss, so that the ranks' average is the mean over the step's rows."""
+        if (weight := self._passes.at_hand().weight if self._global else 1.0) is None:
+            raise GangError("weight belongs to a batch. Read it inside `for batch in batches`.")
+        return weight
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yield the epochs below `count` that are not finished, and set each."""
@@ -80,6 +90,14 @@ class BaseLoader(DataLoader[T]):
     def _batches_after(self, position: Position) -> int | None:
         """In its epoch, if that is known."""
         return None
+
+    def _divide(self, steps: GlobalBatch | None) -> None:
+        self._global = steps
+        if steps and steps.micro_rows:
+            self.collate_fn = functools.partial(steps.collate, self.collate_fn)
+
+    def _weigh(self, batch: Any, rows: int) -> tuple[Any, float]:
+        return self._global.weigh(batch, rows) if self._global else (batch, 1.0)
 
     def _evaluate(self) -> Iterator[Any]:
         epoch = self._passes.next_start().epoch

@@ -1,8 +1,9 @@
 """A DataLoader that gives each rank its part of a data set."""
 
 import hashlib
+import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from ..gang.errors import GangError
 from ..gang.topology import Topology
 from . import row_order
 from .base_loader import BaseLoader, require_even
+from .global_batch import GlobalBatch
 from .group import gather
 from .passes import Passes, Position
 from .row_order import OwnOrder, Witness
@@ -33,6 +35,7 @@ class GangSampler(DistributedSampler[int]):
     """
 
     own: OwnOrder | None = None
+    global_batch: GlobalBatch | None = None
     shard: int | None = None  # Nodes with shards of their own shuffle each in its own way.
     start: Position | None = None  # of the pass that is reading
     rows: int
@@ -51,7 +54,12 @@ class GangSampler(DistributedSampler[int]):
     def __len__(self) -> int:
         if self.own:
             self._resize(len(self.own.sampler))
-        return len(self._positions(0))
+        return self.count(0)
+
+    def count(self, skip: int) -> int:
+        if self.global_batch:
+            return self.global_batch.count(range(skip, self.padded_rows or 0))
+        return len(self._turns(skip))
 
     def __iter__(self) -> Iterator[int]:
         start = self.start or Position(self.passes.next_start().epoch)
@@ -59,7 +67,7 @@ class GangSampler(DistributedSampler[int]):
             order, _ = self.own.of(start.epoch if self.padded_rows else 0)
             self._resize(len(order))
             return iter([order[position % len(order)] for position in self._positions(start.rows)])
-        positions = torch.tensor(self._positions(start.rows), dtype=torch.long) % max(self.rows, 1)
+        positions = torch.tensor([*self._positions(start.rows)], dtype=torch.long) % max(self.rows, 1)
         if (order_of := self.order_from(start))["seed"] is None:
             return iter(positions.tolist())
         seed = order_of["seed"] + ("shuffled_by_node" in order_of) * (self.shard or 0) * EPOCHS_BETWEEN_SHARDS
@@ -102,7 +110,11 @@ class GangSampler(DistributedSampler[int]):
                 "split='node', its len() when the loader is made must be the most that it ever gives."
             )
 
-    def _positions(self, skip: int) -> range:
+    def _positions(self, skip: int) -> Iterable[int]:
+        steps = self.global_batch
+        return steps.positions(range(skip, self.padded_rows or 0)) if steps else self._turns(skip)
+
+    def _turns(self, skip: int) -> range:
         parts = self.num_replicas
         if self.padded_rows is not None:
             return range(skip + self.rank, self.padded_rows + (skip - self.padded_rows) % parts, parts)
@@ -128,12 +140,14 @@ class GangLoader(BaseLoader[T]):
         return len(self) - self._batches_after(self._passes.next_start())
 
     def _batches_after(self, position: Position) -> int:
-        left, size = len(self.sampler._positions(position.rows)), self.batch_size or 1
+        left, size = self.sampler.count(position.rows), self.batch_size or 1
         return left // size if self.drop_last else -(-left // size)
 
     def _read(self, start: Position, measures: bool) -> Iterator[tuple[Any, Position]]:
         sampler, outer = self.sampler, self.sampler.start
-        order, step = sampler.order_from(start), (self.batch_size or 1) * sampler.num_replicas
+        order = sampler.order_from(start)
+        step = self._global.rows if self._global else (self.batch_size or 1) * sampler.num_replicas
+        rows = len(sampler.own.of(start.epoch)[0]) if sampler.own and self._global else sampler.rows
         # Workers take their seeds from it, so a resumed epoch repeats its random augmentation.
         digest = hashlib.sha256(f"{sampler.seed}/{start.epoch}/{self._augmentation_seed}".encode()).digest()
         self.generator.manual_seed(int.from_bytes(digest[:8], "big"))
@@ -142,8 +156,9 @@ class GangLoader(BaseLoader[T]):
             # Persistent workers serve one pass at a time, and a look from inside a loop would rewind it.
             batches = self._get_iterator() if outer else DataLoader.__iter__(self)
             # Counted here, because workers run the sampler ahead of training.
-            for count, batch in enumerate(batches, 1):
-                yield batch, Position(start.epoch, start.rows + count * step, order)
+            for at, batch in zip(itertools.count(start.rows, step), batches, strict=False):
+                batch, weight = self._weigh(batch, min(step, rows - at))
+                yield batch, Position(start.epoch, at + step, order, weight=weight)
         finally:
             sampler.start = outer if sampler.start is start else sampler.start
 
@@ -161,6 +176,8 @@ def loader(
     mesh: DeviceMesh | None = None,
     check_order: bool = True,
     allow_uneven: bool = False,
+    global_batch_size: int | None = None,
+    micro_batch_size: int | None = None,
     **dataloader_kwargs: Any,
 ) -> GangLoader[Any] | StreamLoader:
     """See `Gang.loader`. For training, all ranks must call this."""
@@ -171,6 +188,15 @@ def loader(
         dataloader_kwargs["drop_last"] = values.flag("drop_last", dataloader_kwargs["drop_last"] or False)
     _check(dataset, train, shuffle, split, dataloader_kwargs)
     part, parts = _part(topology, split, mesh)
+    steps = None
+    if global_batch_size is not None or micro_batch_size is not None:
+        _check_global(dataset, batch_size, train, split, micro_batch_size, dataloader_kwargs)
+        size = values.whole_number("global_batch_size", global_batch_size)
+        micro = (
+            None if micro_batch_size is None else values.whole_number("micro_batch_size", micro_batch_size)
+        )
+        steps = GlobalBatch(size, part, parts, dataloader_kwargs.get("drop_last", False), micro)
+        batch_size, steps = len(steps.own(range(size))), steps if train else None
     shuffle, seed, epoch = train if shuffle is None else shuffle, operator.index(seed), operator.index(epoch)
     by_node, together = split == "node", train and topology.world_size > 1
     dataloader_kwargs.setdefault("pin_memory", topology.device != "cpu")
@@ -182,11 +208,20 @@ def loader(
             "rank": Share(part, parts, 0, 1),
         }[split]
         flags: dict[str, Any] = {"train": train, "check_order": check_order, "allow_uneven": allow_uneven}
-        return StreamLoader(topology, dataset, batch_size, share, passes, seed, **flags, **dataloader_kwargs)
+        stream = StreamLoader(
+            topology, dataset, batch_size, share, passes, seed, **flags, **dataloader_kwargs
+        )
+        stream._divide(steps)
+        return stream
     role = "sampler" if dataloader_kwargs.get("batch_sampler") is None else "batch_sampler"
     own = dataloader_kwargs.pop(role, None)
     sampler = GangSampler(dataset, num_replicas=parts, rank=part, shuffle=shuffle, seed=seed)
-    sampler.rows, sampler.padded_rows, sampler.passes = len(dataset), None, passes
+    sampler.rows, sampler.padded_rows, sampler.passes, sampler.global_batch = (
+        len(dataset),
+        None,
+        passes,
+        steps,
+    )
     shard = sampler.shard = topology.node_rank if by_node else None
     if train:
         step = None if allow_uneven else (batch_size or 1) * parts * topology.num_nodes
@@ -212,6 +247,7 @@ def loader(
     given = dataloader_kwargs.pop("generator", None)
     result = GangLoader(dataset, batch_size, generator=torch.Generator(), **dataloader_kwargs)
     vars(result)["sampler"] = sampler  # Beside a batch sampler, DataLoader leaves an unused one here.
+    result._divide(steps)
     part_in_gang = part + parts * (shard or 0)
     result._augmentation_seed = f"{part_in_gang}/{given.initial_seed()}" if given else str(part_in_gang)
     return result
@@ -242,6 +278,23 @@ def _check(dataset: object, train: bool, shuffle: bool | None, split: str, optio
         )
     if options.get("drop_last") and not train:
         raise GangError("drop_last=True would lose rows in evaluation. Remove it, or pass train=True.")
+
+
+def _check_global(
+    dataset: object, batch_size: int | None, train: bool, split: str, micro: object, options: dict[str, Any]
+) -> None:
+    if batch_size != 1 or options.get("batch_sampler") is not None:
+        raise GangError(
+            "global_batch_size and micro_batch_size take the place of batch_size and batch_sampler. Pass "
+            "only one kind. A sampler can give the order."
+        )
+    if train and (split != "gang" or getattr(dataset, "_distributed", None)):
+        raise GangError(
+            "With global_batch_size a step has the same rows at any size, so every node needs the whole data "
+            "set. Pass that, with no split= and no split_dataset_by_node(), or use batch_size."
+        )
+    if micro is not None and not train:
+        raise GangError("micro_batch_size is for training. With train=False, pass it as batch_size.")
 
 
 def _part(topology: Topology, split: str, mesh: DeviceMesh | None) -> tuple[int, int]:

@@ -38,6 +38,7 @@ class Position:
     rows: int = 0  # taken by all ranks together; of a stream, the steps
     order: dict[str, Any] = field(default_factory=dict)  # what the loader needs to end the epoch as it began
     trains: bool | None = None  # whether gradients were on
+    weight: float | None = field(default=None, compare=False)  # of the batch that has led here
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..gang.errors import GangError
+from .global_batch import GlobalBatch
 from .randomness import GlobalRandomness
 from .row_order import digest
 
@@ -47,6 +48,7 @@ class Route:
     turn: int = 0  # the worker whose step comes first
     keeps_state: bool = False
     checks: bool = False
+    global_batch: GlobalBatch | None = None
 
 
 class Reader(IterableDataset[Step | None]):
@@ -73,7 +75,8 @@ class Reader(IterableDataset[Step | None]):
                 "the whole stream. Pass the loader to gang.checkpoint() and gang.restore() instead."
             )
         worker = info.id if info else 0
-        place, size = route.places[worker], (route.batch_size or 1) * route.parts
+        place, steps = route.places[worker], route.global_batch
+        size = steps.rows if steps else (route.batch_size or 1) * route.parts
         if worker < route.turn:
             yield None  # A DataLoader always begins with worker 0.
         # The stream has the global generators to itself, so that it shuffles alike on all ranks that share
@@ -95,7 +98,7 @@ class Reader(IterableDataset[Step | None]):
             state = pickle.dumps((dataset.state_dict(), generators)) if route.keeps_state else None
             last_row = digest(taken[-1]) if route.checks else ""
             place = Place(place.rows + len(taken), last_row, len(taken) < size, state)
-            own = taken[route.part :: route.parts]
+            own = steps.own(taken) if steps else taken[route.part :: route.parts]
             is_batch = bool(own) and len(taken) >= route.fewest_rows
             batch = route.collate(own if route.batch_size else own[0]) if is_batch else None
             yield Step(worker, place, len(own), is_batch, batch)

@@ -101,6 +101,8 @@ class StreamLoader(BaseLoader[Any]):
         if self._share.streams > 1 or self._workers > 1:
             raise TypeError("The number of steps is not known for a stream that several readers divide.")
         self._has_told_length = True
+        if self._global:
+            return -(-self._global.count(range(len(self._stream))) // (self.batch_size or 1))
         steps, rest = divmod(len(self._stream), (self.batch_size or 1) * self._share.parts)
         return steps + (rest >= self._fewest_rows(self._share) and rest > self._share.part)
 
@@ -112,6 +114,8 @@ class StreamLoader(BaseLoader[Any]):
         self._restored_state = Place(*places[0]).state if readers == (*self._share[:2], 1) else None
 
     def _fewest_rows(self, share: Share) -> int:
+        if self._global:
+            return self._global.rows if self.drop_last else 1
         return ((self.batch_size or 1) if self.drop_last else 1) * share.parts if self._train else 1
 
     def _evaluate(self) -> Iterator[Any]:
@@ -144,12 +148,11 @@ class StreamLoader(BaseLoader[Any]):
             is_look = step and count == start.rows and not (count and share.streams > 1)
             if not (is_look or self._all_go_on(step, share, places)) or not step:
                 break
+            batch, weight = self._weigh(step.batch, step.place.rows - places[step.worker][0])
             places = [tuple(step.place) if at == step.worker else old for at, old in enumerate(places)]
-            count, position = (
-                count + 1,
-                ((*share[:2], len(places)), (step.worker + 1) % len(places), places),
-            )
-            yield step.batch, Position(start.epoch, count, {"position": position, "stream_epoch": epoch})
+            position = (*share[:2], len(places)), (step.worker + 1) % len(places), places
+            order, count = {"position": position, "stream_epoch": epoch}, count + 1
+            yield batch, Position(start.epoch, count, order, weight=weight)
         if not self._allows_uneven:
             self._count_dropped(steps, share, places, dropped + (step.own_rows if step else 0))
 
@@ -161,7 +164,8 @@ class StreamLoader(BaseLoader[Any]):
         (was, were, _), turn, places = start.order["position"]
         if (was, were) == (stream, streams):
             return self._stream, share, turn, places
-        if (was, were) == (stream * parts + part, streams * parts) and hasattr(self._stream, "_ex_iterable"):
+        can_deal = hasattr(self._stream, "_ex_iterable") and not self._global
+        if can_deal and (was, were) == (stream * parts + part, streams * parts):
             deal = importlib.import_module("datasets.distributed").split_dataset_by_node
             return deal(self._stream, part, parts), Share(was, were, 0, 1), turn, places
         raise GangError(
@@ -205,10 +209,9 @@ class StreamLoader(BaseLoader[Any]):
             stream.set_epoch(epoch)
         seed = f"{self._seed}/{epoch}/{share.stream}"
         seeds = [int(digest(f"{seed}/{worker}")[:15], 16) for worker in range(len(places))]
-        route = Route(
-            *(share.part, share.parts, self.batch_size, self._fewest_rows(share), self.collate_fn),
-            *(seeds, [Place(*place) for place in places], turn, self._keeps_state, self._checks),
-        )
+        batches = share.part, share.parts, self.batch_size, self._fewest_rows(share), self.collate_fn
+        starts = [Place(*place) for place in places]
+        route = Route(*batches, seeds, starts, turn, self._keeps_state, self._checks, self._global)
         return self._follow(stream, route)
 
     def _follow(self, stream: Any, route: Route) -> Iterator[Step]:
