@@ -160,6 +160,24 @@ def with_lightning(topology, folder):
     rest = fit(loader(topology, ROWS, 8), folder / "0", "step=1")[:1]
     assert rest == [read(loader(topology, ROWS, 4))[4:]]
 
+    rest = fit(loader(topology, ROWS, 2), folder / "0", "step=3")
+    assert everyones(topology, [*itertools.chain(*rest)]) == sorted([*ROWS, *ROWS])
+
+    # The loaders are made anew for each epoch.
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return loader(topology, Reshuffled(), 4)
+
+    def fit_anew(start=None):
+        saver = ModelCheckpoint(folder / "anew", "{step}", save_top_k=-1, every_n_train_steps=1)
+        options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1, "accumulate_grad_batches": 2}
+        trainer = lightning.Trainer(**cluster, **quiet, **options, callbacks=[saver])
+        trainer.fit(module := Recorder(), Data(), ckpt_path=start and folder / f"anew/step={start}.ckpt")
+        return module.seen, module.level.item()
+
+    whole, level = fit_anew()
+    assert [fit_anew(2), fit_anew(3)] == [(whole[3:], level), (whole[5:], level)]
+
     # Of a stream, Lightning has fetched the next batch when the loop reads the weight.
     class Weigher(Recorder):
         def training_step(self, rows):

@@ -222,6 +222,8 @@ def hugging_face_streams(topology):
         (files.take(8), 2, False),
         (files.skip(8).shuffle(1, buffer_size=8), 0, True),
         (files.shuffle(1, buffer_size=8).skip(8), 0, False),
+        (files.shuffle(1, buffer_size=8).take(20), 1, False),
+        (concatenate_datasets([files.skip(40), files.take(8)]), 2, False),
         (files.filter(lambda _, index: index >= 8, with_indices=True), 2, False),
     ]:
         of_one_process = sorted(each["row"] for each in stream)
@@ -286,7 +288,7 @@ def test_a_position_is_not_taken_into_a_stream_that_has_changed(rows):
 def test_a_stream_that_cannot_be_compared_gets_one_worker(caplog):
     stream = Unseeded(range(1000))
     assert sorted(read(loader(alone(), stream, 500, num_workers=2))) == list(range(1000))
-    assert "One worker is used, not 2" in caplog.text and "splits_by_worker=True" in caplog.text
+    assert "num_workers is 1, not 2" in caplog.text and "splits_by_worker=True" in caplog.text
 
 
 def test_a_stream_leaves_the_global_generator_alone_and_is_no_empty_epoch_when_used_up():

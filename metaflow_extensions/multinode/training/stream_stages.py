@@ -1,7 +1,7 @@
 """What may be done to a Hugging Face stream without changing its rows.
 
 A stage such as skip() picks rows by their place. It picks others, even held-out ones, once the files are
-dealt out to several readers, or `set_epoch` has reordered what comes before it.
+read by a worker, even a single one, or `set_epoch` has reordered what comes before it.
 """
 
 import re
@@ -16,6 +16,10 @@ _BY_PLACE = re.compile(r"(Skip|Take|Step)ExamplesIterable|with_indices")
 
 def can_deal_files(stream: Any) -> bool:
     return all(map(_BY_ROW.fullmatch, _stages(stream._ex_iterable)))
+
+
+def picks_by_place(stream: Any) -> bool:
+    return any(map(_BY_PLACE.fullmatch, _stages(stream._ex_iterable)))
 
 
 def can_set_epoch(stream: Any) -> bool:

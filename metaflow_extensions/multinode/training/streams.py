@@ -81,17 +81,18 @@ class StreamLoader(BaseLoader[Any]):
         self._sets_epoch = not is_hugging_face or stream_stages.can_set_epoch(dataset)
         if train and not self._sets_epoch and topology.is_main:
             _log.warning("Each epoch has the same order, since the stream picks its rows by their place.")
-        if splits_by_worker is None and self.num_workers > 1:
+        # Several workers would each have to read all of a stream that they do not split.
+        safe = min(self.num_workers, 0 if is_hugging_face and stream_stages.picks_by_place(dataset) else 1)
+        if splits_by_worker is None and self.num_workers > safe:
             splits_by_worker = (
                 stream_stages.can_deal_files(dataset) if is_hugging_face else self._workers_differ()
             )
             if not splits_by_worker and topology.is_main:
                 _log.warning(
-                    f"One worker is used, not {self.num_workers}, because they may not get the rows that one "
-                    "process gets. If you know that they do, pass splits_by_worker=True."
+                    f"num_workers is {safe}, not {self.num_workers}, because more may not get the rows that "
+                    "one process gets. If you know that they do, pass splits_by_worker=True."
                 )
-        # Several workers would each have to read all of such a stream, and be no faster than one.
-        self._workers = self.num_workers if splits_by_worker else min(self.num_workers, 1)
+        self._workers = self.num_workers if splits_by_worker else safe
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader that is stored as an artifact opens where its gang is gone."""
@@ -215,7 +216,7 @@ class StreamLoader(BaseLoader[Any]):
         return self._follow(stream, route)
 
     def _follow(self, stream: Any, route: Route) -> Iterator[Step]:
-        workers = len(route.places) if self.num_workers or len(route.places) > 1 else 0
+        workers = len(route.places) if len(route.places) > 1 or self._workers else 0
         names = ("timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor") if workers else ()
         steps: DataLoader[Any] = DataLoader(
             Reader(stream, route),

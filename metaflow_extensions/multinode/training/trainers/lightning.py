@@ -185,7 +185,11 @@ def _knows_its_place(loop: Any) -> bool:
 
 def _resume_loaders(loop: Any, positions: list[Any], can_skip: bool) -> None:
     """Resumed inside an epoch, Lightning would take its first batches again in place of its last."""
+    loop.setup_data()  # If the loaders are due to be made anew, that would otherwise undo this.
     progress, loaders = loop.epoch_loop.batch_progress, loop._combined_loader
+    if progress.is_last_batch and getattr(loop.epoch_loop, "restarted_on_train_batch_end", False):
+        # Only this makes it count the next epoch from 0, which a stream or another gang's size would miss.
+        progress.current.completed = loop.trainer.num_training_batches
     if _knows_its_place(loop):
         if loop.restarting or len(_passes(loop)) == len(loaders.flattened):
             loaders._load_state_dicts(positions)
