@@ -135,8 +135,8 @@ def test_evaluation_gives_each_row_once():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"batch_size": 4}, "only one kind"),
-        ({"batch_sampler": [[0]]}, "only one kind"),
+        ({"batch_size": 4}, "pass no batch_size"),
+        ({"batch_sampler": [[0]]}, "pass no batch_size"),
         ({"split": "node"}, "whole data set"),
         ({"global_batch_size": 0}, "global_batch_size must be a whole number"),
         ({"global_batch_size": None, "micro_batch_size": 2}, "global_batch_size must be a whole number"),

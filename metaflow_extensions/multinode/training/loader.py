@@ -178,28 +178,26 @@ def loader(
     allow_uneven: bool = False,
     global_batch_size: int | None = None,
     micro_batch_size: int | None = None,
-    **dataloader_kwargs: Any,
+    **options: Any,
 ) -> GangLoader[Any] | StreamLoader:
     """See `Gang.loader`. For training, all ranks must call this."""
     train, check_order = values.flag("train", train), values.flag("check_order", check_order)
     allow_uneven = values.flag("allow_uneven", allow_uneven)
     shuffle = None if shuffle is None else values.flag("shuffle", shuffle)
-    if "drop_last" in dataloader_kwargs:
-        dataloader_kwargs["drop_last"] = values.flag("drop_last", dataloader_kwargs["drop_last"] or False)
-    _check(dataset, train, shuffle, split, dataloader_kwargs)
+    if "drop_last" in options:
+        options["drop_last"] = values.flag("drop_last", options["drop_last"] or False)
+    _check(dataset, train, shuffle, split, options)
     part, parts = _part(topology, split, mesh)
     steps = None
     if global_batch_size is not None or micro_batch_size is not None:
-        _check_global(dataset, batch_size, train, split, micro_batch_size, dataloader_kwargs)
-        size = values.whole_number("global_batch_size", global_batch_size)
-        micro = (
-            None if micro_batch_size is None else values.whole_number("micro_batch_size", micro_batch_size)
-        )
-        steps = GlobalBatch(size, part, parts, dataloader_kwargs.get("drop_last", False), micro)
+        _check_global(dataset, batch_size, train, split, micro_batch_size, options)
+        size, micro = values.whole_number("global_batch_size", global_batch_size), micro_batch_size
+        micro = None if micro is None else values.whole_number("micro_batch_size", micro)
+        steps = GlobalBatch(size, part, parts, options.get("drop_last", False), micro)
         batch_size, steps = len(steps.own(range(size))), steps if train else None
     shuffle, seed, epoch = train if shuffle is None else shuffle, operator.index(seed), operator.index(epoch)
     by_node, together = split == "node", train and topology.world_size > 1
-    dataloader_kwargs.setdefault("pin_memory", topology.device != "cpu")
+    options.setdefault("pin_memory", topology.device != "cpu")
     passes = Passes(epoch, Witness(topology, "epochs") if together else None)
     if isinstance(dataset, IterableDataset):
         share = {
@@ -208,26 +206,20 @@ def loader(
             "rank": Share(part, parts, 0, 1),
         }[split]
         flags: dict[str, Any] = {"train": train, "check_order": check_order, "allow_uneven": allow_uneven}
-        stream = StreamLoader(
-            topology, dataset, batch_size, share, passes, seed, **flags, **dataloader_kwargs
-        )
+        stream = StreamLoader(topology, dataset, batch_size, share, passes, seed, **flags, **options)
         stream._divide(steps)
         return stream
-    role = "sampler" if dataloader_kwargs.get("batch_sampler") is None else "batch_sampler"
-    own = dataloader_kwargs.pop(role, None)
+    role = "sampler" if options.get("batch_sampler") is None else "batch_sampler"
+    own = options.pop(role, None)
     sampler = GangSampler(dataset, num_replicas=parts, rank=part, shuffle=shuffle, seed=seed)
-    sampler.rows, sampler.padded_rows, sampler.passes, sampler.global_batch = (
-        len(dataset),
-        None,
-        passes,
-        steps,
-    )
+    sampler.rows, sampler.padded_rows, sampler.passes = len(dataset), None, passes
     shard = sampler.shard = topology.node_rank if by_node else None
+    sampler.global_batch = steps
     if train:
         step = None if allow_uneven else (batch_size or 1) * parts * topology.num_nodes
         rows = len(own if by_node and own is not None else dataset)
         sampler.padded_rows = _longest(topology, rows, split, step)
-        dataloader_kwargs.pop("in_order", None)  # A position means that all batches before it are done.
+        options.pop("in_order", None)  # A position means that all batches before it are done.
     seeds = Witness(topology, f"seed/{together}/{shard}")
     if together and (shuffle or own is not None) and (ranks := seeds.disagreeing("", f"{seed}/{epoch}")):
         raise GangError(
@@ -236,16 +228,16 @@ def loader(
         )
     sharers = topology.local_world_size if by_node else topology.world_size
     if check_order and sharers > 1 and len(dataset) and topology.main_port:
-        row_order.check_order(topology, dataset, dataloader_kwargs, by_node=by_node, together=together)
+        row_order.check_order(topology, dataset, options, by_node=by_node, together=together)
     if own is not None:
         witness = Witness(topology, f"sampler/{train}/{shard}/{len(dataset)}")
         own_seed = seed + (shard or 0) * EPOCHS_BETWEEN_SHARDS
         sampler.own = OwnOrder(own, role == "batch_sampler", own_seed, witness)
-    dataloader_kwargs[role] = sampler
+    options[role] = sampler
     # Left alone, a DataLoader draws from the global generator and so shifts dropout after a resume. The
     # user's generator is seeded alike on all ranks, so it only adds to the seed of ours.
-    given = dataloader_kwargs.pop("generator", None)
-    result = GangLoader(dataset, batch_size, generator=torch.Generator(), **dataloader_kwargs)
+    given = options.pop("generator", None)
+    result = GangLoader(dataset, batch_size, generator=torch.Generator(), **options)
     vars(result)["sampler"] = sampler  # Beside a batch sampler, DataLoader leaves an unused one here.
     result._divide(steps)
     part_in_gang = part + parts * (shard or 0)
@@ -273,9 +265,7 @@ def _check(dataset: object, train: bool, shuffle: bool | None, split: str, optio
     if train and split == "node" and not all(hasattr(each, "__len__") for each in samplers):
         raise GangError("With split='node' a sampler needs a len(), so that nodes can take as many steps.")
     if not is_stream and (given := options.keys() & {"splits_by_worker", "replay"}):
-        raise GangError(
-            f"{min(given)}= is for an IterableDataset, and this data set has indexing. Remove it."
-        )
+        raise GangError(f"{min(given)}= is for an IterableDataset, and this one has indexing. Remove it.")
     if options.get("drop_last") and not train:
         raise GangError("drop_last=True would lose rows in evaluation. Remove it, or pass train=True.")
 
@@ -284,10 +274,7 @@ def _check_global(
     dataset: object, batch_size: int | None, train: bool, split: str, micro: object, options: dict[str, Any]
 ) -> None:
     if batch_size != 1 or options.get("batch_sampler") is not None:
-        raise GangError(
-            "global_batch_size and micro_batch_size take the place of batch_size and batch_sampler. Pass "
-            "only one kind. A sampler can give the order."
-        )
+        raise GangError("With global_batch_size, pass no batch_size or batch_sampler. A sampler is fine.")
     if train and (split != "gang" or getattr(dataset, "_distributed", None)):
         raise GangError(
             "With global_batch_size a step has the same rows at any size, so every node needs the whole data "

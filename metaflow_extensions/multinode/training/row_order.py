@@ -20,6 +20,7 @@ from .randomness import GlobalRandomness
 
 SAMPLE_ROWS = 32
 MAX_FIELDS = 32
+WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "timeout")
 Row = dict[str, str]  # a digest of each field, such as the image and the label
 _witnesses: Counter[str] = Counter()
 
@@ -102,18 +103,10 @@ def check_order(
     length = len(dataset)
     indices = sorted({0, length - 1, *random.Random(0).sample(range(length), min(length, SAMPLE_ROWS))})
     # Where the loader will read, since a data set may open its files in the first process that does.
-    reader = DataLoader(
-        dataset,
-        sampler=[0, *indices, *indices],  # The first row is read before anything is seeded.
-        collate_fn=_digest_and_seed,
-        generator=torch.Generator(),
-        num_workers=min(options.get("num_workers", 0), 1),
-        **{
-            key: options[key]
-            for key in ("worker_init_fn", "multiprocessing_context", "timeout")
-            if key in options
-        },
-    )
+    given = {key: options[key] for key in options.keys() & WORKER_OPTIONS}
+    given |= {"num_workers": min(options.get("num_workers", 0), 1), "generator": torch.Generator()}
+    # The first row is read before anything is seeded.
+    reader = DataLoader(dataset, sampler=[0, *indices, *indices], collate_fn=_digest_and_seed, **given)
     with GlobalRandomness().kept():
         rows = list(reader)[1:]
     fields = {name: [row.get(name) for row in rows] for row in rows for name in row}

@@ -18,7 +18,7 @@ from . import stream_stages
 from .base_loader import BaseLoader, require_even
 from .group import ensure_process_group
 from .passes import Passes, Position
-from .row_order import SAMPLE_ROWS, Witness, digest
+from .row_order import SAMPLE_ROWS, WORKER_OPTIONS, Witness, digest
 from .stream_reader import Place, Reader, Route, Step, load_state
 
 _DIFFERENT = (
@@ -217,7 +217,7 @@ class StreamLoader(BaseLoader[Any]):
 
     def _follow(self, stream: Any, route: Route) -> Iterator[Step]:
         workers = len(route.places) if len(route.places) > 1 or self._workers else 0
-        names = ("timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor") if workers else ()
+        names = (*WORKER_OPTIONS, "prefetch_factor") if workers else ()
         steps: DataLoader[Any] = DataLoader(
             Reader(stream, route),
             batch_size=None,

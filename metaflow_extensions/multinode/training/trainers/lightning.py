@@ -157,9 +157,8 @@ def _save_as_last(trainer: Any) -> None:
     """Where ckpt_path="last" finds it."""
     keepers = (each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None))
     keeper = max(keepers, key=lambda each: bool(getattr(each, "save_last", False)))
-    keeper.last_model_path = getattr(keeper, "last_model_path", "") or os.path.join(
-        keeper.dirpath, "last.ckpt"
-    )
+    path = getattr(keeper, "last_model_path", "") or os.path.join(keeper.dirpath, "last.ckpt")
+    keeper.last_model_path = path
     if trainer.is_global_zero and os.path.islink(keeper.last_model_path):
         os.unlink(keeper.last_model_path)  # save_last="link": its target is another checkpoint.
     trainer.save_checkpoint(keeper.last_model_path)
