@@ -1,11 +1,15 @@
 """The coordinator's states. These tests start no process."""
 
+import asyncio
 import re
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from gang.played import BAD_ROW, play, training
 
+from metaflow_extensions.multinode.gang.control import coordinator
 from metaflow_extensions.multinode.gang.control import messages as m
 from metaflow_extensions.multinode.gang.control.gathers import Gathers
 from metaflow_extensions.multinode.gang.failure import Failure, from_exception
@@ -114,6 +118,25 @@ def test_node_that_does_not_store_turns_success_into_failure(leaves, words):
 
     failure = play(script, tuning=None if leaves else Tuning(exit_grace=0.01, store_timeout=0.01))
     assert failure.node == 1 and words in failure.summary
+
+
+def test_no_node_is_late_while_the_datastore_is_away(monkeypatch):
+    monkeypatch.setattr(coordinator, "POLL_SECONDS", 0)
+    # The coordinator's own clock, on which the outage takes two hours.
+    outages = []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 7200 * len(outages))
+    monkeypatch.setattr(coordinator, "time", clock)
+
+    async def script(gang):
+        await training(gang)
+        await gang.finish_round()
+        gang.board.put = lambda *_: outages.append("two hours")
+        while len(outages) < 3 and not gang.result.done():
+            await asyncio.sleep(0.01)
+        gang.nodes[1].send(m.Stored())
+        return await gang.result
+
+    assert play(script) is None
 
 
 def test_failure_of_any_size_arrives():

@@ -5,9 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from storage.moto_s3 import patient_client
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.storage.download import fetch, parse_url
+from metaflow_extensions.multinode.storage.outages import Patience
 
 
 @pytest.fixture
@@ -69,3 +71,10 @@ def test_missing_bucket_and_full_disk_are_explained(download, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1))
     with pytest.raises(GangError, match="Give the node a larger disk"):
         download({"data": b"12"}, "data")
+
+
+def test_a_refusal_names_both_of_its_causes(endpoint, tmp_path):
+    """S3 refuses a request to a requester-pays bucket just as one without the right."""
+    client = patient_client(endpoint, Patience(0), lambda _: (403, "AccessDenied"))
+    with pytest.raises(GangError, match=r"s3:GetObject.*requester-pays.*RequestPayer='requester'"):
+        fetch(client, "paid", "data/", tmp_path / "data")

@@ -19,7 +19,11 @@ LONGEST_PAUSE = 8.0
 TELL_AFTER, TELL_EVERY = 10.0, 300.0
 LAST_WORDS = 5.0  # the limit once it has run out, for what a failed gang still tries to store
 # Ours are the only retries. boto3's adaptive ones would hold requests back long after an outage.
-CLIENT_CONFIG: dict[str, Any] = {"retries": {"mode": "standard", "total_max_attempts": 1}}
+# A wait can be ended only between attempts, so one that reaches nobody must not take boto3's minute.
+CLIENT_CONFIG: dict[str, Any] = {
+    "retries": {"mode": "standard", "total_max_attempts": 1},
+    "connect_timeout": 5,
+}
 
 
 @dataclass(eq=False)

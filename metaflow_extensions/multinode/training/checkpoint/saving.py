@@ -88,7 +88,8 @@ class Saving:
 
     def _report(self) -> _Report:
         nan = {p.key: self._weights[p.key] for p in self.pieces if p.key in self._weights and p.has_nan()}
-        return _Report(claims=writing.claims(self.pieces), forms=self._forms, nan=nan, moments=self._moments)
+        claims = writing.read_all(self.pieces, writing.Piece.claim)
+        return _Report(claims=claims, forms=self._forms, nan=nan, moments=self._moments)
 
     def _decide(self, reports: list[_Report], history: History, stock: Stock) -> tuple[str, list[str]]:
         """On rank 0: the folder and each rank's duties."""

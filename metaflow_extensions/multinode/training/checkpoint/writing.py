@@ -3,10 +3,10 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import IO, cast
+from dataclasses import dataclass
+from typing import IO, TypeVar, cast
 
 import torch
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
@@ -19,6 +19,7 @@ from .buffers import TensorFile, in_host_memory
 from .packing import ranks_of_copy
 from .sharing import Claim
 
+T = TypeVar("T")
 _THREADS = 4
 
 
@@ -31,7 +32,6 @@ class Piece:
     shape: Sequence[int]
     offsets: Sequence[int]
     data: torch.Tensor
-    checksums: list[str] = field(default_factory=list)
 
     def has_nan(self) -> bool:
         data = self.data
@@ -41,14 +41,15 @@ class Piece:
         return (data.is_complex() or "float8" in str(data.dtype)) and bool(data.isnan().any())
 
     def claim(self) -> Claim:
-        """Read the data once, for its checksums and for a digest to compare with other pieces'."""
         digest = hashlib.sha256()
         for block in self._blocks():
-            self.checksums.append(layout.checksum(block))
             digest.update(block)
         dtype = str(self.data.dtype).removeprefix("torch.")
         box = list(self.shape), list(self.offsets), list(self.data.shape)
         return Claim(self.key, self.copy, dtype, *box, self.data.nbytes, digest.hexdigest()[:32])
+
+    def checksums(self) -> list[str]:
+        return list(map(layout.checksum, self._blocks()))
 
     def _blocks(self) -> Iterator[memoryview | bytes]:
         starts = range(0, self.data.nbytes, layout.CHECKED_BYTES)
@@ -76,16 +77,17 @@ def cut(rank: int, tensors: Mapping[str, torch.Tensor]) -> Iterator[Piece]:
                 )
 
 
-def claims(pieces: Sequence[Piece]) -> list[Claim]:
+def read_all(pieces: Sequence[Piece], read: Callable[[Piece], T]) -> list[T]:
     """Large pieces are read in threads. Over small ones those would only fight for the interpreter."""
     with ThreadPoolExecutor(_THREADS) as pool:
-        large = [pool.submit(p.claim) if p.data.nbytes > layout.CHECKED_BYTES else None for p in pieces]
-        return [job.result() if job else piece.claim() for piece, job in zip(pieces, large, strict=True)]
+        large = [pool.submit(read, p) if p.data.nbytes > layout.CHECKED_BYTES else None for p in pieces]
+        return [job.result() if job else read(piece) for piece, job in zip(pieces, large, strict=True)]
 
 
 def write(store: BlobStore, folder: str, rank: int, pieces: Sequence[Piece]) -> list[tuple[int, list[str]]]:
     """Store `pieces` as the rank's data file, and return the start and the checksums of each."""
+    checksums = read_all(pieces, Piece.checksums)
     if pieces:
         store.put(layout.data_key(folder, rank), cast(IO[bytes], TensorFile([p.data for p in pieces])))
     starts = itertools.accumulate((piece.data.nbytes for piece in pieces), initial=0)
-    return [(start, piece.checksums) for start, piece in zip(starts, pieces, strict=False)]
+    return list(zip(starts, checksums, strict=False))
