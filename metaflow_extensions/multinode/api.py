@@ -55,6 +55,7 @@ def multinode(
     framework: str = "torch",
     max_restarts: int = 0,
     spare_nodes: int = 0,
+    min_nodes: int | None = None,
     queue_timeout: float | str | None = None,
     start_timeout: float | str = 1800,
     hang_timeout: float | str | None = None,
@@ -75,6 +76,7 @@ def multinode(*step: Any, **options: Any) -> Any:
         framework: What to set up in each rank before the body runs.
         max_restarts: How often to restart all ranks on the same nodes after a failure.
         spare_nodes: Machines held ready to take the place of a lost node. Needs max_restarts.
+        min_nodes: The gang may start with, and go on with, this many nodes. Needs max_restarts.
         queue_timeout: How long to wait for capacity before trying the next instance type, or failing.
         start_timeout: How long to wait for all nodes to check in.
         hang_timeout: How long ranks may wait in a collective before the gang is stopped.

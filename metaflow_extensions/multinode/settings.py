@@ -27,6 +27,7 @@ def tuning(on_terminal: bool = False) -> Tuning:
         save_grace=setting("SAVE_GRACE", Tuning.save_grace, values.seconds),
         store_timeout=setting("STORE_TIMEOUT", Tuning.store_timeout, values.seconds),
         outage_limit=setting("OUTAGE_LIMIT", Tuning.outage_limit, values.seconds),
+        late_limit=setting("LATE_LIMIT", Tuning.late_limit, values.seconds),
         silence_limit=setting("SILENCE_LIMIT", Tuning.silence_limit, values.seconds),
         hang_warning=setting("HANG_WARNING", Tuning.hang_warning, values.seconds),
         start_method=setting("START_METHOD", "fork", partial(values.choice, choices=("fork", "spawn"))),

@@ -89,7 +89,7 @@ def test_card_of_8000_ranks_after_many_restarts_is_small_and_shows_the_straggler
         Generation.first(1000),
     )
     for _ in range(500):
-        journal.begin_restart()
+        journal.begin_restart(1)
         journal.begin_training()
         journal.take(0, Progress([], {"loss": [(i, 1.0) for i in range(MAX_POINTS)]}, 8))
     for node in range(1000):

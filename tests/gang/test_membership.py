@@ -130,7 +130,7 @@ def outcomes(applicants, *, main="ended", restarts=0, count=1, **options):
         return asyncio.run(run()), board
 
 
-SURVIVOR = Applicant(1, "one", former=1, former_main=0)
+SURVIVOR = Applicant(1, "one", former_main=0)
 
 
 @pytest.mark.parametrize("main", ["ended", "silent"])

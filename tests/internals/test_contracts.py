@@ -99,7 +99,7 @@ CONTRACTS = {
     "open_task": {"client:DataArtifact": ['self._object["ds_type"]', 'location.startswith(":root:")']},
     "is_bookkeeping": {"flowspec:FlowSpec": ["_EPHEMERAL"]},
     "set_task_exception": {TASK: ["self.flow._exception"]},
-    "caught_task_artifacts": {
+    "task_artifacts": {
         TASK: ["_foreach_stack", "_foreach_values", "_iteration_stack", "_current_step", "_success"],
         "plugins.catch_decorator": ["_catch_exception"],
     },

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
 from ..gang.errors import GangError
-from ..gang.framework import Framework
+from ..gang.framework import CANNOT_RESIZE, Framework
 from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
 
@@ -18,7 +18,8 @@ WATCH_SECONDS = 0.2
 class Cluster(Framework, ABC):
     refused_options: Mapping[str, str] = {
         "gpu_memory": "gpu_memory cannot cap a cluster's workers, which are not ranks. Remove it, and set "
-        "the cap in the task's own code."
+        "the cap in the task's own code.",
+        **CANNOT_RESIZE,
     }
 
     @abstractmethod

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..gang.errors import GangError
-from ..gang.framework import Framework
+from ..gang.framework import CANNOT_RESIZE, Framework
 from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
 
@@ -29,6 +29,7 @@ class Jax(Framework):
     """JAX is not preloaded: it reads its variables on import, and a flow file may set them before that."""
 
     library = extra = "jax"
+    refused_options = CANNOT_RESIZE
 
     def is_cpu_only(self) -> bool:
         return importlib.util.find_spec("jax_plugins") is None

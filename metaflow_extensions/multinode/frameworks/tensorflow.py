@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from ipaddress import ip_address
 
 from ..gang.errors import GangError
-from ..gang.framework import Framework
+from ..gang.framework import CANNOT_RESIZE, Framework
 from ..gang.machine.devices import discover_machine
 from ..gang.machine.placement import Placement
 from ..gang.topology import Topology
@@ -17,6 +17,7 @@ from .loopback import only_on_loopback
 
 class TensorFlow(Framework):
     library = extra = "tensorflow"
+    refused_options = CANNOT_RESIZE
     ports_per_rank = 1
 
     def environment(

@@ -17,6 +17,14 @@ class OutageError(GangError):
     """The datastore has been away for too long. That is no rank's and no node's fault."""
 
 
+class SizeError(GangError):
+    """The step cannot run on this many nodes, but on any of `sizes`. The gang takes the next of those."""
+
+    def __init__(self, message: str, sizes: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.sizes = sizes
+
+
 class ScriptError(GangError):
     """A script that `gang.run_script` ran has exited with a `status` other than 0."""
 

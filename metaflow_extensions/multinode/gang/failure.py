@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .errors import GangError, OutageError
+from .errors import GangError, OutageError, SizeError
 
 Kind = Literal[
     "raised", "ended", "returned", "hang", "garbled", "unstored", "timeout", "lost", "setup", "stopped",
-    "outage",
+    "outage", "resize",
 ]  # fmt: skip
 
 MAX_TEXT = 16_000
@@ -61,10 +61,11 @@ class Failure:
     exception_text: str | None = None
     aftermath: str = ""  # what became of the other ranks
     status: int | None = None  # of the process that ended, where a signal's number is negative
+    sizes: tuple[int, ...] = ()  # of a resize: the numbers of nodes that fit the step
 
     @property
     def allows_restart(self) -> bool:
-        return self.kind in ("raised", "ended", "returned", "hang")
+        return self.kind in ("raised", "ended", "returned", "hang", "resize")
 
     @property
     def text(self) -> str:
@@ -96,6 +97,8 @@ def from_exception(error: BaseException, hidden_directories: Sequence[str] = ())
     """Describe an exception as text, since it may not be picklable. Frames above the user's are cut."""
     if isinstance(error, OutageError):
         return outage(str(error))
+    if isinstance(error, SizeError):
+        return Failure("resize", str(error).rstrip("."), sizes=error.sizes)
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = from_user_code(described.stack, hidden_directories)
     details = "".join(described.format())

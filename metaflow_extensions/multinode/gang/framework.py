@@ -11,6 +11,11 @@ from .errors import GangError
 from .machine.placement import Placement
 from .topology import Topology
 
+CANNOT_RESIZE = {
+    "min_nodes": "min_nodes needs framework='torch' or 'none', since nothing here keeps this framework's "
+    "training the same at another size. Use spare_nodes."
+}
+
 
 class Framework:
     """On its own, this is `framework="none"`: the topology and nothing else.

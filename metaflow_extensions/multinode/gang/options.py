@@ -26,6 +26,7 @@ class Options:
     gpu_memory: float | str | None = None
     pin_cores: bool = False
     spare_nodes: int = 0
+    min_nodes: int | None = None
     files: tuple[str, ...] = ()
 
 
@@ -44,11 +45,12 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         name: _CHECKS[name](name, value) for name, value in given.items() if not _is_unset(name, value)
     }
     options = Options(**checked)
-    if options.spare_nodes and not options.max_restarts:
-        raise GangError(
-            "spare_nodes needs max_restarts, because all ranks restart when a spare takes a node's place. "
-            "Add max_restarts=3, for example."
-        )
+    for name in ("spare_nodes", "min_nodes"):
+        if getattr(options, name) and not options.max_restarts:
+            raise GangError(
+                f"{name} needs max_restarts, because all ranks restart when a node is lost. "
+                "Add max_restarts=3, for example."
+            )
     return options
 
 
@@ -105,6 +107,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "framework": _framework,
     "max_restarts": partial(values.whole_number, least=0),
     "spare_nodes": partial(values.whole_number, least=0),
+    "min_nodes": values.whole_number,
     "queue_timeout": values.seconds,
     "start_timeout": values.seconds,
     "hang_timeout": values.seconds,

@@ -28,6 +28,7 @@ class Tuning:
     scratch_directory: str | None = None
     save_grace: float = 300.0
     outage_limit: float = 3600.0
+    late_limit: float = 120.0
 
     @property
     def folder_patience(self) -> float:
@@ -84,7 +85,7 @@ class GangSpec:
     run_id: str
     control_task_id: str
     input_path: str
-    num_nodes: int
+    num_nodes: int  # one for each item
     attempt: int = 0
     origin_run_id: str | None = None
     task_metadata: dict[str, str] = field(default_factory=dict)
@@ -103,9 +104,19 @@ class GangSpec:
         return self.num_nodes + self.step.options.spare_nodes
 
     @property
+    def sizes(self) -> range:
+        """The numbers of nodes with which the gang may train."""
+        return range(self.step.options.min_nodes or self.num_nodes, self.num_nodes + 1)
+
+    @property
+    def may_lack(self) -> int:
+        """How many of its machines it can do without."""
+        return self.num_machines - self.sizes.start
+
+    @property
     def has_substitutes(self) -> bool:
-        options = self.step.options
-        return options.spare_nodes > 0 or (self.supply.brings_new and options.max_restarts > 0)
+        """Whether it can outlive a node."""
+        return self.may_lack > 0 or (self.supply.brings_new and self.step.options.max_restarts > 0)
 
     def may_be_replaced(self, node_rank: int) -> bool:
         return self.has_substitutes and (node_rank > 0 or self.supply.outlives_main)

@@ -15,6 +15,7 @@ class Topology:
     restart_count: int = 0
     device: str = "cpu"
     backend: str = "gloo"
+    sizes: tuple[int, ...] = ()  # under min_nodes: the numbers of nodes that it may have, up to the full one
 
     @property
     def main_ip(self) -> str:

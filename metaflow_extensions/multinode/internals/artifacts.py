@@ -84,21 +84,26 @@ def set_task_exception(flow: Any, exception: Any) -> None:
     flow._exception = exception
 
 
-def caught_task_artifacts(parent: Any, step_name: str, exception: Any) -> Callable[[int], dict[str, Any]]:
-    """For each index of a foreach, what Metaflow stores for a task whose failure @catch has handled."""
+def task_artifacts(parent: Any, step_name: str, exception: Any = None) -> Callable[[int], dict[str, Any]]:
+    """For each index of a foreach, what Metaflow stores for a task. @catch has handled any `exception`."""
     stack, variable, size = (parent[f"_foreach_{name}"] for name in ("stack", "var", "num_splits"))
     values = parent.get("_foreach_values")
-    return lambda index: {
-        "_foreach_stack": [*stack, ForeachFrame(step_name, variable, size, index, values and values[index])],
-        "_foreach_var": None,
-        "_foreach_num_splits": None,
-        "_iteration_stack": [],
-        "_current_step": step_name,
-        "_task_ok": True,
-        "_success": False,
-        "_exception": None,
-        "_catch_exception": exception,
-    }
+    return lambda index: (
+        {
+            "_foreach_stack": [
+                *stack,
+                ForeachFrame(step_name, variable, size, index, values and values[index]),
+            ],
+            "_foreach_var": None,
+            "_foreach_num_splits": None,
+            "_iteration_stack": [],
+            "_current_step": step_name,
+            "_task_ok": True,
+            "_success": exception is None,
+            "_exception": None,
+        }
+        | ({} if exception is None else {"_catch_exception": exception})
+    )
 
 
 def flow_datastore_of(task_datastore: Any) -> Any:

@@ -125,3 +125,7 @@ def finished_gangs(tasks: Iterable[Any], step_name: str) -> set[tuple[int, ...]]
 def describe_without_input(flow: Any, text: str) -> None:
     """Metaflow prints a failed flow with its input, which would unpickle the whole foreach."""
     flow.__class__.__str__ = lambda _: text
+
+
+def foreach_items(flow: Any) -> list[Any]:
+    return list(getattr(flow, flow._foreach_stack[-1].var))

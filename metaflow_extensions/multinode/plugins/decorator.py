@@ -30,6 +30,8 @@ class MultinodeDecorator(StepDecorator):
         How often all ranks start again, on the nodes already held, after one fails.
     spare_nodes : int, default 0
         Machines held ready to take the place of a lost node. Needs max_restarts.
+    min_nodes : int, optional, default None
+        The gang may start with, and go on with, this many nodes. Needs max_restarts.
     queue_timeout : float, optional, default None
         Seconds to wait for capacity before the next instance type, or failure.
     start_timeout : float, default 1800
@@ -51,6 +53,7 @@ class MultinodeDecorator(StepDecorator):
         "framework": "torch",
         "max_restarts": 0,
         "spare_nodes": 0,
+        "min_nodes": None,
         "queue_timeout": None,
         "start_timeout": 1800,
         "hang_timeout": None,

@@ -76,6 +76,10 @@ class Scheduler(ABC):
     doctor: ClassVar[str]  # a `module:function` that examines steps
 
     def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
+        if not spec.sizes:
+            raise GangError(
+                f"min_nodes is {spec.sizes.start}, but the foreach has only {spec.num_nodes} items. Lower it"
+            )
         self.spec = replace(spec, supply=self.supply)
         self.config, self.console, self.stop_request = config, console, stop
         self._delay: float = config.get("delay", 0)

@@ -14,7 +14,7 @@ from ..gang.spec import GangSpec
 from ..tasks.checkpoint_places import job_records
 from ..tasks.logs.console import Console
 from ..tasks.records import Records
-from . import conclusion
+from ..tasks.stand_ins import copy_tasks
 from .inside import ENDED, is_heard_from
 from .interface import Json, Scheduler, Status, scheduler_class
 from .interrupts import StopRequest
@@ -76,7 +76,7 @@ def join(job: Job, scheduler: Scheduler, spec: GangSpec) -> Result | None:
     status = watch.follow(listing)
     result = watch.conclude(status, listing)
     if (failure := result.failure) is None:
-        watch.patiently(lambda: conclusion.copy_tasks(watch.records, Records(spec)))
+        watch.patiently(lambda: copy_tasks(watch.records, Records(spec)))
         return result
     if result.may_retry and (is_retry or status.found_no_capacity):
         return None

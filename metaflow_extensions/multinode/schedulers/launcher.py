@@ -97,7 +97,7 @@ def main(file: Path) -> int:
     spec, console = GangSpec.from_json(instructions["spec"]), RuntimeConsole()
     try:
         if spec.attempt > spec.step.retries:
-            from .conclusion import write_caught_tasks
+            from ..tasks.stand_ins import write_caught_tasks
 
             write_caught_tasks(spec, console)
             return 0

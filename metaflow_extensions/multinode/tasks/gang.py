@@ -16,6 +16,7 @@ from ..gang.metrics.figures import Figures
 from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
+from ..gang.values import flag
 from ..storage.lineage import Fence, run_of
 from . import scripts
 
@@ -47,12 +48,12 @@ class Gang:
         is_main: Whether this is rank 0, which is on node 0.
         local_rank: This process's index among the ranks of its node.
         local_world_size: The number of ranks on each node.
-        node_rank: This node's index, which is also that of its foreach item.
+        node_rank: This node's index. Without `min_nodes` it is also that of its foreach item.
         num_nodes: The number of nodes.
         node_ips: The IP address of each node, in node order.
         main_ip: The IP address of node 0, as in `MASTER_ADDR`.
         main_port: The port of torch's store on node 0, as in `MASTER_PORT`.
-        restart_count: How often the ranks have been restarted in place, in this attempt.
+        restart_count: How often the ranks have started again in this attempt, at another size too.
         backend: The torch.distributed backend that suits the devices, "nccl" or "gloo".
     """
 
@@ -68,7 +69,9 @@ class Gang:
         link: RankLink,
         began: float,
         fence: Fence,
+        items: Callable[[], list[Any]],
     ) -> None:
+        self._items = items
         self._topology, self._framework, self._spec = topology, framework, spec
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
         self._preparations, self._flow_directory = preparations, os.path.dirname(sys.argv[0])
@@ -87,6 +90,9 @@ class Gang:
         self.restart_count: int = topology.restart_count
         self.backend: str = topology.backend
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_items": None}
+
     def __repr__(self) -> str:
         return f"<Gang: rank {self.rank} of {self.world_size}, on node {self.node_rank} of {self.num_nodes}>"
 
@@ -95,6 +101,11 @@ class Gang:
         """This rank's GPU, or the CPU. A `jax.Device` under JAX, and a name under the other frameworks."""
         device: torch.device = self._framework.device(self._topology)
         return device
+
+    @cached_property
+    def items(self) -> list[Any]:
+        """The foreach's items that this node covers now. Without `min_nodes` that is `[self.input]`."""
+        return self._items()
 
     @property
     def client(self) -> Any:
@@ -242,6 +253,8 @@ class Gang:
         A checkpoint with a `tag`, such as "best", stays until the next one with that tag replaces it.
         """
         self._open_checkpoints("checkpoint").save(tag, background=background, **values)
+        if tag is None and self._topology.sizes:
+            self._link.offer_to_grow(self.wait_for_checkpoint)
 
     def restore(self, source: Any = None, which: str | None = None, /, **objects: Any) -> dict[str, Any]:
         """Load the objects in place from the newest checkpoint. Returns its plain values, or {} if none.
@@ -276,6 +289,8 @@ class Gang:
         snapshot of its own starts from the folder of `source`, which is as for `restore`. The first call
         decides both. Any rank may call this alone.
         """
+        if self._topology.sizes and shared is not None and not flag("gang.folder(shared=...)", shared):
+            raise GangError("Under min_nodes, shared=False gives nobody a lost node's files. Remove it.")
         return self._folders.path(name, shared, source)
 
     def save_folder(self, name: str | os.PathLike[str] = "output") -> None:

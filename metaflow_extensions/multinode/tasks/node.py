@@ -33,6 +33,7 @@ from .node_folders import NodeFolders
 from .node_runner import LEFT_ITS_TASK
 from .records import ROOT_CAUSE_FIELD, Fence, Records
 from .role import Role
+from .stand_ins import write_absent_tasks
 
 # Hooks whose work the gang does as a whole: the coordinator keeps time, the launcher handles @catch and
 # Step Functions, and the container's entry point stores logs and metadata.
@@ -85,10 +86,13 @@ class NodeRole(Role):
         self._checkpoint_urls = checkpoint_places.checkpoint_urls(
             self._datastore, run_id, step_name, position
         )
-        fields = {
+        self._shared_fields = {
             checkpoint_places.METADATA_FIELD: json.dumps(self._checkpoint_urls),
-            "parallel-node-index": self.node_rank,
             "parallel-world-size": self.spec.num_nodes,
+        }
+        fields = {
+            **self._shared_fields,
+            "parallel-node-index": self.node_rank,
             "multinode-host": socket.gethostname(),
             "multinode-pid": os.getpid(),
             **self.spec.task_metadata,
@@ -170,6 +174,8 @@ class NodeRole(Role):
                 self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
             self._output.wait_until_said()
             raise GangError(outcome.failure.summary)
+        if self.node_rank == 0 and (size := len(self._records.generation().machines)) < spec.num_nodes:
+            write_absent_tasks(self._records, size, self._shared_fields)
         stored, differing = rank_values.combine(self._datastore, [each.artifacts for each in outcome.stored])
         internals.adopt_into_flow(self._flow, stored)
         if differing:

@@ -222,11 +222,10 @@ class NodeRunner:
 
     def _start_spare(self, machine: int) -> None:
         messages, tell = os.pipe()
-        past = self.nodes.get(machine), self._mains.get(machine)
         with open(os.devnull) as nothing:
             child = self._spawner.spawn(
                 SPARE_ENTRY,
-                self._arguments(machine, machine) | {"past": past},
+                self._arguments(machine, machine) | {"former_main": self._mains.get(machine)},
                 role=f"spare {machine}",
                 env=os.environ,
                 streams=(nothing.fileno(), STDERR, STDERR),
@@ -247,9 +246,8 @@ class NodeRunner:
     ) -> None:
         site, arguments = self.site, self._arguments(machine, node) | {"generation": asdict(generation)}
         is_back = machine in self.nodes
-        earlier = (
-            self._take_over_log(node, machine) if replacement or is_back else dict.fromkeys(STREAM_NAMES, b"")
-        )
+        has_log = generation.replacements or is_back
+        earlier = self._take_over_log(node, machine) if has_log else dict.fromkeys(STREAM_NAMES, b"")
         if node == 0:
             self._speaker = machine
         if replacement:
@@ -286,8 +284,10 @@ class NodeRunner:
 
     def _take_over_log(self, node: int, successor: int) -> dict[int, bytes]:
         """The node's log so far. If its last machine is here too, that first has to let go of its devices."""
-        for machine in (machine for machine, own in self.nodes.items() if own == node):
-            if machine != successor:
+        for machine in (
+            machine for machine, own in self.nodes.items() if own == node or machine == successor
+        ):
+            if self._children[machine] is not self._spares.get(machine):
                 self._children[machine].send_signal(signal.SIGKILL)
             self._logs[machine].wait_for_end()
             self._store_log(machine)
@@ -323,7 +323,8 @@ class NodeRunner:
         """The machine's exit status, unless it goes on as a node."""
         if event == OUTAGE_STATUS:
             self._patience.run_out()
-        if event == LEFT_ITS_TASK and self._spec.may_be_replaced(0) and not is_stopping:
+        may_return = self._spec.may_be_replaced(0) or len(self._spec.sizes) > 1
+        if event == LEFT_ITS_TASK and may_return and not is_stopping:
             self._start_spare(machine)
             return None
         if isinstance(event, int):

@@ -118,7 +118,8 @@ class Preparations:
 
     def _run_or_recall(self, slot: Path, place: str, function: Any, args: Any, kwargs: Any) -> Any:
         """A call that was made before a restart is not made again, unless the step itself repeats it."""
-        kept = self._slot(fingerprint((place, function, args, kwargs)) or os.urandom(16).hex())
+        share = self._topology.node_rank, self._topology.num_nodes  # which decides `gang.items`
+        kept = self._slot(fingerprint((place, share, function, args, kwargs)) or os.urandom(16).hex())
         repeated, this_round = (
             kept.with_suffix(f".{end}") for end in ("again", self._topology.restart_count)
         )

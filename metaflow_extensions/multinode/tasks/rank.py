@@ -90,7 +90,10 @@ class RankRole(Role):
             *(self._figures, folders, preparations, self._link),
             began=self._began,
             fence=self._fence,
+            items=self._items,
         )
+        if topology.sizes:
+            type(self._flow).input = property(_refuse_input)
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
             trainers.connect(trainers.GangLink(topology, self._figures.log, folders, self._link.should_stop))
         internals.set_current(multinode=self._gang)
@@ -114,6 +117,11 @@ class RankRole(Role):
         internals.load_artifacts_through(self._flow, preparations.load_artifact)
         self._results = Results(self._flow, self._step.name, self._framework, topology)
         self._show_warnings()
+
+    def _items(self) -> list[Any]:
+        if not self.topology.sizes:
+            return [self._flow.input]
+        return internals.foreach_items(self._flow)[self.topology.node_rank :: self.topology.num_nodes]
 
     def task_decorate(self, step_func: Any, *_: Any) -> Any:
         def run_body() -> None:
@@ -165,6 +173,13 @@ class RankRole(Role):
         self._link.report_failure(error, is_setup)
         self._framework.shut_down()
         sys.exit(1)
+
+
+def _refuse_input(flow: Any) -> None:
+    raise GangError(
+        "self.input is one node's item, which a smaller gang would leave out. Under min_nodes, use "
+        "current.multinode.items: a list that deals all the items out among the nodes at hand."
+    )
 
 
 def main(arguments: dict[str, Any], files: list[int]) -> None:

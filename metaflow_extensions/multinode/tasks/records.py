@@ -127,7 +127,9 @@ class Records(TaskRecords):
         )
 
     def machine(self, node: int) -> int:
-        return self.generation().machines[node]
+        """For a node that a smaller gang lacks, a number that no machine has."""
+        machines = self.generation().machines
+        return machines[node] if node < len(machines) else -1
 
     def holds(self, machine: int, node: int) -> bool:
         """False once another machine has the node, after which this one must write nothing."""

@@ -31,5 +31,5 @@ def main(arguments: dict[str, Any], files: list[int]) -> None:
     def tell(message: Message) -> None:
         write_all(files[0], serialise(message))
 
-    me = Applicant(arguments["machine"], host, trouble, *arguments["past"])
+    me = Applicant(arguments["machine"], host, trouble, arguments["former_main"])
     asyncio.run(Waiting(spec, Records(spec, arguments["launch_id"]), arguments["main_ip"], me, tell).run())

@@ -60,7 +60,6 @@ class Coordinator:
         )
         self._seats = Seats(spec, generation, roster, journal, board, say, self._changed.set)
         self._stopping = Stopping(spec, roster, say)
-        self._pauses = Pauses(spec.num_nodes, lambda: roster.broadcast(messages.Resume()))
         self._stored: set[int] = set()
         self._failures: list[Failure] = []
         self._has_warned = self._has_compared = False  # in this stall
@@ -139,7 +138,7 @@ class Coordinator:
             case messages.Progress():
                 self.journal.take(node, message)
             case messages.Arrived() if gathered := self._gathers.take(message):
-                self._roster.broadcast(gathered)
+                self._end_gather(gathered)
             case messages.Occupied(occupations):
                 self._pauses.take(node, occupations)
             case FolderCall() | FolderSeen():
@@ -165,8 +164,16 @@ class Coordinator:
     def _note_doings(self, node: int, doings: messages.Doings) -> None:
         self._doings[node] = doings
         self._stopping.is_heeded |= doings.heed_stop
-        if doings.have_stored and sum(e.have_stored for e in self._doings.values()) == self._spec.num_nodes:
+        if doings.have_stored and sum(e.have_stored for e in self._doings.values()) == self._roster.num_nodes:
             self._roster.broadcast(messages.Exit())
+
+    def _end_gather(self, gathered: messages.Gathered) -> None:
+        if gathered.call in (messages.AT_CHECKPOINT, messages.READY_TO_GROW):
+            gathered.values = [self._seats.can_grow and not self._stopping.is_asked]
+        if gathered == messages.Gathered(messages.READY_TO_GROW, [True]):
+            self._failures.append(Failure("resize", "the gang was about to grow"))
+        else:
+            self._roster.broadcast(gathered)
 
     def _welcome(self, node: int) -> None:
         self._seats.has_joined(node)
@@ -220,12 +227,13 @@ class Coordinator:
         roster = self._roster
         started = told_at = time.monotonic()
         while await self._replace_machines():
-            if not (roster.missing or self._failures):
+            if self._seats.are_filled and not self._failures:
                 if not (odd := roster.odd_node()):
                     return None
                 self._failures.append(odd)
             elif (now := time.monotonic()) >= started + limit:
-                if lost := self._seats.generation.unreplaced:
+                if self._seats.generation.unreplaced or not roster.missing:
+                    lost = self._seats.lack()
                     return replace(lost, summary=f"{lost.summary}, and no machine came within {limit:g} s")
                 return Failure(
                     "setup",
@@ -244,7 +252,7 @@ class Coordinator:
         self._stopping.start_clock(self._seats.generation.began_at)
         await self._seats.begin()
         while True:
-            has_returned = await self._run_round(self.journal.restarts)
+            has_returned = await self._run_round(self.journal.round)
             if not has_returned:
                 await self._stopping.let_handlers_save(self._until)
             self._stopping.end_round()
@@ -259,16 +267,20 @@ class Coordinator:
                     return failure
                 note = f"The gang was not restarted in spite of max_restarts, because {end.reason}."
                 return replace(failure, details=f"{failure.details.rstrip()}\n{note}".lstrip("\n"))
-            self.journal.begin_restart()
-            self._say(failure.report("Failure"))
-            place = "with a spare" if self._roster.missing else "on the same nodes"
-            count = f"restart {self.journal.restarts} of {self._step.options.max_restarts}"
-            self._say(f"Restarting all ranks {place} ({count}).")
+            if (restarts := self._seats.generation.restarts) > self.journal.restarts:
+                self._say(failure.report("Failure"))
+                lacking = "with the machines at hand" if len(self._spec.sizes) > 1 else "with a spare"
+                place = lacking if self._roster.missing else "on the same nodes"
+                self._say(
+                    f"Restarting all ranks {place} (restart {restarts} of {self._step.options.max_restarts})."
+                )
+            self.journal.begin_restart(restarts)
             self._forget_round()
             if unassembled := await self._assemble(self._spec.patience_for_machine):
                 return unassembled
 
     async def _run_round(self, restart_count: int) -> bool:
+        self._pauses = Pauses(self._roster.num_nodes, lambda: self._roster.broadcast(messages.Resume()))
         if not await self._supervise_until(ready := self._roster.ask(messages.Prepare())):
             return False
         ports = [port for node in sorted(ready) for port in ready[node].ports]

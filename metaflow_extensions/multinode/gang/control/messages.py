@@ -10,6 +10,10 @@ from .pauses import Occupation
 from .stalls import RankState
 from .wire import Message, Reply, Request
 
+# Gathers that the coordinator answers itself, with whether the gang can grow. If so, the ranks wait for their
+# checkpoint and make the second, which ends the round.
+AT_CHECKPOINT, READY_TO_GROW = "a checkpoint", "a stored checkpoint"
+
 
 @dataclass
 class CheckIn(Message):
@@ -18,8 +22,7 @@ class CheckIn(Message):
     ip: str
     node: int | None  # None from an agent that waits for one
     facts: dict[str, str]  # what all nodes must have in common
-    former: int | None = None  # the node that such an agent has been
-    trouble: Failure | None = None  # from its node checks
+    trouble: Failure | None = None  # from such an agent's node checks
 
 
 @dataclass

@@ -76,7 +76,7 @@ class Snapshots:
         wake: Callable[[], None],
         on_stored: Callable[[], None],
     ) -> None:
-        self._spec, self._tuning, self._roster = spec, spec.step.tuning, roster
+        self._tuning, self._roster = spec.step.tuning, roster
         self._open_history, self._until, self._wake, self._on_stored = open_history, until, wake, on_stored
         self._say, self._say_once = say, cache(say)
         self._folders: dict[str, _Folder] = {}
@@ -194,7 +194,7 @@ class Snapshots:
 
         def is_due() -> bool:
             states = folder.states.values()
-            if folder.is_in_save or len(states) < self._spec.num_nodes:
+            if folder.is_in_save or len(states) < self._roster.num_nodes:
                 return False
             is_quiet = all(state.is_quiet for state in states) and any(state.has_news for state in states)
             return is_quiet or age() >= patience
@@ -302,7 +302,7 @@ class Snapshots:
 
     async def _ask(self, call: FolderCall) -> list[FolderReply]:
         """Every node's reply, in order."""
-        nodes, present = range(self._spec.num_nodes), self._roster.present
+        nodes, present = range(self._roster.num_nodes), self._roster.present
         replies = self._roster.ask(call) if present.issuperset(nodes) else {}
         await self._until(lambda: len(replies) == len(nodes) or len(present) < len(nodes), None)
         if len(replies) < len(nodes):

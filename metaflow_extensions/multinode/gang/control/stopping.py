@@ -92,6 +92,10 @@ class Stopping:
     def has_timed_out(self) -> bool:
         return time.monotonic() > self._times_out_at
 
+    @property
+    def is_asked(self) -> bool:
+        return bool(self._reason or self._saving)
+
     def review(self) -> Failure | None:
         """Call often. A failure, once ranks that were asked to stop have had their time."""
         now = time.monotonic()

@@ -24,6 +24,12 @@ def what_next(
     spec: GangSpec, generation: Generation, failures: Sequence[Failure], *, uses_restart: bool
 ) -> Generation | End:
     """Before the first round and after the last, no rank has to restart, so a lost machine uses none."""
+    asked = [failure for failure in failures if not is_consequence(failure)]
+    unfit = {size for each in asked if each.sizes for size in spec.sizes if size not in each.sizes}
+    generation = replace(generation, unfit=tuple(sorted(unfit.union(generation.unfit))))
+    if asked and all(failure.kind == "resize" for failure in asked):
+        generation = replace(generation, resizes=generation.resizes + 1)
+        return End("no size that fits is left") if is_short_for_good(spec, generation) else generation
     if uses_restart and generation.restarts >= spec.step.options.max_restarts:
         return End()
     losses: dict[int, Failure] = {}
@@ -37,7 +43,19 @@ def what_next(
     following = replace(
         generation, gone={**losses, **generation.gone}, restarts=generation.restarts + uses_restart
     )
-    return End("no spare is left") if is_short_for_good(spec, following) else following
+    return End(shortage(spec, following)) if is_short_for_good(spec, following) else following
+
+
+def best_size(spec: GangSpec, generation: Generation, machines: int) -> int | None:
+    """The most nodes that the gang can be with so many machines."""
+    return max(
+        (size for size in spec.sizes if size <= machines and size not in generation.unfit), default=None
+    )
+
+
+def shortage(spec: GangSpec, generation: Generation) -> str:
+    may_shrink = len(spec.sizes) > 1 and not generation.is_over
+    return "too few machines are left for min_nodes" if may_shrink else "no spare is left"
 
 
 def ends_with_main(spec: GangSpec, generation: Generation) -> bool:
@@ -47,7 +65,11 @@ def ends_with_main(spec: GangSpec, generation: Generation) -> bool:
 def is_short_for_good(spec: GangSpec, generation: Generation) -> bool:
     """A scheduler that brings new machines would bring one that is unfit in the same way."""
     for_good = [why for why in generation.gone.values() if why.kind == "setup" or not spec.supply.brings_new]
-    return generation.unreplaced is not None and len(for_good) > spec.step.options.spare_nodes
+    size, left = len(generation.machines), spec.num_machines - len(for_good)
+    if generation.unreplaced is None and size not in generation.unfit:
+        return False
+    # After the verdict, each node has artifacts to store.
+    return left < size if generation.is_over else best_size(spec, generation, left) is None
 
 
 def stranded_node(
@@ -60,7 +82,7 @@ def stranded_node(
     """
     if generation.main in failed and (ends_with_main(spec, generation) or not is_open):
         return 0
-    if len(failed) <= spec.step.options.spare_nodes:
+    if len(failed) <= spec.may_lack:
         return None
     empty = (machine for machine in (*failed, *generation.gone) if machine in generation.machines)
     return next(map(generation.machines.index, empty), None)
@@ -69,6 +91,6 @@ def stranded_node(
 def _is_machines_fault(spec: GangSpec, failure: Failure) -> bool:
     """Whether another machine may do better. A node that is stopped alone is being taken away."""
     if failure.kind == "setup":
-        return failure.node != 0 and spec.step.options.spare_nodes > 0
+        return failure.node != 0 and spec.may_lack > 0
     is_taken_away = failure.kind == "stopped" and failure.rank is None
     return spec.has_substitutes and (failure.kind == "lost" or is_taken_away)

@@ -1,6 +1,7 @@
 """The main node's side of membership: it gives nodes to the agents that wait, and records each change."""
 
 import asyncio
+import math
 import re
 import time
 from collections import Counter
@@ -8,14 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..control.board import Noticeboard
-from ..control.messages import Assignment, CheckIn, Dismissed, GivenUp
+from ..control.messages import Assignment, CheckIn, Dismissed, GivenUp, Verdict
 from ..control.roster import Member, Roster
 from ..control.wire import ChannelClosed
-from ..failure import Failure
+from ..failure import Failure, name_all
 from ..metrics.journal import Journal
 from ..spec import GangSpec
 from .generation import Generation
-from .rules import End, is_short_for_good, what_next
+from .rules import End, best_size, is_short_for_good, shortage, what_next
 
 HARDWARE = re.compile(
     r"\bXid\b.{0,30}\d|\bECC error|uncorrectable (ECC|NVLink)|(fallen|fell) off the bus|GPU is lost",
@@ -44,6 +45,10 @@ class Seats:
         self._waiting: dict[int, Member] = {}
         self._arrived_at: dict[int, float] = {}
         self._strikes: Counter[int] = Counter()
+        self._released: set[int] = set()  # the machines whose nodes a smaller gang no longer has
+        self._short_since = time.monotonic()
+        self._why_unfit = ""
+        roster.num_nodes = len(generation.machines)
         if spec.has_substitutes:
             roster.machines = {0: generation.main}
 
@@ -52,21 +57,29 @@ class Seats:
         """Whether the gang goes on under another main node."""
         return self._is_outvoted or self._machine in self.generation.gone
 
+    @property
+    def are_filled(self) -> bool:
+        return not self._roster.missing and self._roster.num_nodes not in self.generation.unfit
+
+    @property
+    def can_grow(self) -> bool:
+        size = self._roster.num_nodes
+        return (best_size(self._spec, self.generation, size + len(self._spares)) or 0) > size
+
     async def attend(self, member: Member, check_in: CheckIn) -> None:
         """An agent that has no node. Returns when its connection is of no more use."""
-        machine, former = member.machine, check_in.former
-        is_displaced = former is not None and self.generation.machines[former] != machine
+        machine = member.machine
         if self.has_handed_over:
             return
         if self._is_closed:
             return member.channel.send(Dismissed())
-        if machine in self._arrived_at or machine in self.generation.gone or is_displaced:
+        if machine in self._arrived_at or machine in self.generation.gone:
             return member.channel.send(GivenUp())
-        self._arrived_at[machine] = time.monotonic()
+        self._arrived_at[machine] = -math.inf if machine in self._released else time.monotonic()
         if check_in.trouble:
             return await self._lose_waiting(member, check_in.trouble)
         self._waiting[machine] = member
-        if machine not in self.generation.machines:
+        if machine not in (*self.generation.machines, *self._released):
             self._say(f"A spare is ready: machine {machine}, host {member.host}.")
         self._wake()
         try:
@@ -106,6 +119,8 @@ class Seats:
             following = what_next(self._spec, self.generation, failures, uses_restart=uses_restart)
         if isinstance(following, End):
             return following
+        self._short_since = time.monotonic()
+        self._why_unfit = next((each.summary for each in failures if each.sizes), self._why_unfit)
         await self._change(following)
         return End() if self.has_handed_over else None
 
@@ -113,8 +128,11 @@ class Seats:
         """Give the vacant nodes to waiting agents. A failure, if too few are left or still to come."""
         if self.has_handed_over:
             return Failure("lost", "the other nodes have given this one up", node=0)
-        if lost := is_short_for_good(self._spec, self.generation) and self.generation.unreplaced:
-            return replace(lost, details=f"{lost.details.rstrip()}\nNo spare is left to take its place.")
+        if is_short_for_good(self._spec, self.generation):
+            lost, why = self.lack(), shortage(self._spec, self.generation)
+            return replace(lost, details=f"{lost.details.rstrip()}\n{why.capitalize()}.".lstrip())
+        if len(self._spec.sizes) > 1 and not self.generation.is_over:
+            await self._resize()
         chosen = []
         for node in self._vacant:
             if (machine := self._choose(node)) is not None:
@@ -122,9 +140,9 @@ class Seats:
                 self._roster.machines[node] = machine
                 if machine != (last := self.generation.machines[node]):
                     more = await asyncio.to_thread(self._board.news_of, last)
-                    self.generation = self.generation.seating(node, machine, member.host, more)
-                    self._journal.replacements.append(news := self.generation.replacements[-1])
-                    self._say(f"{news.rstrip('.')}.")
+                    was_node = machine in self._released
+                    news = self._announce(self.generation.seating(node, machine, member.host, more, was_node))
+                self._released.discard(machine)
                 chosen.append((member, node, news))
         # First, since it is what tells a machine that was given up to write nothing.
         await self._change(self.generation)
@@ -132,17 +150,67 @@ class Seats:
             member.channel.send(Assignment(node, news, self._recorded))
         return None
 
+    def lack(self) -> Failure:
+        """Why the gang cannot train."""
+        return self.generation.unreplaced or Failure("resize", self._why_unfit)
+
     @property
     def _vacant(self) -> list[int]:
-        return [node for node in range(self._spec.num_nodes) if node not in self._roster.machines]
+        return [node for node in range(self._roster.num_nodes) if node not in self._roster.machines]
+
+    @property
+    def _spares(self) -> list[int]:
+        return sorted(self._waiting.keys() - set(self.generation.machines))
+
+    def _announce(self, generation: Generation) -> str:
+        self.generation, news = generation, generation.replacements[-1]
+        self._journal.replacements.append(news)
+        self._say(f"{news.rstrip('.')}.")
+        return news
+
+    async def _resize(self) -> None:
+        """A smaller gang lacks the last nodes. Their machines let go of them, and fill any gap as spares."""
+        generation, roster, tuning = self.generation, self._roster, self._spec.step.tuning
+        empty = [node for node in self._vacant if generation.machines[node] not in self._waiting]
+        late = [node for node in empty if generation.machines[node] not in generation.gone]
+        patience = tuning.silence_limit if generation.began_at else tuning.late_limit
+        is_awaited = late or self._released - self._arrived_at.keys()
+        size = best_size(self._spec, generation, roster.num_nodes - len(empty) + len(self._spares))
+        if size is None or size == roster.num_nodes or roster.machines.keys() != roster.members.keys():
+            return
+        if size > roster.num_nodes:
+            more = self._spares[len(empty) :][: size - roster.num_nodes]
+            reason = f"{name_all('machine', more)} can join"
+            self._announce(generation.resized((*generation.machines, *more), reason))
+        elif is_awaited and time.monotonic() < self._short_since + patience:
+            return
+        else:
+            lost = generation.unreplaced
+            reasons = [f"node {lost.node} is gone"] if lost else []
+            reasons += [f"{name_all('node', late)} did not come within {patience:g} s"] if late else []
+            reasons += [self._why_unfit] if size + 1 in generation.unfit and self._why_unfit else []
+            self._announce(generation.resized(generation.machines[:size], "; ".join(reasons)))
+        await self._change(self.generation)
+        for node in [node for node in roster.machines if node >= size]:
+            self._release(node)
+        roster.num_nodes = self._journal.nodes = size
+        self._short_since = time.monotonic()
+
+    def _release(self, node: int) -> None:
+        member, why = self._roster.members[node], Failure("resize", f"the gang has no node {node} any more")
+        member.channel.send(Verdict(why, regroups=True, journal=None))
+        self._roster.remove(node)
+        self._released.add(member.machine)
+        del self._arrived_at[member.machine]
 
     def _choose(self, node: int) -> int | None:
         if (own := self.generation.machines[node]) in self._waiting:
             return own
         # Machines come in any order, so a node's own is given a moment more than the spare took.
         patience = 0 if own in self.generation.gone else self._spec.step.tuning.silence_limit
-        spares = sorted(self._waiting.keys() - set(self.generation.machines))
-        return next((each for each in spares if self._arrived_at[each] <= time.monotonic() - patience), None)
+        return next(
+            (each for each in self._spares if self._arrived_at[each] <= time.monotonic() - patience), None
+        )
 
     async def _change(self, generation: Generation) -> None:
         self.generation = generation

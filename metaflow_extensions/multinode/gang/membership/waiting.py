@@ -24,8 +24,7 @@ class Applicant:
     machine: int
     host: str
     trouble: Failure | None = None  # from its node checks
-    former: int | None = None  # the node that it has been
-    former_main: int | None = None  # the main machine of that time
+    former_main: int | None = None  # the main machine under which it has been a node
 
 
 class Waiting:
@@ -69,7 +68,7 @@ class Waiting:
 
     async def _apply(self, channel: Channel) -> bool:
         me = self._me
-        channel.send(CheckIn(me.machine, me.host, channel.local_ip, None, {}, me.former, me.trouble))
+        channel.send(CheckIn(me.machine, me.host, channel.local_ip, None, {}, me.trouble))
         try:
             answer = await channel.receive()
         except ChannelClosed:
@@ -103,7 +102,7 @@ class Waiting:
             return self._fail(lost)
         if me.trouble:
             await self._propose(replace(generation, gone={**generation.gone, me.machine: me.trouble}))
-        elif me.former is None and me.machine not in generation.machines:
+        elif me.machine not in generation.machines or len(self._spec.sizes) > 1:
             more = await asyncio.to_thread(self._board.news_of, generation.main)
             if seated := await self._propose(generation.seating(0, me.machine, me.host, more)):
                 self._tell(Assignment(0, seated.replacements[-1], seated))

@@ -30,7 +30,8 @@ class Journal:
         self._rows: dict[int, Row] = {}
         self._gpus: dict[int, int] = {}
         self._curves: dict[int, Any] = {}
-        self.restarts = generation.restarts
+        self.restarts, self.nodes = generation.restarts, len(generation.machines)
+        self.round = generation.restarts + generation.resizes
         self._last_told: tuple[int, int] | None = None
         self._machines_left_at: list[float] = []
         self._checkpoint_at = self._snapshot_at = 0.0
@@ -43,10 +44,10 @@ class Journal:
     def begin_training(self) -> None:
         self._enter("training")
 
-    def begin_restart(self) -> None:
-        self.restarts += 1
+    def begin_restart(self, restarts: int) -> None:
+        self.restarts, self.round = restarts, self.round + 1
         self._rows.clear()
-        self._curves.pop(self.restarts - ROUNDS_OF_CURVES, None)
+        self._curves.pop(self.round - ROUNDS_OF_CURVES, None)
         self._enter("restarting")
 
     def lose_machine(self) -> None:
@@ -61,14 +62,14 @@ class Journal:
         saved_at = (row.get("checkpoint_at", 0) for row in progress.ranks)
         self._checkpoint_at = max([self._checkpoint_at, *saved_at])
         if progress.curves:
-            self._curves[self.restarts] = progress.curves
+            self._curves[self.round] = progress.curves
 
     def progress_line(self) -> str | None:
         """From the lowest rank that logs, if it has moved on since the last line."""
         row = self._leading_row()
-        if row is None or (self.restarts, row["step"]) == self._last_told:
+        if row is None or (self.round, row["step"]) == self._last_told:
             return None
-        self._last_told = (self.restarts, row["step"])
+        self._last_told = (self.round, row["step"])
         parts = [f"Step {row['step']}"]
         if seconds := row["step_seconds"]:
             parts.append(describe_pace(seconds))
@@ -95,6 +96,7 @@ class Journal:
             "phase": self.phase,
             "step": row.get("step"),
             "step_seconds": row.get("step_seconds"),
+            "nodes": self.nodes,
             "restarts": self.restarts,
             "replacements": self.replacements[-MAX_PHASES:],
             "checkpoint_at": self._checkpoint_at,
@@ -107,10 +109,9 @@ class Journal:
         slow = stragglers(rows)
         shown = sorted(rows, key=lambda row: row["rank"] not in slow)[:MAX_ROWS]
         return summary | {
-            "nodes": self._spec.num_nodes,
             "spare_nodes": self._spec.num_machines - self._spec.num_nodes,
             "ranks": len(rows),
-            "gpu_hours": summary["node_hours"] * sum(self._gpus.values()) / self._spec.num_nodes,
+            "gpu_hours": summary["node_hours"] * sum(self._gpus.values()) / (len(self._gpus) or 1),
             "phases": list(self._phases),
             "rows": [
                 row | {"straggler": row["rank"] in slow} for row in sorted(shown, key=lambda r: r["rank"])

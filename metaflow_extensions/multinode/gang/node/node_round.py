@@ -101,6 +101,7 @@ class NodeRound:
                 restart_count=start.restart_count,
                 device=placement.device,
                 backend=node.spec.step.tuning.backend or placement.backend,
+                sizes=tuple(node.spec.sizes) if node.spec.step.options.min_nodes else (),
             )
             injected = node.framework.environment(
                 topology,

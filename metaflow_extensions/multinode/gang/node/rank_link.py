@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from ..control.messages import Held, Hold, SignalHandlers, StopAt
+from ..control.messages import AT_CHECKPOINT, READY_TO_GROW, Held, Hold, SignalHandlers, StopAt
 from ..control.wire import Message, R, Request, parse, serialise
 from ..errors import GangError, PeerError
 from ..failure import Failure, format_stack, from_exception
@@ -99,6 +99,12 @@ class RankLink:
 
     def meet(self, value: Any = None) -> list[Any]:
         return self.gather("meet", value, is_watched=False)
+
+    def offer_to_grow(self, wait_until_stored: Callable[[], None]) -> None:
+        """All ranks call this after a save. If machines wait to join, the round ends in this call."""
+        if self.gather(AT_CHECKPOINT, None, is_watched=False)[0]:
+            wait_until_stored()
+            self.gather(READY_TO_GROW, None, is_watched=False)
 
     def is_steps_thread(self) -> bool:
         return os.getpid() == self._pid and threading.current_thread() is threading.main_thread()

@@ -51,9 +51,7 @@ class PodWatch:
             return Status("starting", no_pod_because)
         # Kueue takes back a Job of which any pod stays unready, so there the spares must start too.
         may_lack = (
-            0
-            if QUEUE_LABEL in job["metadata"]["labels"] and not self._is_placed
-            else self._options.spare_nodes
+            0 if QUEUE_LABEL in job["metadata"]["labels"] and not self._is_placed else self._spec.may_lack
         )
         if len(running) < self._spec.num_machines - may_lack or not (self._is_placed or 0 in running):
             return self._wait(live, running, no_pod_because, may_lack)

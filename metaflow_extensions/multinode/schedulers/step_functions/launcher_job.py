@@ -18,9 +18,9 @@ from ...gang.processes.title import show_role
 from ...gang.spec import GangSpec, StepSpec
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
+from ...tasks.stand_ins import write_caught_tasks
 from .. import interrupts
 from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, aws_errors
-from ..conclusion import write_caught_tasks
 from ..containers import own_instructions
 from ..interface import Json, Scheduler, Unavailable
 from ..launcher import run_attempt
