@@ -34,9 +34,9 @@ MOMENTS = {
     "supervisor killed": ["any instant"],
     "run killed": ["any instant"],
 }
-# Gangs with spares, which must end as if nothing had happened.
+# Gangs with spares or min_nodes, which must end as if nothing had happened.
 WITH_SPARES = ["any instant", "restart", "checkpoint", "storing"]
-MOMENTS |= dict.fromkeys(("node lost", "node cut off", "two nodes lost"), WITH_SPARES)
+MOMENTS |= dict.fromkeys(("node lost", "node cut off", "two nodes lost", "shrink"), WITH_SPARES)
 MOMENTS["outage"] = list(WITH_SPARES)  # of S3, with the same end
 WROTE = re.compile(r"WROTE (\d+-\d+)")
 FILES = """
@@ -52,8 +52,9 @@ def plan(seed):
     (nodes, ranks), fault = chance.choice(SHAPES), chance.choice(list(MOMENTS))
     victims = []
     if MOMENTS[fault] is WITH_SPARES:
-        nodes, ranks = (3, 1) if fault == "two nodes lost" else chance.choice([(2, 1), (3, 1), (2, 2)])
-        victims = chance.sample(range(nodes), 2 if fault == "two nodes lost" else 1)
+        count = {"two nodes lost": 2, "shrink": chance.choice([1, 2])}.get(fault, 1)
+        nodes, ranks = (3, 1) if count == 2 else chance.choice([(2, 1), (3, 1), (2, 2)])
+        victims = chance.sample(range(nodes), count)
     return {
         "nodes": nodes,
         "ranks": ranks,
@@ -118,12 +119,16 @@ def _play_with_spares(chosen, workspace, env):
         run.process.kill()
         workspace.survivors()
         return ["hang"], None, run.output
-    replaced = sorted(map(int, re.findall(r"Replaced node (\d+)", run.output)))
+    victims, shrinks = set(chosen["victims"]), chosen["fault"] == "shrink"
+    size = chosen["nodes"] - len(victims) * shrinks
+    blamed = set(map(int, re.findall(r"Replaced node (\d+)", run.output)))
     found = {
         "orphan": workspace.survivors(),
         "lost work": run.process.returncode != 0,
-        "wrong result": run.process.returncode == 0 and run.reports() != [[True] * chosen["nodes"]],
-        "wrong culprit": replaced != sorted(chosen["victims"]),
+        "wrong result": run.process.returncode == 0 and run.reports() != [[True] * size],
+        "wrong culprit": not (min(victims) >= size or min(victims) in blamed)
+        if shrinks
+        else blamed != victims,
     }
     seconds = max(run.reports("TRAINING")) - struck
     return [verdict for verdict, happened in found.items() if happened], seconds, run.output

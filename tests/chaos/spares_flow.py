@@ -1,4 +1,4 @@
-"""DDP training with checkpoints and spares. One rank waits at CHAOS's moment until the fault is there."""
+"""DDP training that outlives a node. One rank waits at CHAOS's moment until its node is lost."""
 
 import json
 import os
@@ -14,6 +14,8 @@ PLAN = json.loads(os.environ["CHAOS"])
 IS_VICTIM = os.environ.get("RANK") == str(PLAN["rank"])
 STRUCK = Path("struck")
 STEPS = 20
+SHRINKS = PLAN["fault"] == "shrink"
+MEANS = {"min_nodes": 1} if SHRINKS else {"spare_nodes": len(PLAN["victims"])}
 IS_OUTAGE = PLAN["fault"] == "outage"
 
 
@@ -47,7 +49,7 @@ def train(gang, has_faults):
 
     torch.manual_seed(0)
     # One parameter: DDP reorders several after its first step, which changes how a restarted step rounds.
-    model = gang.ddp(torch.nn.Linear(16, 16, bias=False))
+    model = gang.ddp(torch.nn.Linear(16, 16, bias=False).double())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     first = gang.restore(model=model, optimizer=optimizer).get("step", 0) if has_faults else 0
     if has_faults:
@@ -59,7 +61,8 @@ def train(gang, has_faults):
         if is_moment and PLAN["moment"] == "restart":
             raise ValueError("chaos")
         optimizer.zero_grad()
-        model(torch.full((4, 16), (number + gang.rank) / 16)).square().mean().backward()
+        rows = torch.arange(number, number + 12 * 16).double().reshape(12, 16).sin()
+        model(rows[gang.rank :: gang.world_size]).square().mean().backward()
         optimizer.step()
         if has_faults:
             with (gang.folder() / f"steps-{gang.rank}").open("a") as steps:
@@ -69,7 +72,7 @@ def train(gang, has_faults):
             gang.checkpoint(
                 model=model, optimizer=optimizer, step=number + 1, extra=extra, background=IS_OUTAGE
             )
-    return model.module.weight.tolist()
+    return model.module.weight
 
 
 if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "1":
@@ -82,11 +85,12 @@ class SparesFlow(FlowSpec):
         self.items = list(range(PLAN["nodes"]))
         self.next(self.train, foreach="items")
 
-    @multinode(procs_per_node=PLAN["ranks"], spare_nodes=len(PLAN["victims"]), max_restarts=3)
+    @multinode(procs_per_node=PLAN["ranks"], max_restarts=3, **MEANS)
     @step
     def train(self):
         gang = current.multinode
-        self.is_right = train(gang, has_faults=True) == train(gang, has_faults=False)
+        difference = (train(gang, has_faults=True) - train(gang, has_faults=False)).abs().max().item()
+        self.is_right = difference <= 1e-12 * SHRINKS
         if PLAN["moment"] == "any instant" and gang.restart_count == 0:
             await_fault()
         setattr(self, f"of_rank_{gang.rank}", Stored("storing"))
@@ -94,9 +98,11 @@ class SparesFlow(FlowSpec):
 
     @step
     def join(self, inputs):
-        steps = [set(path.read_text().split()) for path in download_folder(inputs[0]).iterdir()]
-        has_all = list(map(len, steps)) == [STEPS] * PLAN["nodes"] * PLAN["ranks"]
-        are_right = [has_all and each.is_right and each.input == i for i, each in enumerate(inputs)]
+        nodes, folder = [each for each in inputs if hasattr(each, "is_right")], download_folder(inputs[0])
+        files = [folder / f"steps-{rank}" for rank in range(len(nodes) * PLAN["ranks"])]
+        has_all = {len(set(path.read_text().split())) for path in files} == {STEPS}
+        has_all &= [each.input for each in inputs] == list(range(PLAN["nodes"]))
+        are_right = [has_all and each.is_right for each in nodes]
         print("RESULT", json.dumps(are_right))
         self.next(self.end)
 

@@ -23,6 +23,14 @@ JOIN = """
     report([[[each.input, getattr(each, "covered", None), each.caught] for each in inputs], self.same, files])
     assert os.path.exists("mended")
 """
+TRAINING = "import elastic_training\nself.is_right = elastic_training.train(gang, losses=2, grows_to={})"
+FOUR_TO_TWO = {
+    "framework": "torch",
+    "nodes": 4,
+    "min_nodes": 2,
+    "max_restarts": 2,
+    "join": "report([getattr(each, 'is_right', None) for each in inputs])",
+}
 
 
 def test_four_nodes_become_two_without_the_main_one_and_the_join_has_every_item(local):
@@ -60,3 +68,14 @@ def test_four_nodes_become_two_without_the_main_one_and_the_join_has_every_item(
 def test_refusal(local, body, options, words):
     flow = gang_flow(local, body, **{"min_nodes": 1, "max_restarts": 1} | options)
     assert words in local.run(flow, "run", ok=False).output
+
+
+@pytest.mark.slow
+def test_weights_are_those_of_one_process(local):
+    local.add("elastic_training.py")
+    run = local.start(gang_flow(local, TRAINING.format(0), **FOUR_TO_TWO), "run")
+    for size, node in ((4, 0), (3, 2)):
+        run.wait_for(f"PAUSED with {size}", size)
+        local.titled(f"node {node}").kill()
+    assert run.finish().result == [True, True, None, None]
+    assert run.reports("START") == [[4, 0], [3, 3], [2, 6]]

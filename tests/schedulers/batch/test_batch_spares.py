@@ -87,3 +87,15 @@ def test_node_that_comes_back_from_a_partition_writes_nothing(tmp_path):
         assert files_of_node_1() == before
         (tmp_path / "open").touch()
         assert run.finish().result == [[0, "0"], [1, str(spare)]]
+
+
+def test_with_min_nodes_it_starts_without_a_host_that_does_not_come(aws, cloud, on_batch):
+    aws.faults.never_start(1)
+    join = "report([getattr(each, 'covered', None) for each in inputs])"
+    options = {"nodes": 3, "min_nodes": 2, "max_restarts": 1, "join": join}
+    run = on_batch("self.covered = gang.items", env={"METAFLOW_MULTINODE_LATE_LIMIT": "1"}, **options)
+    assert run.finish().result == [[0, 2], [1], None]
+    assert "from 3 to 2 nodes: node 1 did not come within 1 s" in run.output
+    assert (
+        cloud.ask('answer = [task.successful for task in Flow("GangFlow").latest_run["train"]]') == [True] * 3
+    )

@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+from gang.test_min_nodes import FOUR_TO_TWO, TRAINING
 from gang_flow import card_data, card_pages, gang_flow
 from harness import EXAMPLES
 from schedulers.kubernetes.cluster import TYPE_LABEL
@@ -120,6 +121,23 @@ def test_pod_on_a_lost_node_is_replaced_and_training_ends_as_if_nothing_had_happ
         expected = local.run(gang_flow(local, body, **options), "run").result
         run.wait_for("Replaced node 1, .* was lost with its Kubernetes node")
     assert run.finish().result == expected and run.reports("START") == [0, 0, 5, 5]
+
+
+def test_gang_shrinks_while_pods_find_no_room_and_grows_back(kubernetes):
+    kubernetes.add("elastic_training.py")
+    run = kubernetes.start_gang(TRAINING.format(4), **FOUR_TO_TWO)
+    run.wait_for("PAUSED with 4", 4)
+    kubernetes.kubectl("cordon", "--selector=kubernetes.io/os")
+    try:
+        kubernetes.evict(1)
+        run.wait_for("PAUSED with 3", 3)
+        kubernetes.evict(0)
+        run.wait_for("SMALL at step 7")
+    finally:
+        kubernetes.kubectl("uncordon", "--selector=kubernetes.io/os")
+    assert run.finish().result == [True] * 4
+    assert run.reports("START")[:3] == [[4, 0], [3, 3], [2, 6]]
+    assert run.reports("START")[3:] in ([[4, 7]], [[3, 7], [4, 8]])
 
 
 def test_spare_steps_in_with_no_wait_for_a_new_pod(kubernetes):
