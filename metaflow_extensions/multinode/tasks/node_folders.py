@@ -92,9 +92,11 @@ class NodeFolders:
         if self._spec.hardware is None:  # The nodes share this computer's disk.
             name += f"-node-{self._node}"
         claim = Claim(step.tuning.scratch_directory, name)
-        if claim.path.name != name:
-            self._say(
-                f"Warning: another node or run is using {claim.path.with_name(name)}, so this node's folders "
-                f"are in {claim.path}. Paths that the code has stored earlier lead to the wrong place."
+        # Within one run, a stored path at worst leads to another node's copy of the same folder.
+        if claim.path.name != name and len(self._urls) > 1:
+            claim.release()
+            raise GangError(
+                f"another node or run is using {claim.path.with_name(name)}, where stored paths lead. "
+                "Wait for its end, or give each its own METAFLOW_MULTINODE_SCRATCH_DIRECTORY"
             )
         return claim
