@@ -1,4 +1,4 @@
-"""The stored form of checkpoints, which docs/checkpoints.md describes. A change here needs a new VERSION."""
+"""The stored form of checkpoints, which docs/formats.md describes. A change here needs a new VERSION."""
 
 import io
 import json

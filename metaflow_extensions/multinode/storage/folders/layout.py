@@ -1,4 +1,4 @@
-"""The stored form of a folder, which docs/architecture.md describes. A change here needs a new VERSION."""
+"""The stored form of a folder, which docs/formats.md describes. A change here needs a new VERSION."""
 
 import hashlib
 import io
