@@ -73,7 +73,7 @@ class LightningFlow(FlowSpec):
             log_every_n_steps=5,
             enable_progress_bar=False,
         )
-        batches = DataLoader(self.rows, 160 // gang.world_size, shuffle=True)
+        batches = DataLoader(self.rows, 80, shuffle=True)
         trainer.fit(classifier()(), batches, DataLoader(self.held_out, 32), ckpt_path="last")
         self.best_loss = best.best_model_score.item()
         self.next(self.join)

@@ -1,6 +1,7 @@
 """The examples that need only torch, each against one process or a known answer."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from frameworks.support import artifacts, digits, train_alone
 from gang_flow import gang_flow
 from harness import EXAMPLES
 from torch import nn
+from training.ranks import alone
 
 from metaflow_extensions.multinode.gang.machine.devices import discover_machine
+from metaflow_extensions.multinode.training.loader import loader
 
 ALONE = "never had a process group"
 UP_TO_TWO = min(2, len(discover_machine({}, ignore_gpus=True).usable_cores))
@@ -39,6 +42,28 @@ def test_uneven_shards_train_and_every_row_is_scored_once_in_order(local):
     model.load_state_dict(end["weights"])
     torch.testing.assert_close(torch.tensor(end["scores"]), model(digits(132)[0]).softmax(dim=1))
     assert end["accuracy"] > 0.7
+
+
+@pytest.mark.slow
+def test_elastic_example_loses_a_node_and_ends_with_the_weights_of_one_process(local):
+    last = "                    gang.checkpoint(**state, steps=steps)\n"
+    pause = "                    gang.restart_count or (print('SAVED'), signal.pause())\n"
+    source = "import signal\n" + (EXAMPLES / "elastic.py").read_text().replace(last, last + pause)
+    run = local.start(local.write("flow.py", source), "run")
+    run.wait_for("SAVED", 4)
+    local.titled("node 3").kill()
+    assert re.search(r"accuracy: 0\.[89]\d+, on 3 nodes", run.finish().output)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
+    batches = loader(alone(), torch.utils.data.TensorDataset(*digits(1500)), 128)
+    for x, y in (batch for _ in range(6) for batch in batches):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    (end,) = artifacts(local, "ElasticFlow", "end", "model")
+    torch.testing.assert_close(end["model"].state_dict(), model.state_dict())
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ class SizedStream(Reshuffled):
 
 def connect(topology, folder):
     folders = Mock(paths={"": folder}, shared={""}, was_restored=lambda _: False)
-    trainers.connect(trainers.GangLink(topology, lambda *_: None, folders, lambda: False))
+    trainers.connect(trainers.GangLink(topology, lambda *_: None, folders, lambda: False, Mock()))
 
 
 def check_place(topology, make, wrap):

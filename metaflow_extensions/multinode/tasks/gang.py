@@ -134,6 +134,7 @@ class Gang:
 
         With `global_batch_size` in its place, each step has the same rows at any world size: multiply the
         mean loss by the loader's `weight`. `micro_batch_size` then cuts a step into (batch, weight) pairs.
+        Under `min_nodes`, training needs `global_batch_size` or `batch_may_vary=True`, and no `split`.
 
         With `train`, rows are shuffled, and repeated until all ranks take the same number of steps; without,
         each row comes once. `split="node"` is for a data set of which each node holds its own shard.

@@ -95,7 +95,8 @@ class RankRole(Role):
         if topology.sizes:
             type(self._flow).input = property(_refuse_input)
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
-            trainers.connect(trainers.GangLink(topology, self._figures.log, folders, self._link.should_stop))
+            calls = self._link.should_stop, self._link.offer_to_grow
+            trainers.connect(trainers.GangLink(topology, self._figures.log, folders, *calls))
         internals.set_current(multinode=self._gang)
         internals.set_current_as_compute_decorator_does(self._step.decorators)
         internals.set_current_parallel(

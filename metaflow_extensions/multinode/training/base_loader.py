@@ -22,7 +22,7 @@ class BaseLoader(DataLoader[T]):
     _passes: Passes
     _train: bool
     _global: GlobalBatch | None = None
-    _is_prepared = _has_told_length = False
+    _is_prepared = _has_told_length = _has_told_weight = False
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         batches = self._passes.run(self._read) if self._train else self._evaluate()
@@ -37,6 +37,7 @@ class BaseLoader(DataLoader[T]):
         """For this rank's mean loss, so that the ranks' average is the mean over the step's rows."""
         if (weight := self._passes.at_hand().weight if self._global else 1.0) is None:
             raise GangError("weight belongs to a batch. Read it inside `for batch in batches`.")
+        self._has_told_weight = True
         return weight
 
     def epochs(self, count: int) -> Iterator[int]:

@@ -178,6 +178,7 @@ def loader(
     allow_uneven: bool = False,
     global_batch_size: int | None = None,
     micro_batch_size: int | None = None,
+    batch_may_vary: bool = False,
     **options: Any,
 ) -> GangLoader[Any] | StreamLoader:
     """See `Gang.loader`. For training, all ranks must call this."""
@@ -187,6 +188,9 @@ def loader(
     if "drop_last" in options:
         options["drop_last"] = values.flag("drop_last", options["drop_last"] or False)
     _check(dataset, train, shuffle, split, options)
+    may_vary = values.flag("batch_may_vary", batch_may_vary)
+    if topology.sizes:
+        _check_any_size(dataset, train, split, may_vary or global_batch_size is not None)
     part, parts = _part(topology, split, mesh)
     steps = None
     if global_batch_size is not None or micro_batch_size is not None:
@@ -268,6 +272,24 @@ def _check(dataset: object, train: bool, shuffle: bool | None, split: str, optio
         raise GangError(f"{min(given)}= is for an IterableDataset, and this one has indexing. Remove it.")
     if options.get("drop_last") and not train:
         raise GangError("drop_last=True would lose rows in evaluation. Remove it, or pass train=True.")
+
+
+def _check_any_size(dataset: object, train: bool, split: str, is_batch_settled: bool) -> None:
+    if split == "node":
+        raise GangError(
+            "Under min_nodes, split='node' would lose a node's shard with the node. Give every node the "
+            "whole data set, with global_batch_size, or go through gang.items, which deals out all items."
+        )
+    if train and (split == "rank" or getattr(dataset, "_distributed", None)):
+        raise GangError(
+            "Under min_nodes, a stream that is already split cannot go on from its position at another size. "
+            "Pass the whole stream, with no split= and no split_dataset_by_node(), and global_batch_size."
+        )
+    if train and not is_batch_settled:
+        raise GangError(
+            "Under min_nodes, a batch size for each rank gives a smaller gang smaller steps. Pass "
+            "global_batch_size and multiply the loss by batches.weight, or accept it: batch_may_vary=True."
+        )
 
 
 def _check_global(

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from ..frameworks.torch import torch_build
-from ..gang.errors import GangError
+from ..gang.errors import GangError, SizeError
 from ..gang.topology import Topology
 from .group import ensure_process_group
 
@@ -127,6 +127,10 @@ def mesh_shape(topology: Topology, sizes: dict[str, int]) -> dict[str, int]:
     fixed = math.prod(size for size in values if size != -1)
     shape = {name: topology.world_size // fixed if size == -1 else size for name, size in sizes.items()}
     if math.prod(shape.values()) != topology.world_size:
+        ranks = {nodes: nodes * topology.local_world_size for nodes in topology.sizes}
+        fit = tuple(nodes for nodes, n in ranks.items() if n == fixed or (-1 in values and n % fixed == 0))
+        if fit and fit[-1] == topology.sizes[-1]:
+            raise SizeError(f"{call} does not fit {topology.num_nodes} node(s).", fit)
         raise GangError(
             f"{call} does not fit the gang's {topology.world_size} ranks ({topology.num_nodes} nodes x "
             f"{topology.local_world_size}). Choose sizes whose product is {topology.world_size}; "

@@ -119,13 +119,18 @@ def collect(values: Mapping[str, Any], namer: Namer) -> Contents:
 def _add_object(contents: Contents, name: str, value: object) -> None:
     state, own = optimizers.get_state(value) if isinstance(value, Optimizer) else (get_state(value), {})
     contents.add(Packer(), name, state, value)
-    contents.forms[name] = digest_of(state, _without_data) or os.urandom(8).hex()  # or else like no other
+    contents.forms[name] = form_of(state) or os.urandom(8).hex()  # or else like no other
     for position, part in own.items():
         contents.add(Packer(), state_part(name, position), part, value)
     if isinstance(value, nn.Module):
         contents.may_differ.update(f"{name}/{buffer}" for buffer in models.broadcast_buffers(value))
         if files := models.pretrained_files(value):
             contents.add(Packer(), files_part(name), files)
+
+
+def form_of(state: object) -> str | None:
+    """A digest of all but tensors' data."""
+    return digest_of(state, _without_data)
 
 
 def _without_data(value: object) -> object:

@@ -55,6 +55,8 @@ class Saving:
             awaited=sorted(awaited),
             tables={},
         )
+        for name in self._manifest["plain"] if topology.sizes else ():
+            self._forms[name] = objects.form_of(values[name]) or ""
 
     def finish(
         self,
@@ -105,6 +107,11 @@ class Saving:
         folder = history.begin()
         self._shares = Shares(self._claims, stock.find(self._claims, history.stores[0].list))
         differing = self._shares.disagreements([report["forms"] for report in reports], self._may_differ)
+        for name in differing if self._topology.sizes else ():
+            raise GangError(
+                f"'{name}' is not the same on all ranks: {differing[name]}. Under min_nodes another number "
+                "of ranks must be able to restore it. Save gang.gather() of it, or its mean, or leave it out."
+            )
         self._manifest.update({"nan": list(nan), "differing": differing, "tables": self._shares.tables})
         for name in differing.keys() & self._models:
             _warn_once(

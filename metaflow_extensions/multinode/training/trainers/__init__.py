@@ -48,6 +48,7 @@ class GangLink:
     log: Callable[[int, Mapping[str, Any]], None]
     folders: Folders
     should_stop: Callable[[], bool]
+    offer_to_grow: Callable[[Callable[[], None]], None]
     pid: int = field(default_factory=os.getpid)
 
     def save(self, path: Any, write: Callable[[], Any]) -> Any:
@@ -112,6 +113,11 @@ def gang_of(world_size: int) -> GangLink | None:
     """The gang, if this process is one of its ranks and a Trainer of this size spans all of them."""
     is_whole = _link and _link.pid == os.getpid() and _link.topology.world_size == world_size
     return _link if is_whole else None
+
+
+def resizing_gang_of(world_size: int) -> GangLink | None:
+    """The same, only under min_nodes."""
+    return gang if (gang := gang_of(world_size)) and gang.topology.sizes else None
 
 
 def _join(module: ModuleType) -> None:

@@ -1,11 +1,13 @@
 """Hugging Face's Trainer writes a checkpoint on rank 0, but each rank adds its random state and reads all."""
 
+import functools
 import os
 import tempfile
 from numbers import Real
 from types import ModuleType
 from typing import Any
 
+from torch.utils.data import BatchSampler
 from transformers.trainer_callback import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -13,18 +15,19 @@ from ...gang.errors import GangError
 from ...gang.node.stop_switch import StepStopped
 from ..base_loader import BaseLoader
 from ..streams import StreamLoader
-from . import GangLink, gang_of
+from . import GangLink, gang_of, resizing_gang_of, same_steps
 
 HOW_TO_RESUME = "call trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))"
 # The progress line has a speed of its own, and the card has room for few curves.
 NOT_SHOWN = ("_runtime", "_per_second", "_preparation_time")
+STEP_ROWS = "step_rows_v1"  # in the callback's entry of trainer_state.json
 
 
 class GangCallback(TrainerCallback):
     """Shows the metrics, checks that ranks resume alike, saves before a stop, shares the best model."""
 
     _folders: list[str] | None = None  # while it trains: the gang's folders that hold its checkpoints
-    _is_stopping = False
+    _is_stopping = _has_saved = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
         if gang := gang_of(args.world_size):
@@ -40,6 +43,16 @@ class GangCallback(TrainerCallback):
                 )
             if isinstance(train_dataloader, BaseLoader):
                 train_dataloader.set_epoch(int(state.epoch or 0))
+        if resizing_gang_of(args.world_size):
+            rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            saved = state.stateful_callbacks.setdefault(type(self).__name__, {STEP_ROWS: rows})
+            same_steps.require_same_rows(saved[STEP_ROWS], rows)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Not in on_save: other callbacks come after it, and training may be over.
+        if self._has_saved and self._folders and (gang := resizing_gang_of(args.world_size)):
+            gang.offer_to_grow(lambda: None)
+        self._has_saved = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if gang := gang_of(args.world_size):
@@ -48,6 +61,7 @@ class GangCallback(TrainerCallback):
                 self._is_stopping = control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._has_saved = True
         if self._is_stopping:
             raise StepStopped
 
@@ -66,6 +80,57 @@ class GangCallback(TrainerCallback):
 
 def add_callback(module: ModuleType) -> None:
     module.DEFAULT_CALLBACKS.append(GangCallback)
+    train = module.Trainer.train
+
+    @functools.wraps(train)
+    def train_alike(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (gang := resizing_gang_of(self.args.world_size)):
+            return train(self, *args, **kwargs)
+        make, given = self.get_train_dataloader, self.args.gradient_accumulation_steps
+        self.get_train_dataloader = lambda: _take_turns(gang, self, make(), given)
+        try:
+            return train(self, *args, **kwargs)
+        finally:
+            self.get_train_dataloader, self.args.gradient_accumulation_steps = make, given
+
+    module.Trainer.train = train_alike
+
+
+def _take_turns(gang: GangLink, trainer: Any, loader: Any, accumulation: int) -> Any:
+    args, accelerator = trainer.args, trainer.accelerator
+    batches = getattr(getattr(loader, "base_dataloader", None), "batch_sampler", None)
+    whole: Any = getattr(batches, "batch_sampler", batches)  # On one rank, Accelerate does not wrap it.
+    order = type(whole.sampler).__name__ if type(whole) is BatchSampler else None
+    is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    counts_tokens = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func
+    odd = {
+        "auto_find_batch_size=False": args.auto_find_batch_size,
+        "ignore_data_skip=False": args.ignore_data_skip,
+        "save_only_model=False": args.save_only_model,
+        "average_tokens_across_devices=True": counts_tokens and not args.average_tokens_across_devices,
+        "split_batches=False": accelerator.split_batches,
+        "dispatch_batches=False": accelerator.dispatch_batches,
+        "even_batches=True": not accelerator.even_batches,
+        "use_seedable_sampler=True": not accelerator.use_seedable_sampler,
+    }
+    same_steps.refuse({f"Set {setting}": is_odd for setting, is_odd in odd.items()})
+    same_steps.refuse(
+        {
+            "That needs plain DDP. Use no DeepSpeed, FSDP or parallelism_config, or write a loop with "
+            "gang.shard": is_sharded or getattr(accelerator, "parallelism_config", None),
+            "That needs its own loader, in random or sequential order, of a train_dataset with a length and "
+            "indexing. For a stream or a sampler, write a loop with gang.loader(global_batch_size=...)": (
+                order not in ("SeedableRandomSampler", "SequentialSampler")
+                or whole.batch_size != args.train_batch_size
+            ),
+        }
+    )
+    at_once = whole.batch_size * same_steps.full_ranks(gang.topology)
+    rows = same_steps.round_to(len(whole.sampler), at_once, down=whole.drop_last)
+    turns = same_steps.Turns(gang.topology, whole.sampler, rows, whole.batch_size, interleaves=False)
+    args.gradient_accumulation_steps = turns.accumulation(accumulation)
+    vars(loader.base_dataloader)["batch_sampler"] = turns
+    return loader
 
 
 def _check_best_is_reached(gang: GangLink, folders: list[str], directory: str) -> None:

@@ -15,7 +15,8 @@ from ..base_loader import BaseLoader
 from ..loader import GangLoader
 from ..passes import Passes
 from ..randomness import GlobalRandomness
-from . import gang_of
+from . import gang_of, resizing_gang_of
+from .lightning_sizes import Resizer
 
 HOW_TO_RESUME = (
     "use ModelCheckpoint(dirpath=gang.folder(), save_last=True) with trainer.fit(..., ckpt_path='last')"
@@ -34,12 +35,16 @@ class GangHooks:
         self._saves_randomness = False
         self._loaded: dict[str, Any] | None = None
         self._positions: list[Any] | None = None  # of a fit that resumes
+        self._has_saved = False
+        self.resizer = Resizer()
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or not gang_of(trainer.world_size):
             return
+        self.resizer.load(checkpoint, len(checkpoint.get(RANDOM_STATES, ())) or trainer.world_size)
         # Lightning would not load them at all once it has asked its loaders for their length.
-        self._positions = checkpoint.get("loops", {}).get("fit_loop", {}).pop("combined_loader", [])
+        state = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+        self._positions = state.pop("combined_loader", [])
         if len(positions := checkpoint.get(POSITIONS, ())) == trainer.world_size:
             self._positions = positions[trainer.global_rank]
         if len(states := checkpoint.get(RANDOM_STATES, ())) == trainer.world_size:
@@ -55,7 +60,14 @@ class GangHooks:
         found = [path for pattern in patterns if folders for path in glob.glob(f"{pattern}/*.ckpt")]
         gang.check_start(steps, max(found, default=None), HOW_TO_RESUME)
         self._saves_randomness = bool(folders)
-        if self._positions is not None:
+        for saver in trainer.checkpoint_callbacks:
+            # It would save a resumed step again, in the middle of the next one's accumulation.
+            if getattr(saver, "_every_n_train_steps", 0):
+                saver._last_global_step_saved = trainer.global_step
+        _leave_finished_epoch(trainer.fit_loop)
+        if gang.topology.sizes:
+            self.resizer.start(trainer)
+        if self._positions is not None and not self.resizer.turns:
             _resume_loaders(trainer.fit_loop, self._positions, can_skip=bool(self._loaded))
         _enter_epoch(trainer.fit_loop)
         if trainer.fit_loop.restarting:
@@ -75,12 +87,15 @@ class GangHooks:
             iter(loop._data_fetcher)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self.resizer.save(checkpoint)
         if self._saves_randomness and (gang := gang_of(trainer.world_size)):
+            self._has_saved = True
             checkpoint[RANDOM_STATES] = gang.gather(GlobalRandomness(gang.topology.device).state_dict())
             checkpoint[POSITIONS] = gang.gather(trainer.fit_loop._combined_loader._state_dicts())
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._saves_randomness = False  # This rank may now save a checkpoint alone.
+        self.resizer = self.resizer.undo(trainer)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         for passes in _passes(trainer.fit_loop):
@@ -96,10 +111,18 @@ class GangHooks:
             self._show(trainer, trainer.callback_metrics)
         # Not between the batches of one step, nor just before the epoch's validation and checkpoints.
         is_good_moment = not (trainer.is_last_batch or trainer.fit_loop._should_accumulate())
+        if resizing := resizing_gang_of(trainer.world_size):
+            self.resizer.check_weights(resizing.topology, trainer)
         gang = gang_of(trainer.world_size)
-        if gang and self._saves_randomness and is_good_moment and gang.should_stop():
+        if not (gang and self._saves_randomness and is_good_moment):
+            return
+        if gang.should_stop():
             _save_as_last(trainer)
             raise StepStopped
+        if resizing and self._has_saved:
+            # The save that was made may not be the one that a restart takes.
+            gang.offer_to_grow(lambda: _save_as_last(trainer))
+            self._has_saved = False
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
@@ -112,6 +135,7 @@ class GangHooks:
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         self._saves_randomness, self._loaded, self._positions = False, None, None
+        self.resizer = self.resizer.undo(trainer)
         # Every rank reads the file for trainer.test(ckpt_path="best").
         if (gang := gang_of(trainer.world_size)) and gang.topology.num_nodes > 1:
             for folder in gang.compare(trainer.global_step, _directories(trainer))[1]:
@@ -143,6 +167,18 @@ def add_callback(module: ModuleType) -> None:
         )
 
     module.Trainer.__init__ = create_with_callback
+    prepare = module._DataConnector._prepare_dataloader
+
+    @functools.wraps(prepare)
+    def prepare_alike(self: Any, dataloader: Any, shuffle: bool, mode: Any) -> Any:
+        """No hook comes between a module's train_dataloader() and the count of its steps."""
+        if mode == "train" and (gang := resizing_gang_of(self.trainer.world_size)):
+            for hooks in self.trainer.callbacks:
+                if isinstance(hooks, GangHooks) and not isinstance(dataloader, BaseLoader):
+                    return hooks.resizer.take_turns(gang.topology, self.trainer, dataloader, shuffle)
+        return prepare(self, dataloader, shuffle, mode)
+
+    module._DataConnector._prepare_dataloader = prepare_alike
 
 
 def _callback(base: Any) -> Any:
@@ -173,6 +209,13 @@ def _enter_epoch(loop: Any) -> None:
     for passes in _passes(loop):
         passes.enter(loop.epoch_progress.current.processed)
         passes.fetches_ahead = fetcher.length is None and hasattr(fetcher, "prefetch_batches")
+
+
+def _leave_finished_epoch(loop: Any) -> None:
+    """With max_steps, a Trainer that resumes at an epoch's end would take the next one for finished too."""
+    if getattr(loop, "restarted_on_epoch_end", False):
+        loop._restarting = loop.epoch_loop.restarting = False
+        loop.reset()
 
 
 def _knows_its_place(loop: Any) -> bool:
