@@ -1,13 +1,17 @@
 """Which size a gang with min_nodes takes. These tests start no process."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 from gang.played import BAD_ROW, gang_spec, play
-from gang.test_assignments import assemble, become_node, lose, succeed
+from gang.test_assignments import EVICTED, assemble, become_node, lose, succeed
 
 from metaflow_extensions.multinode.gang.control import messages as m
-from metaflow_extensions.multinode.gang.failure import Failure
+from metaflow_extensions.multinode.gang.control.wire import ChannelClosed
+from metaflow_extensions.multinode.gang.errors import SizeError
+from metaflow_extensions.multinode.gang.failure import Failure, from_exception
 from metaflow_extensions.multinode.gang.membership.generation import Generation
 from metaflow_extensions.multinode.gang.membership.rules import best_size, stranded_node, what_next
 from metaflow_extensions.multinode.gang.spec import Supply, Tuning
@@ -30,6 +34,7 @@ CASES = {
     "after the verdict": ([lost(1)], replace(FOUR, is_over=True), Supply(), "no spare"),
     "another size, with no restart left": ([EVEN], replace(THREE, restarts=2), Supply(), 2),
     "another size and an exception": ([EVEN, BAD_ROW], THREE, Supply(), 1),
+    "no size at all": ([from_exception(SizeError("none fits"))], replace(THREE, restarts=1), Supply(), 2),
     "only a size that cannot come": ([replace(EVEN, sizes=(4,))], THREE, Supply(), "no size that fits"),
 }
 
@@ -91,6 +96,59 @@ def test_last_node_fills_the_gap_and_a_new_machine_joins_at_a_checkpoint_with_no
         "The gang goes from 4 to 3 nodes: node 1 is gone.",
         "The gang goes from 3 to 4 nodes: machine 5 can join.",
     ]
+
+
+def hang_up_while_recording(gang, channel, is_meant):
+    """The write of such a generation lasts until the coordinator has seen the connection end."""
+    propose, loop, has_ended = gang.board.propose, asyncio.get_running_loop(), asyncio.Event()
+
+    async def hang_up():
+        channel._writer.write_eof()
+        with suppress(ChannelClosed):
+            while True:
+                await channel.receive()
+        channel.close()
+        has_ended.set()
+
+    def slowly(generation):
+        if is_meant(generation) and not has_ended.is_set():
+            asyncio.run_coroutine_threadsafe(hang_up(), loop).result()
+        return propose(generation)
+
+    gang.board.propose = slowly
+    return has_ended
+
+
+def test_last_node_may_leave_while_the_smaller_gang_is_recorded():
+    async def script(gang):
+        await assemble(gang, nodes=4, spares=0)
+        has_left = hang_up_while_recording(gang, gang.nodes[3], lambda each: len(each.machines) == 3)
+        await lose(gang, 1)
+        await has_left.wait()
+        gang.nodes[1:] = [None, gang.nodes[1]]
+        await become_node(gang, 3, await gang.connect(3, None))
+        assert (await gang.start_round()).node_ips[1:] == ("10.0.0.3", "10.0.0.2")
+        await succeed(gang)
+
+    resizing(script)
+
+
+def test_end_of_a_machine_is_not_held_against_its_successor():
+    async def script(gang):
+        await gang.check_in({})
+        await become_node(gang, 1, await gang.connect(1, None))
+        spare = await gang.connect(4, None)
+        await gang.says("A spare is ready")
+        hang_up_while_recording(gang, gang.nodes[1], lambda each: 1 in each.gone)
+        gang.nodes[1].send(m.Failed(EVICTED))
+        await become_node(gang, 4, spare)
+        for machine in (2, 3):
+            await become_node(gang, machine, await gang.connect(machine, None))
+        assert gang.board.generation().gone.keys() == {1}
+        await gang.start_round()
+        await succeed(gang)
+
+    resizing(script, spare_nodes=1)
 
 
 def test_spare_comes_before_a_smaller_size():

@@ -97,7 +97,7 @@ def from_exception(error: BaseException, hidden_directories: Sequence[str] = ())
     """Describe an exception as text, since it may not be picklable. Frames above the user's are cut."""
     if isinstance(error, OutageError):
         return outage(str(error))
-    if isinstance(error, SizeError):
+    if isinstance(error, SizeError) and error.sizes:  # With none, it would restart for ever.
         return Failure("resize", str(error).rstrip("."), sizes=error.sizes)
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = from_user_code(described.stack, hidden_directories)

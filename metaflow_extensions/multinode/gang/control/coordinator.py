@@ -215,7 +215,8 @@ class Coordinator:
 
     async def _replace_machines(self) -> bool:
         """False if the gang has a failure that no spare can mend."""
-        if failures := list(self._failures):
+        # Also those that come meanwhile: a failure names a node, which `fill` may give away or remove.
+        while failures := list(self._failures):
             if await self._seats.go_on(failures, uses_restart=False):
                 return False
             del self._failures[: len(failures)]

@@ -190,10 +190,11 @@ class Seats:
             reasons += [f"{name_all('node', late)} did not come within {patience:g} s"] if late else []
             reasons += [self._why_unfit] if size + 1 in generation.unfit and self._why_unfit else []
             self._announce(generation.resized(generation.machines[:size], "; ".join(reasons)))
-        await self._change(self.generation)
+        # With no wait since the change, in which a node that the gang no longer has could fail.
         for node in [node for node in roster.machines if node >= size]:
             self._release(node)
         roster.num_nodes = self._journal.nodes = size
+        await self._change(self.generation)
         self._short_since = time.monotonic()
 
     def _release(self, node: int) -> None:
