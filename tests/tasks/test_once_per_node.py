@@ -19,9 +19,9 @@ def call(tmp_path):
     def once_per_node(rank, *arguments):
         return rank.once_per_node(*arguments)
 
-    def in_a_new_rank(*arguments, restarts=0):
+    def in_a_new_rank(*arguments, restarts=0, nodes=4):
         scratch, folders = {"path": str(tmp_path), "slot": "node"}, {"output": tmp_path / "output"}
-        topology = SimpleNamespace(rank=0, restart_count=restarts)
+        topology = SimpleNamespace(rank=0, restart_count=restarts, node_rank=0, num_nodes=nodes)
         return once_per_node(Preparations(scratch, topology, link, Framework(), folders), *arguments)
 
     return in_a_new_rank
@@ -45,3 +45,9 @@ def test_work_is_done_again_only_once_a_folder_has_lost_it(call, tmp_path, capsy
     file.unlink()
     call(prepare, file, restarts=2)
     assert file.read_text() == "rows" and capsys.readouterr().out.count("call") == 2
+
+
+def test_work_is_done_again_at_each_change_of_size_also_back_to_an_earlier_one(call, capsys):
+    for restarts, nodes in enumerate([4, 4, 3, 3, 4, 4]):
+        call(print, "call", restarts=restarts, nodes=nodes)
+    assert capsys.readouterr().out.count("call") == 3

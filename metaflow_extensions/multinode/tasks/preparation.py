@@ -118,8 +118,9 @@ class Preparations:
 
     def _run_or_recall(self, slot: Path, place: str, function: Any, args: Any, kwargs: Any) -> Any:
         """A call that was made before a restart is not made again, unless the step itself repeats it."""
-        share = self._topology.node_rank, self._topology.num_nodes  # which decides `gang.items`
-        kept = self._slot(fingerprint((place, share, function, args, kwargs)) or os.urandom(16).hex())
+        kept = self._slot(
+            fingerprint((place, self._shares(), function, args, kwargs)) or os.urandom(16).hex()
+        )
         repeated, this_round = (
             kept.with_suffix(f".{end}") for end in ("again", self._topology.restart_count)
         )
@@ -144,6 +145,15 @@ class Preparations:
         os.link(kept, partial := slot.with_suffix(".partial"))
         partial.replace(slot)
         return result
+
+    def _shares(self) -> str:
+        """Each share of the items that this machine has had. Work for one may overwrite that for the last."""
+        file, own = self._slot("shares"), f" {self._topology.node_rank}/{self._topology.num_nodes}"
+        with file.open("a+") as shares:
+            shares.seek(0)
+            if not shares.read().endswith(own):
+                shares.write(own)
+        return file.read_text()
 
     def _files_in_folders(self) -> dict[str, int]:
         """Each as its size and path, with the time of its last change."""
