@@ -35,7 +35,7 @@ FOUR_TO_TWO = {
 
 def test_four_nodes_become_two_without_the_main_one_and_the_join_has_every_item(local):
     above = ["@card(type='multinode')", "@catch(var='caught')"]
-    options = {"items": "list('abcd')", "min_nodes": 2, "max_restarts": 2}
+    options = {"items": "list('abcd')", "min_nodes": 2, "max_restarts": 2, "start": "self.same = 0"}
     run = local.start(gang_flow(local, COUNTING, join=JOIN, above=above, **options), "run")
     run.wait_for("UP with 4", 4)
     local.titled("node 1").kill()

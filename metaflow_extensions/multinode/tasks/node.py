@@ -174,9 +174,9 @@ class NodeRole(Role):
                 self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
             self._output.wait_until_said()
             raise GangError(outcome.failure.summary)
-        if self.node_rank == 0 and (size := len(self._records.generation().machines)) < spec.num_nodes:
-            write_absent_tasks(self._records, size, self._shared_fields)
         stored, differing = rank_values.combine(self._datastore, [each.artifacts for each in outcome.stored])
+        if self.node_rank == 0 and (size := len(self._records.generation().machines)) < spec.num_nodes:
+            write_absent_tasks(self._records, size, self._shared_fields, changed=stored["objects"])
         internals.adopt_into_flow(self._flow, stored)
         if differing:
             self._output.say(rank_values.announcement(differing))

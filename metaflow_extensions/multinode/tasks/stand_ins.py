@@ -1,7 +1,7 @@
 """Tasks of a gang that no node writes."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -21,8 +21,13 @@ UNEXPLAINED = Failure("lost", "the gang ended without a result, and left no reco
 Describe = Callable[[int], tuple[Any, dict[str, Any], dict[str, Any]]]
 
 
-def write_absent_tasks(records: Records, size: int, metadata: dict[str, Any]) -> None:
-    """The join gets an input for each item. Those beyond the last node have no artifacts of the step."""
+def write_absent_tasks(
+    records: Records, size: int, metadata: dict[str, Any], changed: Collection[str]
+) -> None:
+    """The join gets an input for each item. Those beyond the last node have no artifacts of the step.
+
+    Nor do they have the old values of those that it has `changed`, which would pass for its results.
+    """
     spec = records.spec
     parent = records.datastore.get_task_datastore(*spec.input_path.split("/"))
     artifacts_of = internals.task_artifacts(parent, spec.step.name)
@@ -32,7 +37,7 @@ def write_absent_tasks(records: Records, size: int, metadata: dict[str, Any]) ->
         artifacts = artifacts_of(node) | internals.transition_to(spec.step.next_step) | caught
         return parent, artifacts, metadata | {"parallel-node-index": node}
 
-    _write_tasks(records, records, describe, range(size, spec.num_nodes))
+    _write_tasks(records, records, describe, range(size, spec.num_nodes), left_out=changed)
 
 
 def write_caught_tasks(spec: GangSpec, console: Console) -> None:
@@ -80,7 +85,13 @@ def _write_all(records: Records, logged: Records, describe: Describe) -> None:
     _write_tasks(records, logged, describe, [0])
 
 
-def _write_tasks(records: Records, logged: Records, describe: Describe, nodes: Sequence[int]) -> None:
+def _write_tasks(
+    records: Records,
+    logged: Records,
+    describe: Describe,
+    nodes: Sequence[int],
+    left_out: Collection[str] = (),
+) -> None:
     spec, step, metadata = records.spec, records.spec.step, records.metadata
     datastore = internals.open_datastore(step.flow_name, step.datastore_type, step.datastore_root, metadata)
 
@@ -89,7 +100,7 @@ def _write_tasks(records: Records, logged: Records, describe: Describe, nodes: S
         metadata.register_task_id(*ids, spec.attempt)
         task = datastore.get_task_datastore(*ids, attempt=spec.attempt, mode="w")
         task.init_task()
-        task.passdown_partial(source, list(source))
+        task.passdown_partial(source, [name for name in source if name not in left_out])
         if node == 0:
             artifacts |= internals.control_artifacts(spec.task_paths)
         task.save_artifacts(iter(artifacts.items()))
