@@ -61,7 +61,7 @@ def test_four_nodes_become_two_without_the_main_one_and_the_join_has_every_item(
 @pytest.mark.parametrize(
     ("body", "options", "words"),
     [
-        ("print(self.input)", {}, "use current.multinode.items"),
+        ("try: self.input\nexcept Exception: self.index", {}, "use current.multinode.items"),
         ("", {"min_nodes": 3}, "min_nodes is 3, but the foreach has only 2 items"),
     ],
 )

@@ -93,7 +93,7 @@ class RankRole(Role):
             items=self._items,
         )
         if topology.sizes:
-            type(self._flow).input = property(_refuse_input)
+            type(self._flow).input = type(self._flow).index = property(_refuse_input)
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
             calls = self._link.should_stop, self._link.offer_to_grow
             trainers.connect(trainers.GangLink(topology, self._figures.log, folders, *calls))
@@ -178,8 +178,8 @@ class RankRole(Role):
 
 def _refuse_input(flow: Any) -> None:
     raise GangError(
-        "self.input is one node's item, which a smaller gang would leave out. Under min_nodes, use "
-        "current.multinode.items: a list that deals all the items out among the nodes at hand."
+        "self.input and self.index give one item, and a smaller gang would leave some out. Under min_nodes, "
+        "use current.multinode.items: a list that deals all the items out among the nodes at hand."
     )
 
 
