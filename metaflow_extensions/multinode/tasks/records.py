@@ -19,6 +19,8 @@ from ..storage.store import DirectoryStore
 from . import checkpoint_places
 
 VERSION = 2
+# A flow that an earlier release deployed runs on with that release, and must still hear people's commands.
+UNCHANGED = {"stop": 1, "question": 1}
 ROOT_CAUSE_FIELD = "multinode-root-cause"  # in a task's metadata
 DATASTORE_THREADS = 16
 
@@ -221,7 +223,7 @@ class Fence:
 
 
 def _write(task: Any, name: str, value: Any) -> None:
-    task.save_metadata({_file_name(name): {"version": VERSION, "value": value}})
+    task.save_metadata({_file_name(name): {"version": UNCHANGED.get(name, VERSION), "value": value}})
 
 
 def _read(task: Any, name: str) -> Any:
