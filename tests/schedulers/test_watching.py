@@ -2,7 +2,9 @@
 
 import errno
 import time
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,9 +13,11 @@ from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
-from metaflow_extensions.multinode.schedulers import inside, interrupts, joining, watching
-from metaflow_extensions.multinode.schedulers.interface import Status, Unavailable
-from metaflow_extensions.multinode.schedulers.listing import Entry, Listing
+from metaflow_extensions.multinode.schedulers import inside, interrupts, joining, launcher, watching
+from metaflow_extensions.multinode.schedulers.interface import Request, Status, Unavailable
+from metaflow_extensions.multinode.schedulers.kubernetes.scheduler import KubernetesScheduler
+from metaflow_extensions.multinode.schedulers.listing import Entry, Listing, read_entries
+from metaflow_extensions.multinode.tasks import checkpoint_places
 from metaflow_extensions.multinode.tasks.records import Records
 
 RUNNING, FAILED, SUCCEEDED = Status("running"), Status("failed"), Status("succeeded")
@@ -28,7 +32,7 @@ class Scripted:
         self.console = SimpleNamespace(say=self.said.append, repeat=self.said.append, flush=lambda: None)
         self.stop_request = interrupts.StopRequest()
         self.stop_request.sleep = lambda seconds: None
-        self.stop, self.end_of = self.stops.append, lambda machine: None
+        self.stop, self.end_of, self.submitted = self.stops.append, lambda machine: None, []
 
     def observe(self):
         if not self.script:
@@ -39,6 +43,16 @@ class Scripted:
 
     def reconnect(self):
         self.connections += 1
+
+    def requests(self):
+        return [Request(choice, "p4d", {}) for choice in range(2)]
+
+    def submit(self, request):
+        self.submitted.append(f"job-{self.spec.run_id}-{self.spec.attempt}-{request.choice}")
+        return self.submitted[-1]
+
+    def handle(self):
+        return {}
 
 
 @pytest.fixture
@@ -118,6 +132,59 @@ def test_resume_starts_anew_after_a_gang_that_was_ending_and_fails_with_one_that
     assert scheduler.script == scheduler.stops == []
 
 
+@pytest.fixture
+def resumed(spec, monkeypatch):
+    monkeypatch.setattr(watching.conclusion, "announce", lambda *_: None)
+    monkeypatch.setattr(Records, "download_local_metadata", lambda _: None)
+    monkeypatch.setattr(launcher, "_may_have_earlier_job", lambda spec: spec.attempt or spec.origin_run_id)
+    monkeypatch.setattr(internals, "foreach_position", lambda *_: [])
+    checkpoint_places.record_origin(Records(spec).datastore, "7", "train", "1", [()])
+    return GangSpec(spec.step, "7", "8", "7/start/1", 2, origin_run_id="1")
+
+
+def launch(spec, *script):
+    result = launcher.run_attempt(scheduler := Scripted(spec, *script))
+    return len(scheduler.submitted), result
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the first run", "the resumed run"])
+def test_of_two_runs_that_watched_a_job_only_the_quicker_retries(spec, resumed, order):
+    launch(spec, FAILED)
+    quick, slow = [replace(each, attempt=1) for each in (spec, resumed)][::order]
+    with pytest.raises(interrupts.Stopped), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Scripted, "submit", Mock(side_effect=interrupts.Stopped("during its delay")))
+        launch(quick)
+    jobs, result = launch(slow)
+    assert (jobs, result.may_retry) == (0, False) and f"run {quick.run_id} has" in result.failure.summary
+    assert [each.state for each in read_entries(Records(spec).datastore, {slow.run_id})] == ["stopped"]
+    assert launch(quick, SUCCEEDED) == (1, watching.Result(None))
+
+
+def test_a_person_may_resume_a_gang_that_another_run_has_carried_on_from(spec, resumed):
+    launch(spec, FAILED)
+    assert joining.give_way(Records(spec, "job-1-0-0"), replace(spec, run_id="5"), None) is None
+    assert launch(resumed, SUCCEEDED) == (1, watching.Result(None))
+
+
+def test_of_two_runs_that_watched_a_job_only_one_tries_the_next_machines(spec, resumed):
+    dry, job = Status("failed", found_no_capacity=True), joining.Job("", spec, "job-1-0-0", "p4d", {})
+    assert joining.join(job, Scripted(spec, Status("queued"), dry), resumed) is None
+    jobs, result = launch(spec, dry)
+    assert (jobs, result.may_retry) == (1, False)
+
+
+def test_a_launcher_on_kubernetes_that_sees_its_job_end_leaves_the_next_attempts_alone(spec):
+    scheduler, deleted = KubernetesScheduler(spec, {}, None, None), []
+    scheduler.attach("attempt-0", "p4d", {"namespace": "default", "time_limit": 60})
+    scheduler._api = SimpleNamespace(
+        now=0,
+        job=lambda name: None,
+        find=lambda kind, **_: [{"metadata": {"name": "attempt-1"}}] if kind == "jobs" else [],
+        delete=lambda *what: deleted.append(what),
+    )
+    assert scheduler.observe().state == "failed" and deleted == []
+
+
 @pytest.mark.parametrize(
     ("launcher_age", "gang_age", "is_ok", "state", "is_watched"),
     [
@@ -138,6 +205,21 @@ def test_status_of_a_gang_whose_launcher_is_silent(spec, launcher_age, gang_age,
     ).status()
     assert (status["state"], status["is_watched"]) == (state, is_watched)
     assert ("`resume --origin-run-id 1`" in status["reason"]) != is_watched
+
+
+def test_the_commands_write_what_a_gang_of_the_first_release_can_read(spec):
+    (records := Records(spec)).request_stop("enough")
+    records.put(inside.QUESTION, "which?")
+    written = records.task(0, "r").load_metadata(["multinode_stop.json", "multinode_question.json"])
+    assert list(written.values()) == [{"version": 1, "value": "enough"}, {"version": 1, "value": "which?"}]
+
+
+def test_a_resume_from_an_earlier_step_can_point_out_the_gang_that_it_leaves(spec):
+    (listing := Listing(records := Records(spec), None)).post("running")
+    listing.leave()
+    assert [gang.name for gang in inside.unwatched_gangs(records.datastore, "1", "train")] == ["1/train/2"]
+    store_main_task(spec, is_ok=True)
+    assert inside.unwatched_gangs(records.datastore, "1", "train") == []
 
 
 @pytest.mark.parametrize(

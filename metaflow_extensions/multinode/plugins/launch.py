@@ -96,6 +96,14 @@ class GangStep:
         if name in rerun:
             continued -= internals.finished_gangs(tasks, name)
         record_origin(self._state.flow_datastore, run_id, name, origin_run_id, continued)
+        if foreach in rerun and self._state.flow_datastore.TYPE == "s3":
+            from ..schedulers.inside import unwatched_gangs
+
+            for gang in unwatched_gangs(self._state.flow_datastore, origin_run_id, name):
+                self._say(
+                    f"Gang {gang.name} may still run, and is not joined, since step {foreach} runs again. "
+                    f"To end it, say `multinode stop {gang.entry.run_id}`."
+                )
 
     def _stop_own(self, task_id: str, reason: str) -> None:
         if gang := self._launched.get(task_id):

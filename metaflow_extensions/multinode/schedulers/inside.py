@@ -101,6 +101,12 @@ def find_gangs(datastore: Any, given: str | None) -> list[ListedGang]:
     return live or [gang for gang in gangs if gang.entry.run_id == entries[0].run_id]
 
 
+def unwatched_gangs(datastore: Any, run_id: str, step: str) -> list[ListedGang]:
+    """Those that may still hold or get machines."""
+    gangs = (ListedGang(datastore, each) for each in read_entries(datastore, {run_id}) if each.step == step)
+    return [gang for gang in gangs if not gang.is_watched and gang.state not in ENDED]
+
+
 def render(status: Json) -> str:
     state = ", ".join(filter(None, (status["state"], status["phase"])))
     rate, spares = status["steps_per_second"], status["spare_nodes"]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .. import internals
 from ..gang.errors import GangError
+from ..gang.failure import Failure
 from ..gang.plain import revive
 from ..gang.spec import GangSpec
 from ..tasks.checkpoint_places import job_records
@@ -47,15 +48,44 @@ class Job:
 
 
 def earlier_job(spec: GangSpec) -> Job | None:
-    """The last one of this gang, in this run or one that it continues, unless its failure was reported."""
+    """The last one, unless its failure was reported."""
+    job = last_job(spec)
+    return None if not job or Records(job.spec).root_cause() else job
+
+
+def last_job(spec: GangSpec) -> Job | None:
+    """Of this gang, in this run or one that it continues."""
     records = Records(spec)
     found = next(filter(None, (internals.get_json(records.datastore, at) for at in _places(records))), None)
     if not found:
         return None
     if found["version"] > VERSION:
         raise GangError("a newer metaflow-multinode started the gang that this one continues. Upgrade")
-    job = revive(Job, found["value"])
-    return None if Records(job.spec).root_cause() else job
+    return revive(Job, found["value"])
+
+
+def successor(ended: Records) -> str | None:
+    """The run that carries on from the job."""
+    found: str | None = ended.get(f"successor_{ended.launch_id}")
+    return found
+
+
+def carried_on_by(run_id: str) -> Failure:
+    return Failure("stopped", f"run {run_id} has carried on from it, so this run starts no second gang")
+
+
+def give_way(ended: Records, spec: GangSpec, console: Console, insists: bool = False) -> Result | None:
+    """None if `spec`'s run is the one to carry on from the job, which is then noted.
+
+    Two runs may have watched it. If both went on, the older one would prune what the newer one builds on.
+    """
+    if insists or (other := successor(ended)) in (None, spec.run_id):
+        ended.put(f"successor_{ended.launch_id}", spec.run_id)
+        return None
+    failure = carried_on_by(str(other))
+    console.say(f"The gang of step {spec.step.name} stopped: {failure.summary}.")
+    Listing(Records(spec), console).close("stopped", failure.summary)
+    return Result(failure, may_retry=False)
 
 
 def join(job: Job, scheduler: Scheduler, spec: GangSpec) -> Result | None:
@@ -79,7 +109,7 @@ def join(job: Job, scheduler: Scheduler, spec: GangSpec) -> Result | None:
         watch.patiently(lambda: copy_tasks(watch.records, Records(spec)))
         return result
     if result.may_retry and (is_retry or status.found_no_capacity):
-        return None
+        return watch.patiently(partial(give_way, watch.records, spec, console))
     watch.patiently(partial(Records(spec).record_root_cause, failure))  # for @catch
     return result
 

@@ -29,26 +29,42 @@ EXIT_WITHOUT_RETRY = 202
 def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> "Result":
     """When told to stop, this raises Stopped and leaves a remote job alive: another launcher may follow."""
     requests, listing, kind = scheduler.requests(), None, type(scheduler)
+    spec, console = scheduler.spec, scheduler.console
+    if _may_have_earlier_job(spec):
+        from ..tasks.records import Records
+        from .joining import give_way, last_job
+
+        # A person may `resume` one run twice, to try two things.
+        if (last := last_job(spec)) and (
+            result := give_way(Records(last.spec, last.id), spec, console, insists=not spec.attempt)
+        ):
+            return result
     for request in requests:
         job_id = scheduler.submit(request)
         # Late, so that Metaflow is imported here while a local gang imports its framework.
-        from .joining import Job
+        from .joining import Job, give_way
         from .listing import Listing
         from .watching import Watch
 
         watch = Watch(scheduler, job_id, request.machines)
         if scheduler.is_remote:
             name = f"{kind.__module__}:{kind.__name__}"
-            job = Job(name, scheduler.spec, job_id, request.machines, scheduler.handle())
+            job = Job(name, spec, job_id, request.machines, scheduler.handle())
             watch.patiently(partial(job.record, watch.records))
         watch.patiently(watch.records.begin_attempt)
-        listing = listing or Listing(watch.records, scheduler.console)
+        listing = listing or Listing(watch.records, console)
         if not (status := watch.follow(listing)).found_no_capacity:
             break
         if request is not requests[-1]:
-            scheduler.console.say(f"No capacity for {request.machines}. Trying the next choice.")
+            if result := watch.patiently(partial(give_way, watch.records, spec, console)):
+                return result
+            console.say(f"No capacity for {request.machines}. Trying the next choice.")
     assert listing
     return watch.conclude(status, listing, fetch_metadata)
+
+
+def _may_have_earlier_job(spec: GangSpec) -> bool:
+    return bool(spec.attempt or spec.origin_run_id) and spec.step.datastore_type == "s3"
 
 
 @contextmanager
@@ -79,7 +95,7 @@ def _run(file: Path, instructions: Json, spec: GangSpec, console: Console) -> "R
     interrupts.on_signals(stop.leave, [signal.SIGHUP])
     # A run that ends in order decides about its jobs itself, and removes the file. A killed one cannot.
     interrupts.on_runtime_exit(lambda reason: stop.request(reason) if file.exists() else stop.leave(reason))
-    if (spec.attempt or spec.origin_run_id) and spec.step.datastore_type == "s3":
+    if _may_have_earlier_job(spec):
         from . import joining
 
         if job := joining.earlier_job(spec):

@@ -45,7 +45,8 @@ class LogTail:
             while True:
                 is_last_pass = self._is_last_pass.is_set()
                 with suppress(Exception):
-                    self._s3 = self._s3 or internals.s3_client()
+                    # Metaflow's adaptive retries would hold the logs back long after an outage.
+                    self._s3 = self._s3 or internals.s3_client(retries={"mode": "standard"})
                 contents = pool.map(partial(self._read, self._s3), self._offsets)
                 for (node, stream), content in zip(self._offsets, contents, strict=True):
                     shown = (log_format.for_console(line + b"\n", node) for line in content.split(b"\n")[:-1])

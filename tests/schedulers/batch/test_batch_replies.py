@@ -7,6 +7,7 @@ import pytest
 from botocore.exceptions import ClientError
 from botocore.stub import Stubber
 
+from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec
 from metaflow_extensions.multinode.schedulers.batch import api, endings, scheduler
 from metaflow_extensions.multinode.schedulers.interface import Request
@@ -91,7 +92,10 @@ def test_a_job_that_stays_queued_after_queue_timeout_does_not_hold_up_the_next_t
     batch.add_response("terminate_job", {})
     batch.add_response("describe_jobs", {"jobs": [queued | {"isTerminated": True}]})
     watcher = scheduler.BatchScheduler(
-        GangSpec(None, "1", "2", "", 2), {"template": {}}, Console(), StopRequest()
+        GangSpec(SimpleNamespace(options=Options()), "1", "2", "", 2),
+        {"template": {}},
+        Console(),
+        StopRequest(),
     )
     watcher.submit(Request(0, "p3", {}))
     assert watcher.observe().state == "queued"

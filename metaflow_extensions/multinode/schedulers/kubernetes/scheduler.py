@@ -14,6 +14,7 @@ from ...tasks.records import Records
 from ..containers import store_instructions
 from ..interface import Configure, Json, Request, Scheduler, Status
 from ..interrupts import StopRequest
+from ..joining import carried_on_by, successor
 from ..steps import retry_delay
 from . import examination, kueue, manifest
 from .api import KubernetesApi
@@ -68,7 +69,7 @@ class KubernetesScheduler(Scheduler):
         self.wait_before_retry()
         name = str(request.body["metadata"]["name"])
         # An earlier attempt whose launcher was killed may still hold the GPUs, and write checkpoints.
-        while self._delete_jobs(but=name):
+        while self._delete_jobs(lambda job: job != name):
             self.stop_request.pause(1)
         spec = replace(
             self.spec,
@@ -107,11 +108,12 @@ class KubernetesScheduler(Scheduler):
                 return status
             self._final = status
         # Ranks may still be saving, which the next attempt must not overtake.
-        return replace(self._final, state="running", is_ending=True) if self._delete_jobs() else self._final
+        is_ending = self._delete_own_job()
+        return replace(self._final, state="running", is_ending=True) if is_ending else self._final
 
     def stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
-        self._delete_jobs()
+        self._delete_jobs(lambda _: True)
 
     def end_of(self, machine: int) -> Failure | None:
         return self._watch.ends.get(machine)
@@ -159,8 +161,10 @@ class KubernetesScheduler(Scheduler):
     def _queue_again(self) -> Status:
         """The cluster has ended a Job that was still waiting, while this launcher was out of touch."""
         assert self._manifest
+        if other := successor(self._records):
+            return Status("failed", interruption=carried_on_by(other), may_retry=False)
         self._has_lapsed = True
-        if not self._delete_jobs():
+        if not self._delete_own_job():
             self._api.create("jobs", self._manifest)
             self.console.say(f"Created Kubernetes Job {self._job_name} again, after its wait had lapsed.")
             self._follow(self._job_name)
@@ -206,9 +210,15 @@ class KubernetesScheduler(Scheduler):
                 self._api.delete("pods", pod.name)  # The Job replaces only a pod that has ended as a whole.
         return pods
 
-    def _delete_jobs(self, but: str = "") -> bool:
-        """Those of all of the gang's attempts. True until their pods are gone."""
+    def _delete_own_job(self) -> bool:
+        """Another launcher that watched it may have started the gang's next one by now."""
+        return self._delete_jobs(lambda job: job == self._job_name)
+
+    def _delete_jobs(self, is_meant: Callable[[str], bool]) -> bool:
+        """Among those of all of the gang's attempts, by name. True until their pods are gone."""
         for job in self._api.find("jobs", labelSelector=self._selector):
-            if job["metadata"]["name"] != but:
+            if is_meant(job["metadata"]["name"]):
                 self._api.delete("jobs", job["metadata"]["name"])
-        return any(pod.job != but and not (pod.is_cut_off or pod.is_kept_by_sidecar) for pod in self._pods())
+        return any(
+            is_meant(pod.job) and not (pod.is_cut_off or pod.is_kept_by_sidecar) for pod in self._pods()
+        )
