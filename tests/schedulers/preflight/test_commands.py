@@ -170,6 +170,7 @@ def test_plan_prints_the_very_request(cloud, aws):
         planned["METAFLOW_MULTINODE_ORDER"]: sent["METAFLOW_MULTINODE_ORDER"],
         '"CODE_SHA': '"' + sent["METAFLOW_CODE_SHA"],
         "CODE_PACKAGE": key,
+        '"***"': json.dumps(sent["OPTIONS"]),  # which @environment gives
         "DATASTORE/": f"{bucket}/",
         'DATASTORE\\"': f'{bucket}\\"',
         '"RUN_ID': '"' + run.run_id,
