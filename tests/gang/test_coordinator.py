@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from gang.played import BAD_ROW, play, training
 
-from metaflow_extensions.multinode.gang.control import coordinator
+from metaflow_extensions.multinode.gang.control import coordinator, reporter
 from metaflow_extensions.multinode.gang.control import messages as m
 from metaflow_extensions.multinode.gang.control.gathers import Gathers
 from metaflow_extensions.multinode.gang.failure import Failure, from_exception
@@ -204,3 +204,21 @@ def test_gather_that_can_never_be_complete(calls, returned, culprit, words):
         gathers.take(m.Arrived(call, None, call != "meet", rank, 3))
     failure = gathers.failure(returned)
     assert failure.rank == culprit and words in failure.summary if words else failure is None
+
+
+def test_start_timeout_stands_still_in_an_outage(monkeypatch):
+    clock = SimpleNamespace(ahead=0)
+    for module in (coordinator, reporter):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + clock.ahead))
+    monkeypatch.setattr(reporter, "POLL_SECONDS", 0)
+    monkeypatch.setattr(reporter.Reporter, "start", lambda self, *_: setattr(self, "_tasks", []))
+
+    async def script(gang):
+        gang.board.put = lambda *_: setattr(clock, "ahead", 1800)
+        await gang.check_in({})
+        while not clock.ahead:
+            await asyncio.sleep(0.01)
+        await gang.check_in({})
+        await gang.start_round()
+
+    play(script, start_timeout=600)

@@ -73,7 +73,9 @@ async def reach_main_node(
 ) -> tuple[Invitation, Channel]:
     started = time.monotonic()
     while True:
-        if invitation := await asyncio.to_thread(board.invitation, main):
+        asked_at, invitation = time.monotonic(), await asyncio.to_thread(board.invitation, main)
+        started += time.monotonic() - asked_at  # While the datastore is away, the main node is not late.
+        if invitation:
             with suppress(*NO_ANSWER):
                 return invitation, await dial(spec.step, main_ip, invitation)
             if spec.may_be_replaced(0):  # Its agent has reached it before, and can look for another.

@@ -21,7 +21,7 @@ from .culprit import Evidence, find_outage, is_consequence, root_cause
 from .folder_messages import FolderCall, FolderSeen
 from .gathers import Gathers
 from .pauses import Pauses
-from .reporter import POLL_SECONDS, Reporter
+from .reporter import Reporter
 from .roster import Left, Roster
 from .snapshots import OpenHistory, Snapshots
 from .stalls import RankState
@@ -110,12 +110,9 @@ class Coordinator:
 
         # A node first gives its ranks time to exit.
         limit = self._step.tuning.exit_grace + self._step.tuning.store_timeout
-        deadline, probed_at = time.monotonic() + limit, time.monotonic()
-        while (now := time.monotonic()) < deadline:
-            if now >= probed_at + POLL_SECONDS:  # While the datastore is away, no node is late.
-                await self._reporter.post_progress()
-                probed_at = time.monotonic()
-                deadline += probed_at - now
+        deadline = (began := time.monotonic()) + limit
+        while time.monotonic() < deadline:
+            deadline += await self._reporter.wait_for_datastore(began)
             if may_replace and not await self._replace_machines():
                 may_replace = False
             if not late():
@@ -247,6 +244,7 @@ class Coordinator:
                 self._say(f"{count} of {roster.num_nodes} nodes have checked in ({now - started:.0f} s).")
             elif not self._failures:
                 await self._next_change(started + limit)
+                started += await self._reporter.wait_for_datastore(started)
         return root_cause(Evidence(self._failures))
 
     async def _run_rounds(self) -> Failure | None:

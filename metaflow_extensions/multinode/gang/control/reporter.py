@@ -34,7 +34,7 @@ class Reporter:
         self._step, self._journal, self._board, self._say, self._show = step, journal, board, say, show
         self._unstored_since = unstored_since
         self._answered: str | None = None
-        self._has_warned = False
+        self._has_warned, self._probed_at = False, 0.0
 
     def start(self, stacks: Callable[[], Awaitable[str]], stop: Callable[[Failure], None]) -> None:
         duties = self._tell_progress(), self._update_card(), self._serve_commands(stacks, stop)
@@ -44,10 +44,15 @@ class Reporter:
         for task in self._tasks:
             task.cancel()
         self._say_progress()
-        await self.post_progress()
-
-    async def post_progress(self) -> None:
         await self._unless_it_fails(self._post_progress())
+
+    async def wait_for_datastore(self, since: float) -> float:
+        """For a wait that began at `since`: the seconds in which no node could come, and so none was late."""
+        if (now := time.monotonic()) < max(since, self._probed_at) + POLL_SECONDS:
+            return 0.0
+        await self._unless_it_fails(self._post_progress())
+        self._probed_at = time.monotonic()
+        return self._probed_at - now
 
     def _say_progress(self) -> None:
         if line := self._journal.progress_line():

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from ..control.board import NO_ANSWER, Noticeboard, dial, why_unreached
 from ..control.messages import Assignment, CheckIn, Failed, GivenUp
@@ -17,6 +18,8 @@ from ..failure import Failure
 from ..spec import GangSpec
 from .generation import Generation
 from .rules import End, ends_with_main, what_next
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Waiting:
 
     async def _look(self) -> bool:
         """True once the outcome is told."""
-        me, generation = self._me, await asyncio.to_thread(self._board.generation)
+        me, generation = self._me, await self._read(self._board.generation)
         if me.machine in generation.gone:
             return self._fail(generation.gone[me.machine], is_given_up=not me.trouble)
         if generation.main != self._main:
@@ -52,7 +55,7 @@ class Waiting:
             self._main, self._since = generation.main, time.monotonic()
         if generation.main in generation.gone:
             return await self._await_main_node(generation)
-        invitation = await asyncio.to_thread(self._board.invitation, generation.main)
+        invitation = await self._read(self._board.invitation, generation.main)
         try:
             if invitation:
                 with suppress(*NO_ANSWER):
@@ -65,6 +68,12 @@ class Waiting:
         if quiet >= self._spec.step.options.start_timeout:
             return self._fail(Failure("setup", why_unreached(self._main_ip, invitation), host=me.host))
         return False
+
+    async def _read(self, call: Callable[..., T], *arguments: int) -> T:
+        """While the datastore is away, nobody is late."""
+        asked_at, found = time.monotonic(), await asyncio.to_thread(call, *arguments)
+        self._since += time.monotonic() - asked_at
+        return found
 
     async def _apply(self, channel: Channel) -> bool:
         me = self._me

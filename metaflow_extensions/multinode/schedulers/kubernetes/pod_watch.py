@@ -12,6 +12,8 @@ from ..interface import Json, Status
 from .kueue import QUEUE_LABEL
 from .pods import PLACED, Pod
 
+OUT_OF_TOUCH_SECONDS = 60
+
 
 class PodWatch:
     def __init__(self, records: Records, console: Console, before_start: Callable[[], None]) -> None:
@@ -24,7 +26,7 @@ class PodWatch:
         self._seen: dict[str, Pod] = {}  # by uid, as last seen before its end was noted
         self._noted: set[str] = set()
         self._said: set[str] = set()
-        self._short_since = self._stuck_at = self._whole_or_none_at = time.monotonic()
+        self._short_since = self._stuck_at = self._whole_or_none_at = self._reviewed_at = time.monotonic()
 
     @property
     def is_placed(self) -> bool:
@@ -33,6 +35,9 @@ class PodWatch:
         return self._is_placed
 
     def review(self, job: Json, pods: list[Pod], no_pod_because: str) -> Status:
+        if (now := time.monotonic()) > self._reviewed_at + OUT_OF_TOUCH_SECONDS:
+            self._short_since = now  # All pods may have run meanwhile.
+        self._reviewed_at = now
         self._note_ends(pods)
         return replace(self._status(job, pods, no_pod_because), failed_machines=tuple(self._failed))
 
