@@ -120,13 +120,19 @@ def test_node_that_does_not_store_turns_success_into_failure(leaves, words):
     assert failure.node == 1 and words in failure.summary
 
 
-def test_no_node_is_late_while_the_datastore_is_away(monkeypatch):
-    monkeypatch.setattr(coordinator, "POLL_SECONDS", 0)
-    # The coordinator's own clock, on which the outage takes two hours.
+@pytest.fixture
+def outages(monkeypatch):
+    """Each entry moves the coordinator's clock on by two hours. Only its own probes reach the datastore."""
     outages = []
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 7200 * len(outages))
-    monkeypatch.setattr(coordinator, "time", clock)
+    for module in (coordinator, reporter):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(reporter, "POLL_SECONDS", 0)
+    monkeypatch.setattr(reporter.Reporter, "start", lambda self, *_: setattr(self, "_tasks", []))
+    return outages
 
+
+def test_no_node_is_late_while_the_datastore_is_away(outages):
     async def script(gang):
         await training(gang)
         await gang.finish_round()
@@ -206,19 +212,13 @@ def test_gather_that_can_never_be_complete(calls, returned, culprit, words):
     assert failure.rank == culprit and words in failure.summary if words else failure is None
 
 
-def test_start_timeout_stands_still_in_an_outage(monkeypatch):
-    clock = SimpleNamespace(ahead=0)
-    for module in (coordinator, reporter):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + clock.ahead))
-    monkeypatch.setattr(reporter, "POLL_SECONDS", 0)
-    monkeypatch.setattr(reporter.Reporter, "start", lambda self, *_: setattr(self, "_tasks", []))
-
+def test_start_timeout_stands_still_in_an_outage(outages):
     async def script(gang):
-        gang.board.put = lambda *_: setattr(clock, "ahead", 1800)
+        gang.board.put = lambda *_: outages.append("two hours")
         await gang.check_in({})
-        while not clock.ahead:
+        while len(outages) < 2 and not gang.result.done():
             await asyncio.sleep(0.01)
         await gang.check_in({})
         await gang.start_round()
 
-    play(script, start_timeout=600)
+    play(script)
