@@ -94,20 +94,6 @@ def test_ranks_that_never_met_get_one_warning(local):
 
 
 @pytest.mark.slow
-def test_model_that_learnt_from_one_ranks_share_alone_is_no_result(local):
-    body = """
-        import torch
-        optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters(), 0.1)
-        for rows in gang.loader(torch.ones(4, 1)):
-            model(rows).sum().backward()
-            optimizer.step()
-    """
-    run = local.run(gang_flow(local, body, framework="torch", max_restarts=1), "run", ok=False)
-    assert "learns from its own share alone. Wrap the model with gang.ddp" in run.root_cause
-    assert "Restarting" not in run.output
-
-
-@pytest.mark.slow
 def test_pinned_workers_have_cores_of_their_own(local):
     allowed = os.sched_getaffinity(0)
     workers = UP_TO_TWO

@@ -116,6 +116,8 @@ def test_timeout_stops_the_gang_and_can_be_caught(local):
 @pytest.mark.core
 def test_environment_secrets_and_user_decorators_reach_every_rank(local):
     top = """
+        from metaflow_extensions.multinode import api
+
         @metaflow.user_step_decorator
         def noted(step_name, flow, inputs=None, attributes=None):
             os.environ["WRAPPED"] = "yes"
@@ -130,11 +132,11 @@ def test_environment_secrets_and_user_decorators_reach_every_rank(local):
         top=top,
         above=["@noted", "@environment(vars={'GREETING': 'a b; $c'})"],
         below=[f"@metaflow.secrets(sources=[{secret}])"],
-        join="report([i.after for i in inputs])",
+        join="report([api.rank_values(i, 'after') for i in inputs])",
     )
     run = local.run(flow, "run")
     assert run.reports("RANK") == [["a b; $c", "s3cret", "yes"]] * 4
-    assert run.result == [0, 2]
+    assert run.result == [[0, 1], [2, 3]]
 
 
 @pytest.mark.core

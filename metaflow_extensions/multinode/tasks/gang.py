@@ -144,8 +144,6 @@ class Gang:
         topology = self._for_torch("loader")
         from ..training.loader import loader
 
-        if train and split == "gang" and isinstance(self._framework, Torch):
-            self._framework.note_divided_rows(topology)
         return loader(topology, dataset, batch_size, train=train, split=split, **options)
 
     def mesh(self, **sizes: int) -> DeviceMesh:

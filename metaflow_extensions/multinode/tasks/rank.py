@@ -12,7 +12,7 @@ from typing import Any
 from .. import internals
 from ..frameworks import get_framework
 from ..frameworks.cluster import Cluster
-from ..frameworks.torch.pytorch import Torch, TrainedAloneError
+from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.machine.placement import Placement
 from ..gang.metrics.figures import Figures
@@ -164,7 +164,7 @@ class RankRole(Role):
     def task_exception(self, exception: Exception, *_: Any) -> None:
         if (explained := self._framework.explain(exception, self.topology)) is not exception:
             explained.__cause__ = explained.__cause__ or exception
-        self.fail(explained, is_setup=isinstance(explained, TrainedAloneError))
+        self.fail(explained)
 
     def fail(self, error: BaseException, is_setup: bool = False) -> None:
         """Report to the supervisor, which prints one root cause for the gang, and exit in silence."""

@@ -11,7 +11,6 @@ from typing import Any
 
 from ...gang.control.collectives import Trail
 from ...gang.control.stalls import JOINING, Activity
-from ...gang.errors import GangError
 from ...gang.framework import Framework
 from ...gang.machine.placement import Placement
 from ...gang.topology import Topology
@@ -23,11 +22,6 @@ NEVER_SYNCED = (
     "were shared. Use gang.ddp(model), or give your trainer its distributed settings (for Lightning: "
     "strategy='ddp', num_nodes=gang.num_nodes, devices=gang.local_world_size). If the ranks are meant to "
     "be independent, say @multinode(framework='none')."
-)
-TRAINED_ALONE = (
-    "gang.loader gave each of {} ranks a share of the rows, and an optimizer took steps, but the gang has no "
-    "process group. So each model learns from its own share alone. Wrap the model with gang.ddp(model). If "
-    "the models are meant to differ, call gang.barrier() first."
 )
 TOO_LATE = (
     "Warning: {} may have had no effect, because torch was loaded before the step set it. "
@@ -44,10 +38,6 @@ READ_ONLY_ONCE = re.compile(r"TORCHINDUCTOR_(?!CACHE_DIR)|TORCHDYNAMO_|TORCH_LOG
 _groups_of_ddp: list[Any] = []
 
 
-class TrainedAloneError(GangError):
-    """A restart would only do the same again."""
-
-
 class Torch(Framework):
     """`framework="torch"`: torchrun's environment, the store, and the detection of hangs."""
 
@@ -61,26 +51,10 @@ class Torch(Framework):
     def __init__(self) -> None:
         self._watch = CollectiveWatch()
         self._loaded_under = dict(os.environ) if "torch" in sys.modules else None
-        self._step_hook: Any = None
-        self._has_trained_on_share = False
 
     def __getstate__(self) -> dict[str, Any]:
         """`current.multinode` may be stored as an artifact, and the environment has secrets."""
         return vars(self) | {"_loaded_under": None}
-
-    def note_divided_rows(self, topology: Topology) -> None:
-        """From now on, an optimizer's step makes sense only in a gang whose ranks communicate."""
-        import torch.distributed as dist
-        from torch.optim.optimizer import register_optimizer_step_post_hook
-
-        def note_step(*_: object) -> None:
-            # Not yet an error: ranks may still meet, to average their weights for example.
-            if not (self._has_trained_on_share or dist.is_initialized()):
-                print(f"Warning: {TRAINED_ALONE.format(topology.world_size)}", file=sys.stderr)
-            self._has_trained_on_share = True
-
-        if topology.is_main and topology.world_size > 1 and not self._step_hook:
-            self._step_hook = register_optimizer_step_post_hook(note_step)
 
     def environment(
         self, topology: Topology, *, ports: Sequence[int], gang_id: str, max_restarts: int
@@ -157,8 +131,6 @@ class Torch(Framework):
         if topology.is_main and topology.world_size > 1:
             # The store also knows of groups that a script made in a subprocess.
             has_joined = self._watch.activity(None).has_joined or torch_store.was_used(topology)
-            if not has_joined and self._has_trained_on_share:
-                raise TrainedAloneError(TRAINED_ALONE.format(topology.world_size))
             if not has_joined:
                 print(NEVER_SYNCED.format(topology.world_size), file=sys.stderr)
 
