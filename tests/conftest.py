@@ -11,9 +11,10 @@ LONGEST = {
     f"test_{name}.py": place
     for place, name in enumerate(
         [
-            *("kubernetes_cluster", "trainers", "terraform_flows", "terraform_apply", "sfn_endings"),
-            *("clusters", "terraform_options", "dependencies", "batch_endings", "tutorial", "sfn_shapes"),
-            *("terraform_static", "terraform_upgrade", "batch_spares", "tensorflow", "sfn_execution"),
+            *("kubernetes_cluster", "terraform_apply", "trainers", "dependencies", "terraform_flows"),
+            *("clusters", "terraform_options", "sfn_endings", "batch_endings", "tutorial"),
+            *("terraform_upgrade", "sfn_shapes", "sfn_spares", "hangs", "terraform_static"),
+            *("batch_spares", "trainer_sizes", "tensorflow", "terraform_messages", "batch_joining"),
         ]
     )
 }

@@ -33,7 +33,7 @@ def test_spare_steps_in_and_a_person_stops_the_gang_for_good(aws, cloud):
     (job,), (gang,) = aws.jobs(multinode=True), status_of(cloud, run_id)
     assert ["SAVING" in node.output for node in job.nodes] == [True, False, True]
     assert "asked the gang to stop" in aws.jobs(LAUNCHER)[0].nodes[0].output
-    assert (gang["state"], gang["restarts"], len(gang["replacements"])) == ("failed", 1, 1)
+    assert (gang["state"], gang["restarts"], len(gang["replacements"])) == ("stopped", 1, 1)
 
 
 @pytest.mark.slow
