@@ -9,12 +9,13 @@ from pathlib import Path
 
 
 def drive(instructions, scenario):
+    from metaflow_extensions.multinode.gang.plain import revive
     from metaflow_extensions.multinode.gang.spec import GangSpec
     from metaflow_extensions.multinode.schedulers.interface import scheduler_class
     from metaflow_extensions.multinode.schedulers.interrupts import StopRequest
     from metaflow_extensions.multinode.tasks.logs.console import Console
 
-    spec, stop = GangSpec.from_json(instructions["spec"]), StopRequest()
+    spec, stop = revive(GangSpec, instructions["spec"]), StopRequest()
     scheduler = scheduler_class(instructions["scheduler"])(spec, instructions["config"], Console(), stop)
 
     def wait_until(condition):

@@ -14,6 +14,7 @@ from training.test_training_streams import Stateful
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.training import trainers
+from metaflow_extensions.multinode.training.group import gather
 from metaflow_extensions.multinode.training.loader import loader
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,8 @@ class SizedStream(Reshuffled):
 
 def connect(topology, folder):
     folders = Mock(paths={"": folder}, shared={""}, was_restored=lambda _: False)
-    trainers.connect(trainers.GangLink(topology, lambda *_: None, folders, lambda: False, Mock()))
+    calls = lambda _, value: gather(topology, value), lambda: False, Mock()
+    trainers.connect(trainers.GangLink(topology, lambda *_: None, folders, *calls))
 
 
 def check_place(topology, make, wrap):

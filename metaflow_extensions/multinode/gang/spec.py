@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .options import Options
-from .plain import revive
 
 CARD_TYPE = "multinode"
 
@@ -56,10 +55,6 @@ class StepSpec:
     has_card: bool = False  # of CARD_TYPE
     terminal: str | None = None  # the device on which a local run was started
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "StepSpec":
-        return revive(cls, data)
-
 
 @dataclass(frozen=True)
 class Hardware:
@@ -95,9 +90,9 @@ class GangSpec:
     machines_leave_at: float | None = None
     supply: Supply = Supply()
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "GangSpec":
-        return revive(cls, data)
+    @property
+    def can_resize(self) -> bool:
+        return len(self.sizes) > 1
 
     @property
     def num_machines(self) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import internals, settings
+from ..gang.plain import revive
 from ..gang.spec import GangSpec
 from ..storage.s3 import split_s3_url
 from ..tasks.logs.console import Console
@@ -41,7 +42,7 @@ def own_instructions() -> dict[str, Any]:
 
 def own_spec(instructions: dict[str, Any]) -> GangSpec:
     """Call once: it moves to the working directory that the flow was started in."""
-    spec = GangSpec.from_json(instructions["spec"])
+    spec = revive(GangSpec, instructions["spec"])
     script, *options = spec.step.flow_command
     spec = replace(spec, step=replace(spec.step, flow_command=[str(file_tree.enter() / script), *options]))
     return replace(spec, hardware=None) if settings.is_rehearsal() else spec

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..gang.errors import GangError
+from ..gang.plain import revive
 from ..gang.processes.title import show_role
 from ..gang.spec import GangSpec
 from ..tasks.logs.console import Console, RuntimeConsole
@@ -110,7 +111,7 @@ def _run(file: Path, instructions: Json, spec: GangSpec, console: Console) -> "R
 def main(file: Path) -> int:
     show_role("launcher")
     instructions = json.loads(file.read_text())
-    spec, console = GangSpec.from_json(instructions["spec"]), RuntimeConsole()
+    spec, console = revive(GangSpec, instructions["spec"]), RuntimeConsole()
     try:
         if spec.attempt > spec.step.retries:
             from ..tasks.stand_ins import write_caught_tasks

@@ -52,7 +52,7 @@ class NodeRole(Role):
         self._output = NodeOutput()
         self._failure: Failure | None = None
         self._supervisor: Supervisor | None = None
-        self.spec = GangSpec.from_json(arguments["spec"])
+        self.spec = revive(GangSpec, arguments["spec"])
         self.node_rank: int = arguments["node_rank"]
         self._placement = revive(NodePlacement, arguments["placement"])
         self._may_store = not self.spec.may_be_replaced(self.node_rank)

@@ -323,7 +323,7 @@ class NodeRunner:
         """The machine's exit status, unless it goes on as a node."""
         if event == OUTAGE_STATUS:
             self._patience.run_out()
-        may_return = self._spec.may_be_replaced(0) or len(self._spec.sizes) > 1
+        may_return = self._spec.may_be_replaced(0) or self._spec.can_resize
         if event == LEFT_ITS_TASK and may_return and not is_stopping:
             self._start_spare(machine)
             return None

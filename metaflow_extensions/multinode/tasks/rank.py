@@ -42,7 +42,7 @@ NO_SIDECARS = ["--event-logger", "nullSidecarLogger", "--monitor", "nullSidecarM
 class RankRole(Role):
     def __init__(self, arguments: dict[str, Any], files: list[int]) -> None:
         super().__init__()
-        self.spec = GangSpec.from_json(arguments["spec"])
+        self.spec = revive(GangSpec, arguments["spec"])
         self.topology = revive(Topology, arguments["topology"])
         self._placement = revive(Placement, arguments["placement"])
         self._checkpoint_urls = arguments["checkpoint_urls"]
@@ -95,7 +95,7 @@ class RankRole(Role):
         if topology.sizes:
             type(self._flow).input = type(self._flow).index = property(_refuse_input)
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
-            calls = self._link.should_stop, self._link.offer_to_grow
+            calls = self._link.gather, self._link.should_stop, self._link.offer_to_grow
             trainers.connect(trainers.GangLink(topology, self._figures.log, folders, *calls))
         internals.set_current(multinode=self._gang)
         internals.set_current_as_compute_decorator_does(self._step.decorators)

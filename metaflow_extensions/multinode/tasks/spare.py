@@ -19,7 +19,7 @@ from .records import Records
 
 
 def main(arguments: dict[str, Any], files: list[int]) -> None:
-    spec, host, trouble = GangSpec.from_json(arguments["spec"]), socket.gethostname(), None
+    spec, host, trouble = revive(GangSpec, arguments["spec"]), socket.gethostname(), None
     checkpoint_places.patience = Patience(
         spec.step.tuning.outage_limit, on_spent=lambda _: os._exit(OUTAGE_STATUS)
     )

@@ -268,7 +268,7 @@ class Coordinator:
                 return replace(failure, details=f"{failure.details.rstrip()}\n{note}".lstrip("\n"))
             if (restarts := self._seats.generation.restarts) > self.journal.restarts:
                 self._say(failure.report("Failure"))
-                lacking = "with the machines at hand" if len(self._spec.sizes) > 1 else "with a spare"
+                lacking = "with the machines at hand" if self._spec.can_resize else "with a spare"
                 place = lacking if self._roster.missing else "on the same nodes"
                 self._say(
                     f"Restarting all ranks {place} (restart {restarts} of {self._step.options.max_restarts})."

@@ -54,7 +54,7 @@ def best_size(spec: GangSpec, generation: Generation, machines: int) -> int | No
 
 
 def shortage(spec: GangSpec, generation: Generation) -> str:
-    may_shrink = len(spec.sizes) > 1 and not generation.is_over
+    may_shrink = spec.can_resize and not generation.is_over
     return "too few machines are left for min_nodes" if may_shrink else "no spare is left"
 
 

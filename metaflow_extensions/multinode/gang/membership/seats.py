@@ -131,7 +131,7 @@ class Seats:
         if is_short_for_good(self._spec, self.generation):
             lost, why = self.lack(), shortage(self._spec, self.generation)
             return replace(lost, details=f"{lost.details.rstrip()}\n{why.capitalize()}.".lstrip())
-        if len(self._spec.sizes) > 1 and not self.generation.is_over:
+        if self._spec.can_resize and not self.generation.is_over:
             await self._resize()
         chosen = []
         for node in self._vacant:

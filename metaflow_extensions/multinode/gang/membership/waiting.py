@@ -111,7 +111,7 @@ class Waiting:
             return self._fail(lost)
         if me.trouble:
             await self._propose(replace(generation, gone={**generation.gone, me.machine: me.trouble}))
-        elif me.machine not in generation.machines or len(self._spec.sizes) > 1:
+        elif me.machine not in generation.machines or self._spec.can_resize:
             more = await asyncio.to_thread(self._board.news_of, generation.main)
             if seated := await self._propose(generation.seating(0, me.machine, me.host, more)):
                 self._tell(Assignment(0, seated.replacements[-1], seated))

@@ -6,8 +6,7 @@ from typing import Any
 from metaflow.cards import Markdown, PythonCode, Table, VegaChart
 
 from ...gang.machine import memory
-
-Json = dict[str, Any]
+from ...gang.plain import Json
 
 BLUE, RED = "#2a6fbb", "#d1382f"
 PHASE_COLOURS = {"queued": "#b8bcc4", "starting": "#e9b44c", "training": BLUE, "restarting": RED}

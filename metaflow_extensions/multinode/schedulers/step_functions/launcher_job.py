@@ -14,6 +14,7 @@ from botocore.exceptions import ClientError
 
 from ... import internals
 from ...gang.errors import GangError
+from ...gang.plain import revive
 from ...gang.processes.title import show_role
 from ...gang.spec import GangSpec, StepSpec
 from ...tasks.logs.console import Console
@@ -126,7 +127,7 @@ def _naming_s3_permissions() -> Iterator[None]:
 
 def launch(console: Console, stop: interrupts.StopRequest) -> bool:
     instructions = own_instructions()
-    spec = describe_gang(StepSpec.from_json(instructions["step"]), instructions["parent_step"])
+    spec = describe_gang(revive(StepSpec, instructions["step"]), instructions["parent_step"])
     # The ids are known already, and a missing permission should not wait for the end of the training.
     with aws_errors("dynamodb:UpdateItem"):
         foreach_task_id = os.environ["METAFLOW_SPLIT_PARENT_TASK_ID_FOR_FOREACH_JOIN"]

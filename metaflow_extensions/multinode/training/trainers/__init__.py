@@ -18,6 +18,7 @@ from ...gang.errors import GangError
 from ...gang.topology import Topology
 
 HUGGING_FACE = "transformers.trainer"
+START = "the Trainer's training"  # as in "rank 0 called ..."
 # The method that writes a checkpoint, and where to. Neither library has a hook on both sides of it.
 SAVES: dict[str, tuple[str, Callable[..., Any]]] = {
     HUGGING_FACE: (
@@ -47,6 +48,7 @@ class GangLink:
     topology: Topology
     log: Callable[[int, Mapping[str, Any]], None]
     folders: Folders
+    gather: Callable[[str, Any], list[Any]]
     should_stop: Callable[[], bool]
     offer_to_grow: Callable[[Callable[[], None]], None]
     pid: int = field(default_factory=os.getpid)
@@ -56,22 +58,19 @@ class GangLink:
         for name in (names := self._holding([path])):
             self.folders.begin_save(name)
         result = write()
-        for name in self.gather(names)[0]:
+        for name in self.gather("the Trainer's save", names)[0] if self.is_in_group() else names:
             self.folders.save(name, fetches=False)
         return result
 
-    def gather(self, value: Any) -> list[Any]:
-        """Over the Trainer's own process group, where a rank that never comes shows as a hang."""
+    def is_in_group(self) -> bool:
+        """Once the process group is gone, one rank may save alone."""
         import torch.distributed as dist
 
-        values = [value] * self.topology.world_size
-        if len(values) > 1 and dist.is_initialized():
-            dist.all_gather_object(values, value)
-        return values
+        return dist.is_initialized()
 
     def compare(self, step: int, directories: list[str]) -> tuple[list[int], list[str]]:
         """Every rank's step, and the names of the folders that hold rank 0's checkpoint directories."""
-        answers = self.gather((step, self._holding(directories)))
+        answers = self.gather(START, (step, self._holding(directories)))
         return [step for step, _ in answers], answers[0][1]
 
     def check_start(self, steps: list[int], unused: str | None, how_to_resume: str) -> None:
@@ -82,7 +81,7 @@ class GangLink:
                 f"not load the same checkpoint. Keep checkpoints in gang.folder(), and {how_to_resume}."
             )
         unused = unused if unused and self.folders.was_restored(unused) else None
-        if steps[0] == 0 and (unused := self.gather(unused)[0]):
+        if steps[0] == 0 and (unused := self.gather(START, unused)[0]):
             raise GangError(
                 f"Training would start again at step 0, although the gang's folder holds {unused} from an "
                 f"earlier start. To go on from it, {how_to_resume}. To start afresh, delete it first."

@@ -15,7 +15,7 @@ from ...gang.errors import GangError
 from ...gang.node.stop_switch import StepStopped
 from ..base_loader import BaseLoader
 from ..streams import StreamLoader
-from . import GangLink, gang_of, resizing_gang_of, same_steps
+from . import START, GangLink, gang_of, resizing_gang_of, same_steps
 
 HOW_TO_RESUME = "call trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))"
 # The progress line has a speed of its own, and the card has room for few curves.
@@ -138,12 +138,12 @@ def _check_best_is_reached(gang: GangLink, folders: list[str], directory: str) -
     if gang.topology.num_nodes == 1:
         return
     if folders:
-        reached = gang.gather(gang.folders.shared.issuperset(folders))[:1]
+        reached = gang.gather(START, gang.folders.shared.issuperset(folders))[:1]
     else:
         os.makedirs(directory, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=directory) as probe:
-            first = gang.gather(os.path.basename(probe.name))[0]
-            reached = gang.gather(os.path.exists(os.path.join(directory, first)))
+            first = gang.gather(START, os.path.basename(probe.name))[0]
+            reached = gang.gather(START, os.path.exists(os.path.join(directory, first)))
     if not all(reached):
         raise GangError(
             f"load_best_model_at_end needs rank 0's checkpoints on every node, and {directory} is not "
@@ -154,7 +154,9 @@ def _check_best_is_reached(gang: GangLink, folders: list[str], directory: str) -
 def _share_best(gang: GangLink, folders: list[str], args: Any, state: Any) -> None:
     """Other nodes lack the best checkpoint's weights, and name an older one if it was not on their disk."""
     best = state.best_model_checkpoint
-    if not (name := gang.gather(best and os.path.relpath(best, args.output_dir))[0]):
+    if not (
+        name := gang.gather("load_best_model_at_end", best and os.path.relpath(best, args.output_dir))[0]
+    ):
         return
     for folder in folders:
         gang.folders.save(folder)

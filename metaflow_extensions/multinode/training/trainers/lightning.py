@@ -12,6 +12,7 @@ import torch
 
 from ...gang.node.stop_switch import StepStopped
 from ..base_loader import BaseLoader
+from ..group import gather
 from ..loader import GangLoader
 from ..passes import Passes
 from ..randomness import GlobalRandomness
@@ -90,8 +91,10 @@ class GangHooks:
         self.resizer.save(checkpoint)
         if self._saves_randomness and (gang := gang_of(trainer.world_size)):
             self._has_saved = True
-            checkpoint[RANDOM_STATES] = gang.gather(GlobalRandomness(gang.topology.device).state_dict())
-            checkpoint[POSITIONS] = gang.gather(trainer.fit_loop._combined_loader._state_dicts())
+            randomness = GlobalRandomness(gang.topology.device).state_dict()
+            own = randomness, trainer.fit_loop._combined_loader._state_dicts()
+            states = gather(gang.topology, own) if gang.is_in_group() else [own] * trainer.world_size
+            checkpoint[RANDOM_STATES], checkpoint[POSITIONS] = map(list, zip(*states, strict=True))
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._saves_randomness = False  # This rank may now save a checkpoint alone.
