@@ -5,19 +5,67 @@ and counts once a manifest names it. A manifest is written last and deleted firs
 """
 
 import io
+import itertools
+import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from ..gang.errors import GangError
 from .store import THREADS, BlobStore
 
 Fence = Callable[[], None]  # raises on a machine that the gang has given up
+Hold = Callable[[BlobStore, str], None]  # keeps a commit's directory in that store from being pruned
+
+# A reader keeps writing new holds and deleting its old ones. So one that stays is a dead reader's, which the
+# pruner can tell by its own clock.
+HOLD = re.compile(r"hold\.(?P<directory>.+)\.[0-9a-f]{16}\.\d+")
+RENEW_SECONDS, EXPIRY_SECONDS = 10.0, 120.0
+_first_seen: dict[str, float] = {}  # by hold
 
 
 def unfenced() -> None:
     """For a reader, and for a gang that replaces no machine."""
+
+
+def unheld(store: BlobStore, directory: str) -> None:
+    """For a gang's own commits, which only it prunes."""
+
+
+class Holds(ExitStack):
+    """What a reader takes inside this context is not pruned until it leaves, or dies."""
+
+    def take(self, store: BlobStore, directory: str) -> None:
+        """Read the manifest after this: if it is still there, so is all the data."""
+        stem, is_done = f"hold.{directory}.{os.urandom(8).hex()}", threading.Event()
+
+        def unless_refused(call: Callable[..., None], beat: int, *arguments: object) -> None:
+            # A reader that may not write goes without, and finds out if something is missing.
+            with suppress(Exception):
+                call(f"{stem}.{beat}", *arguments)
+
+        put, delete = partial(unless_refused, store.put), partial(unless_refused, store.delete)
+
+        def renew() -> None:
+            # Two stand at a time, since a listing may miss one that comes and one that goes meanwhile.
+            for beat in itertools.count(1):
+                if is_done.wait(RENEW_SECONDS):
+                    break
+                put(beat, io.BytesIO())
+                if beat >= 2:
+                    delete(beat - 2)
+            for last in range(max(beat - 2, 0), beat):
+                delete(last)
+
+        put(0, io.BytesIO())
+        (renewing := threading.Thread(target=renew, name="multinode-hold", daemon=True)).start()
+        self.callback(renewing.join)
+        self.callback(is_done.set)
 
 
 @dataclass(frozen=True)
@@ -53,6 +101,15 @@ class Lineage:
         self._fence()
         self._stores[0].put(key, io.BytesIO(manifest))
 
+    def held(self, keys: Collection[str]) -> set[str]:
+        """The directories that live readers hold, by a listing of the own store."""
+        now = time.monotonic()
+        holds = {each[0]: each["directory"] for each in map(HOLD.fullmatch, keys) if each}
+        dead = {key for key in holds if now - _first_seen.setdefault(key, now) > EXPIRY_SECONDS}
+        if dead:
+            self.discard(dead)
+        return {directory for key, directory in holds.items() if key not in dead}
+
     def prune(self, keys: Collection[str], needed: Collection[str]) -> None:
         """Delete those of the own store's `keys` that are not `needed`. No upload may be under way."""
         owned = [found for found in map(self._format.owned.fullmatch, keys) if found]
@@ -61,12 +118,24 @@ class Lineage:
         manifests = self._format.manifests(garbage)
         # A directory goes as a whole if it can, which also frees the uploads that a kill has left in it.
         data = {key if directory in in_use else str(directory) for key, directory in garbage.items()}
-        if garbage:
-            self.discard(manifests, data.difference(manifests))
 
-    def discard(self, *batches: Collection[str], store: BlobStore | None = None) -> None:
+        def batches() -> Iterator[Collection[str]]:
+            yield manifests
+            # A reader may have come since the listing, and have read a manifest that is now gone.
+            held = (
+                self.held(self._stores[0].list() if manifests else keys) if any(garbage.values()) else set()
+            )
+            if held <= {key.partition("/")[0] for key in self._format.manifests(needed)}:
+                yield data.difference(manifests)
+
+        if garbage:
+            self._delete(batches(), self._stores[0])
+
+    def discard(self, keys: Collection[str], store: BlobStore | None = None) -> None:
+        self._delete([keys], store or self._stores[0])
+
+    def _delete(self, batches: Iterable[Collection[str]], store: BlobStore) -> None:
         self._fence()
-        store = store or self._stores[0]
         try:
             with ThreadPoolExecutor(THREADS) as pool:
                 for batch in batches:

@@ -17,7 +17,7 @@ from ..gang.node.stop_switch import StepStopped
 from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from ..gang.values import flag
-from ..storage.lineage import Fence, run_of
+from ..storage.lineage import Fence, Holds, run_of
 from . import scripts
 
 if TYPE_CHECKING:
@@ -271,8 +271,9 @@ class Gang:
             return checkpoints.restore(**objects)
         if text and "/" not in text and which is None:
             return checkpoints.restore(None, text, **objects)
-        start = Elsewhere(lambda: checkpoint_urls_of(source), open_store)
-        return checkpoints.restore(start, which, **objects)
+        with Holds() as holds:
+            start = Elsewhere(lambda: checkpoint_urls_of(source), open_store, holds.take)
+            return checkpoints.restore(start, which, **objects)
 
     def wait_for_checkpoint(self) -> None:
         """Return once a background checkpoint is complete. The end of the step does this too."""

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from metaflow import FlowSpec, Run, Step, Task
 from metaflow.exception import MetaflowNotFound
 
 from .. import internals
 from ..gang.errors import GangError
-from ..storage.lineage import run_of
+from ..storage.lineage import Holds, run_of
 from .checkpoint_places import METADATA_FIELD, checkpoint_urls, open_store
 
 if TYPE_CHECKING:
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
     from ..storage.checkpoints.history import History
     from ..training.checkpoint.catalog import StoredCheckpoint
     from ..training.checkpoint.models import Partly
+
+T = TypeVar("T")
+READ_ATTEMPTS = 3
+KEEP_IT = (
+    "A reader that may write to the datastore keeps its checkpoint. For one that may not, give the gang a "
+    "higher METAFLOW_MULTINODE_KEEP_CHECKPOINTS."
+)
 
 
 def load_checkpoint(source: Any, which: str | None = None, /, **objects: Any) -> dict[str, Any]:
@@ -31,14 +39,14 @@ def load_checkpoint(source: Any, which: str | None = None, /, **objects: Any) ->
     """
     from ..training.checkpoint import catalog
 
-    return catalog.load(_history(source, which), objects)
+    return _reading(source, which, lambda history: catalog.load(history, objects))
 
 
 def read_checkpoint(source: Any, *names: str, which: str | None = None) -> dict[str, Any]:
     """The values with these names, or all of them, on the CPU. An object comes as its `state_dict()`."""
     from ..training.checkpoint import catalog
 
-    return catalog.read(_history(source, which), names)
+    return _reading(source, which, lambda history: catalog.read(history, names))
 
 
 def list_checkpoints(source: Any) -> list[StoredCheckpoint]:
@@ -64,7 +72,7 @@ def export_checkpoint(
     """
     from ..training.checkpoint.export import export
 
-    return export(_history(source, which), to, name, format)
+    return _reading(source, which, lambda history: export(history, to, name, format))
 
 
 def partly(model: torch.nn.Module, *skip: str) -> Partly:
@@ -103,10 +111,24 @@ def checkpoint_urls_of(source: Any) -> list[str]:
     return list(json.loads(found.pop()))
 
 
-def _history(source: Any, which: str | None) -> History:
+def _reading(source: Any, which: str | None, read: Callable[[History], T]) -> T:
+    """A reader that came too late for its hold, or may not write one, starts again with what is there now."""
+    from ..storage.checkpoints import layout
     from ..storage.checkpoints.history import History
 
-    return History(list(map(open_store, checkpoint_urls_of(source))), which)
+    stores = list(map(open_store, checkpoint_urls_of(source)))
+    for _ in range(READ_ATTEMPTS):
+        with Holds() as holds:
+            history = History(stores, which, hold=holds.take)
+            before = set(layout.complete(history.stores[0]))
+            try:
+                return read(history)
+            except layout.Damaged as error:
+                if before.issubset(layout.complete(history.stores[0])):
+                    raise
+                if which in before:
+                    raise GangError(f"Checkpoint {which} was pruned while it was read. {KEEP_IT}") from error
+    raise GangError(f"Each of {READ_ATTEMPTS} checkpoints in turn was pruned while it was read. {KEEP_IT}")
 
 
 def _urls_without_metadata(path: str) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...gang.errors import GangError
-from ..lineage import Fence, Lineage, unfenced
+from ..lineage import Fence, Hold, Lineage, unfenced, unheld
 from ..store import BlobStore
 from . import layout
 
@@ -32,12 +32,17 @@ class History:
     """The first of `stores` is the gang's own. The others hold older checkpoints, and are only read.
 
     `which` narrows them to the checkpoints with a tag, or to the one with an id.
+    `hold` gets what `require` finds.
     """
 
     def __init__(
-        self, stores: Sequence[BlobStore], which: str | None = None, fence: Fence = unfenced
+        self,
+        stores: Sequence[BlobStore],
+        which: str | None = None,
+        fence: Fence = unfenced,
+        hold: Hold = unheld,
     ) -> None:
-        self._roots, self._which = stores, which
+        self._roots, self._which, self._hold = stores, which, hold
         self._only = which if isinstance(which, str) and layout.FOLDER.fullmatch(which) else None
         self.stores = list(stores)
         if self._only:
@@ -56,6 +61,8 @@ class History:
     def require(self, wanted: Collection[str]) -> list[Summary]:
         """As `choose`, where it is an error to find nothing."""
         if chosen := self.choose(wanted):
+            for each in chosen:
+                self._hold(self.stores[each.source], each.folder)
             return chosen
         tags = sorted({tag for store in self._roots for tag in layout.series(store) if tag})
         if self._which is None:
@@ -133,9 +140,13 @@ class History:
     def _prune(self, keep: int | None) -> list[str]:
         """Also delete each checkpoint whose names are all in `keep` newer ones. Returns the keys before."""
         keys, kept = self.stores[0].list(), list[Summary]()
-        folders = list(map(layout.folder_of, layout.FORMAT.manifests(keys)))
+        folders, held = list(map(layout.folder_of, layout.FORMAT.manifests(keys))), self._lineage.held(keys)
         for summary in list(self._readable(iter([(0, folder) for folder in folders]))):
-            if keep is None or sum(newer.names >= summary.names for newer in kept) < keep:
+            if (
+                keep is None
+                or sum(newer.names >= summary.names for newer in kept) < keep
+                or summary.folder in held
+            ):
                 kept.append(summary)
             else:
                 folders.remove(self._summaries.pop((0, summary.folder)).folder)

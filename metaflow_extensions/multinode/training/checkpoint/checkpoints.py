@@ -17,7 +17,7 @@ from ...gang.errors import GangError
 from ...gang.topology import Topology
 from ...storage.checkpoints import layout
 from ...storage.checkpoints.history import History
-from ...storage.lineage import Fence, run_of, unfenced
+from ...storage.lineage import Fence, Hold, run_of, unfenced, unheld
 from ...storage.outages import Patience
 from ...storage.store import BlobStore
 from ..randomness import GlobalRandomness
@@ -37,6 +37,7 @@ class Elsewhere(NamedTuple):
 
     find_urls: Callable[[], list[str]]
     open_store: Callable[[str], BlobStore]
+    hold: Hold = unheld
 
 
 _collector_is_paused = False
@@ -204,7 +205,7 @@ class Checkpoints:
             self._awaited |= set() if chosen else wanted
             if start and not chosen:
                 urls = start.find_urls()
-                theirs = History(list(map(start.open_store, urls)), which)
+                theirs = History(list(map(start.open_store, urls)), which, hold=start.hold)
                 chosen = theirs.require(wanted)
                 if not is_partly:
                     theirs.require_values(chosen, lambda other: other.objects == chosen[0].objects)
