@@ -121,3 +121,8 @@ def test_code_package_has_the_product_and_not_the_sandbox(local):
         names = package.getnames()
     assert any(name.endswith("multinode/tasks/rank.py") for name in names)
     assert [name for name in names if "sandbox" in name and "multinode" in name] == []
+
+
+def test_a_local_launcher_reaches_its_fork_server_without_importing_metaflow(local):
+    imports = f"import sys, {PACKAGE}.schedulers.launcher, {PACKAGE}.schedulers.local"
+    local.spawn("-c", f"{imports}; assert 'metaflow' not in sys.modules").finish()

@@ -85,3 +85,13 @@ def test_crash_that_can_have_lost_nothing_costs_no_result(local):
     body = "global library\nlibrary, self.value = Library(), 7"
     run = local.run(gang_flow(local, body, top=top, nodes=1, join="report(inputs[0].value)"), "run")
     assert run.result == 7 and "exited with status 3 as Python shut down" in run.output
+
+
+def test_exit_handlers_of_a_native_library_run(local):
+    body = """
+        import ctypes, numpy
+        c = ctypes.CDLL(None)
+        c.strdup.restype = ctypes.c_void_p
+        c["__cxa_atexit"](c.puts, ctypes.c_void_p(c.strdup(b"native goodbye")), None)
+    """
+    assert "native goodbye" in local.run(gang_flow(local, body, nodes=1), "run").output

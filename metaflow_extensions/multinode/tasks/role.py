@@ -7,7 +7,6 @@ from typing import Any
 from metaflow.decorators import StepDecorator
 
 from .. import internals
-from .scripts import load_script
 
 active: "Role | None" = None
 
@@ -26,6 +25,8 @@ class Role(StepDecorator):
 
     def play(self, command: list[str]) -> None:
         """Do what `python flow.py ...` does, in this process."""
+        from .scripts import load_script  # Every task of the flow imports this module.
+
         global active
         active = self
         path = os.path.abspath(command[0])

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import traceback
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
@@ -99,6 +100,10 @@ class Torch(Framework):
         threads = os.environ.get("OMP_NUM_THREADS", "")
         if threads.isdigit() and 0 < int(threads) != torch.get_num_threads():
             torch.set_num_threads(int(threads))
+        # To unregister torch's own operators at the exit would copy 35 MB that the processes share.
+        for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+            if (call := finalizer.peek()) and getattr(call[1], "__module__", "") == "torch.library":
+                finalizer.atexit = False
         return True
 
     def is_cpu_only(self) -> bool:

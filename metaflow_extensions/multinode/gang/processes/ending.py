@@ -9,14 +9,23 @@ import fcntl
 import gc
 import io
 import os
+import re
 import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 # Their finalizers only release what the kernel releases anyway.
 NOTHING_TO_FINISH = {"builtins", "asyncio", "_asyncio", "socket", "subprocess", "metaflow"}
 _last_words: dict[int, Callable[[], None]] = {}  # by process, since a fork inherits them
+_inherited_libraries: set[bytes] = set()
+
+
+def note_libraries() -> None:
+    """In the fork server. Under LD_PRELOAD none counts as its own, since a profiler reports at the exit."""
+    if not os.environ.get("LD_PRELOAD"):
+        _inherited_libraries.update(_libraries())
 
 
 def after_exit_handlers(callback: Callable[[], None]) -> None:
@@ -74,9 +83,20 @@ def _leave(status: int | None) -> None:
         with suppress(Exception):
             if file.writable():
                 file.close()
-    if last_words:
-        ctypes.PyDLL(None).exit(status)  # The user's code has run here, so native exit handlers count.
+    # The native exit handlers of the user's libraries count. torch's only take it apart, for 0.2 s.
+    if last_words and _libraries() - _inherited_libraries:
+        ctypes.PyDLL(None).exit(status)
+    ctypes.CDLL(None).fflush(None)
     os._exit(status)
+
+
+def _libraries() -> set[bytes]:
+    """The files whose code is mapped, but for Python's and libc's own. Without /proc, an unknown one."""
+    try:
+        mapped = re.findall(rb" r-xp [^/\n]*(/.*)", Path("/proc/self/maps").read_bytes())
+    except OSError:
+        return {b"%d" % os.getpid()}
+    return {path for path in mapped if b"/lib-dynload/" not in path and b"/libnss_" not in path}
 
 
 def _needs_shutdown(kind: type) -> bool:

@@ -158,6 +158,7 @@ def _warm_up(settings: dict[str, Any]) -> Callable[[], bool] | None:
         for module in settings["modules"]:
             importlib.import_module(module)
         after_fork: Callable[[], bool] = pkgutil.resolve_name(settings["framework"])().after_fork
+        ending.note_libraries()
         return after_fork
     except Exception:
         return None  # A fresh interpreter meets the same error where it can be reported.

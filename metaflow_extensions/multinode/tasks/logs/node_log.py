@@ -12,7 +12,6 @@ from ...gang.node.lines import MAX_LINE_BYTES, pump_lines
 from ...gang.node.output import FLUSH_REQUEST, STDERR, STDOUT, STORE_ONLY
 from ...storage.s3 import MIN_PART_BYTES, S3Store
 from ...storage.store import DirectoryStore
-from ..checkpoint_places import open_store
 from . import log_format
 from .console import Console
 
@@ -86,6 +85,8 @@ class NodeLog:
         """Metaflow reads a log as one file, and itself stores all of it each time. This sends what is new."""
         if end < MIN_PART_BYTES:
             return False
+        from ..checkpoint_places import open_store  # Metaflow's import must not delay the fork server.
+
         kept = size if (size := self._stored_sizes[stream]) >= MIN_PART_BYTES else 0
         folder, _, name = task_datastore.get_log_location("task", STREAM_NAMES[stream]).rpartition("/")
         starts = range(kept, end, MIN_PART_BYTES)
