@@ -25,7 +25,7 @@ FORGOTTEN = Status("failed", is_forgotten=True)
 
 
 class Scripted:
-    name, is_remote = "Script", True
+    name, outlives_launcher, runs_package = "Script", True, True
 
     def __init__(self, spec, *script):
         self.spec, self.script, self.stops, self.said, self.connections = spec, list(script), [], [], 0

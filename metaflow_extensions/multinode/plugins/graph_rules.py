@@ -6,7 +6,7 @@ from typing import Any
 from .. import internals
 from ..gang.errors import GangError
 from ..internals import find_decorator
-from ..schedulers.interface import LOCAL, scheduler_class, scheduler_name
+from ..schedulers.interface import scheduler_class, scheduler_name
 from ..schedulers.steps import blaming
 
 UNSUPPORTED_SCHEDULERS = {"argo-workflows": "Argo Workflows", "airflow": "Airflow"}
@@ -32,9 +32,9 @@ def is_gang(graph: Any, step_name: str) -> bool:
 
 
 def refuse_other_datastore(step: Any, datastore_type: str) -> None:
-    if datastore_type != "s3" and (name := scheduler_name(step)) != LOCAL:
+    if datastore_type != "s3" and (kind := scheduler_class(scheduler_name(step))).needs_s3:
         raise GangError(
-            f"a gang on {scheduler_class(name).name} keeps its records and checkpoints in S3, and the "
+            f"a gang on {kind.name} keeps its records and checkpoints in S3, and the "
             f"datastore is {datastore_type}. Use --datastore s3, with METAFLOW_S3_ENDPOINT_URL for another "
             "store like it"
         )

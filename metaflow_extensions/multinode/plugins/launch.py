@@ -96,7 +96,7 @@ class GangStep:
         if name in rerun:
             continued -= internals.finished_gangs(tasks, name)
         record_origin(self._state.flow_datastore, run_id, name, origin_run_id, continued)
-        if foreach in rerun and self._state.flow_datastore.TYPE == "s3":
+        if foreach in rerun and self._scheduler.outlives_launcher:
             from ..schedulers.inside import unwatched_gangs
 
             for gang in unwatched_gangs(self._state.flow_datastore, origin_run_id, name):
@@ -123,7 +123,7 @@ class GangStep:
                 "the run being resumed had no gang here. Resume from the foreach before it: "
                 f"`resume {task.input_paths[0].split('/')[1]}`"
             )
-        if self._scheduler.is_remote:
+        if self._scheduler.runs_package:
             # On a node the flow file and its configs come from the code package.
             top_level_options.pop("local-config-file", None)
             python, script = sys.executable, os.path.basename(script)
@@ -153,7 +153,7 @@ class GangStep:
             tags=task.tags,
             namespace=get_namespace() or "",
             on_terminal=sys.stderr.isatty(),
-            terminal=os.ttyname(0) if os.isatty(0) and not self._scheduler.is_remote else None,
+            terminal=os.ttyname(0) if os.isatty(0) and not self._scheduler.runs_package else None,
         )
         return GangSpec(
             step=step,

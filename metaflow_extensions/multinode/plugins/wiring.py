@@ -9,7 +9,7 @@ from .. import internals
 from ..frameworks import refuse_what_has_no_effect
 from ..gang.errors import GangError
 from ..gang.options import parse_options
-from ..schedulers.interface import LOCAL, prepare_command, scheduler_name
+from ..schedulers.interface import prepare_command, scheduler_class, scheduler_name
 from ..schedulers.steps import blaming, gang_options
 from ..tasks import role
 from . import graph_rules
@@ -74,17 +74,18 @@ def _send_files(flow: Any, graph: Any, command: list[str]) -> None:
         return
     is_run = command[0] in ("run", "resume")  # A deployment adds its @batch later.
     # An instance type shows that a local run is a trial for a cluster.
-    is_for_cluster = not is_run or any(map(_is_remote, steps)) or any(each.instance_type for each in gangs)
+    is_trial = any(each.instance_type for each in gangs)
+    is_for_cluster = not is_run or is_trial or any(map(_runs_package, steps))
     with blaming(", ".join(step.__name__ for step in steps)):
         cargo = Cargo(gangs)
         for warning in cargo.review(is_for_cluster) if _launches_gangs(command) else ():
             internals.warn(warning)
-    if not is_run or any(map(_is_remote, flow)):
+    if not is_run or any(map(_runs_package, flow)):
         cargo.pack()
 
 
-def _is_remote(step: Any) -> bool:
-    return scheduler_name(step) != LOCAL
+def _runs_package(step: Any) -> bool:
+    return scheduler_class(scheduler_name(step)).runs_package
 
 
 def _launches_gangs(command: list[str]) -> bool:

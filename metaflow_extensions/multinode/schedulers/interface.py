@@ -67,8 +67,10 @@ class Scheduler(ABC):
     """Gives one attempt of one gang its machines. Each of those runs a `NodeRunner`."""
 
     name: ClassVar[str]  # as in "could not be run on Batch"
-    # Its jobs run the code package, store their logs in S3, and go on if the launcher dies.
-    is_remote: ClassVar[bool]
+    # Its jobs go on if the launcher dies, and their logs reach the console through the datastore.
+    outlives_launcher: ClassVar[bool] = False
+    runs_package: ClassVar[bool] = False  # Its nodes run Metaflow's code package, and not the flow file.
+    needs_s3: ClassVar[bool] = False
     supply: ClassVar[Supply] = Supply()
     how_to_stop_by_hand: ClassVar[str] = ""
     # Of a remote one, for a flow's `plan` and `doctor`. They are names, since a launcher needs neither.
@@ -109,18 +111,18 @@ class Scheduler(ABC):
         """Start the job, or find it if it exists. Returns the id that its nodes have as `Site.launch_id`."""
 
     def handle(self) -> Json:
-        """Of a remote one: what `attach` needs for the last job. It is stored, so it holds no secret."""
+        """What `attach` needs for the last job. It is stored, so it holds no secret."""
         return {}
 
     def attach(self, job_id: str, machines: str, handle: Json) -> None:  # noqa: B027
-        """Of a remote one, made with an empty `config`: take on another launcher's job. Sends nothing."""
+        """Made with an empty `config`: take on a job that has outlived its launcher. Sends nothing."""
 
     def reconnect(self) -> None:  # noqa: B027
         """After an error: read the credentials again."""
 
     @abstractmethod
     def observe(self) -> Status:
-        """Of the job that was submitted last. After any error, a remote one is asked again."""
+        """Of the last job. After any error, one that `outlives_launcher` is asked again."""
 
     @abstractmethod
     def stop(self, reason: str) -> None:

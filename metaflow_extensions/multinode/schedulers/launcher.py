@@ -48,7 +48,7 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> "Result
         from .watching import Watch
 
         watch = Watch(scheduler, job_id, request.machines)
-        if scheduler.is_remote:
+        if scheduler.outlives_launcher:
             name = f"{kind.__module__}:{kind.__name__}"
             job = Job(name, spec, job_id, request.machines, scheduler.handle())
             watch.patiently(partial(job.record, watch.records))
@@ -65,7 +65,7 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> "Result
 
 
 def _may_have_earlier_job(spec: GangSpec) -> bool:
-    return bool(spec.attempt or spec.origin_run_id) and spec.step.datastore_type == "s3"
+    return bool(spec.attempt or spec.origin_run_id)
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def _answering_for(scheduler: Scheduler) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if stop.leaves_job and scheduler.is_remote:
+        if stop.leaves_job and scheduler.outlives_launcher:
             sys.exit(1)
         try:
             scheduler.stop(stop.reason or "its launcher failed")

@@ -17,7 +17,6 @@ from .interface import Configure, Json, Request, Scheduler, Status
 
 class LocalScheduler(Scheduler):
     name = "this machine"
-    is_remote = False
     _runner: NodeRunner | None = None
     _succeeded: Future[bool]
 

@@ -48,7 +48,7 @@ class Watch:
             try:
                 return call()
             except Exception as error:
-                if isinstance(error, Stopped) or not self._scheduler.is_remote:
+                if isinstance(error, Stopped) or not self._scheduler.outlives_launcher:
                     raise
                 if (lasted := time.monotonic() - began) >= say_at:
                     text = str(error) if isinstance(error, GangError) else describe_error(error)
@@ -80,7 +80,7 @@ class Watch:
     def follow(self, listing: Listing) -> Status:
         """When told to stop, this raises Stopped and leaves a remote job alive."""
         scheduler, stop, state, changed_at = self._scheduler, self._stop, "", 0.0
-        tail = LogTail(self.records, self._console) if scheduler.is_remote else None
+        tail = LogTail(self.records, self._console) if scheduler.outlives_launcher else None
         try:
             while not (status := self.patiently(lambda: self._look(listing))).has_ended:
                 if tail and status.state == "running":
@@ -88,12 +88,12 @@ class Watch:
                 if status.state != state:
                     state, changed_at = status.state, time.monotonic()
                 stop.sleep(_poll_seconds(time.monotonic() - changed_at))
-                if stop.reason and scheduler.is_remote:
+                if stop.reason and scheduler.outlives_launcher:
                     raise Stopped(stop.reason)
                 if stop.reason:
                     scheduler.stop(stop.reason)
         except (Stopped, GangError) as error:
-            if stop.leaves_job and scheduler.is_remote:
+            if stop.leaves_job and scheduler.outlives_launcher:
                 listing.leave()
             else:  # Under Step Functions another launcher may follow, whose entry then counts.
                 listing.close("failed" if isinstance(error, GangError) else "stopped", str(error), 1.0)
@@ -104,7 +104,7 @@ class Watch:
 
     def conclude(self, status: Status, listing: Listing, fetch_metadata: bool = True) -> Result:
         scheduler, stop, spec = self._scheduler, self._stop, self._scheduler.spec
-        if fetch_metadata and scheduler.is_remote and spec.step.metadata_type == "local":
+        if fetch_metadata and scheduler.runs_package and spec.step.metadata_type == "local":
             self.patiently(self.records.download_local_metadata)
         if status.state == "succeeded":
             listing.close("succeeded")
@@ -163,7 +163,7 @@ class Watch:
         """The root cause, and whether a retry may follow."""
         records, scheduler = self.records, self._scheduler
         interruption, asked_to_stop = status.interruption, records.stop_request()
-        if self._stop.reason and not scheduler.is_remote:
+        if self._stop.reason and not scheduler.outlives_launcher:
             interruption = Failure("stopped", self._stop.reason)
         elif asked_to_stop and not records.failure():
             interruption = asked_to_stop

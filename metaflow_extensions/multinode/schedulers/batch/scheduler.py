@@ -39,7 +39,7 @@ class BatchScheduler(Scheduler):
     """`config` has a JobTemplate, the `delay` before a retry, and the `launcher_job_id` to end with."""
 
     name = "Batch"
-    is_remote = True
+    outlives_launcher = runs_package = needs_s3 = True
     supply = Supply(outlives_main=False)
     how_to_stop_by_hand = "end it with `batch kill`"
     planner, doctor = f"{__package__}.plan", f"{__package__}.doctor.examination:examine_steps"

@@ -31,7 +31,7 @@ class KubernetesScheduler(Scheduler):
     """`config` has the manifest's `choices`, the `time_limit` and the `delay` before a retry."""
 
     name = "Kubernetes"
-    is_remote = True
+    outlives_launcher = runs_package = needs_s3 = True
     supply = Supply(brings_new=True)
     how_to_stop_by_hand = "delete it with `kubectl delete job`"
     planner, doctor = f"{__package__}.examination", f"{__package__}.examination:examine"
