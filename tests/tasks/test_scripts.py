@@ -8,6 +8,8 @@ import pytest
 from gang_flow import gang_flow
 
 from metaflow_extensions.multinode.gang.errors import GangError, ScriptError
+from metaflow_extensions.multinode.gang.failure import from_exception
+from metaflow_extensions.multinode.tasks.launch_lines import refusal_of
 from metaflow_extensions.multinode.tasks.scripts import run_script
 
 SHOW = """
@@ -160,7 +162,8 @@ def test_other_exit_status_is_an_error(folder, source, status, text):
     [
         (["trian.py"], "no script 'trian.py' in .* or in /nowhere"),
         (["train.py --lr 1"], "one argument a word"),
-        (["torchrun", "train.py"], "script first"),
+        (["python", "train.py"], "script first"),
+        (["torchrun", "--nnodes", 2, "train.py", 1], r"Write gang.run_script\('train.py', '1'\)"),
         (["-m"], "needs the name of a module"),
         (["-m", "no.such"], "no module 'no.such'"),
     ],
@@ -170,9 +173,78 @@ def test_wrong_command_is_explained(folder, command, message):
         run(*command)
 
 
+def test_exception_that_a_script_prints_before_it_exits_is_the_cause(folder):
+    """As under @hydra.main."""
+    folder({"script.py": "try:\n    {}['lr']\nexcept Exception:\n    raise SystemExit(1)"})
+    with pytest.raises(ScriptError) as raised:
+        run("script.py")
+    cause = from_exception(raised.value)
+    assert cause.summary == "raised KeyError: 'lr' (script.py exited with status 1)"
+    assert cause.exception_type == "builtins.KeyError" and 'script.py", line 2' in cause.details
+
+
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [
+        (["/env/bin/torchrun", "--nproc-per-node", "8", "train.py", "--lr", "1"], "'train.py', '--lr', '1'"),
+        ([sys.executable, "-u", "-m", "torch.distributed.run", "--module", "a.b"], "'-m', 'a.b'"),
+        (["uv", "run", "deepspeed", "--num_gpus=8", "train.py"], "'train.py'"),
+        (b"cd x && A=1 accelerate launch \\\n 'a b.py'|tee log", "'accelerate', 'launch', 'a b.py'"),
+        (["bash", "-lc", "set -e\ntorchrun train.py; echo done"], "'train.py'"),
+        (["accelerate", "env"], None),
+        (["torchrun", "--help"], None),
+        ([sys.executable, "-m", "pip", "install", "deepspeed", "torch"], None),
+        ("echo 'a; torchrun train.py' && grep torchrun log", None),
+        ("echo 'unclosed", None),
+    ],
+)
+def test_launcher_in_a_command_is_refused_with_the_line_to_write(command, line):
+    refusal = refusal_of(command)
+    assert (refusal and str(refusal).partition("Write ")[2]) == (line and f"gang.run_script({line}).")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (
+            "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2, fsdp_offload_params: true}",
+            {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_OFFLOAD_PARAMS": "true"},
+        ),
+        (
+            "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}",
+            {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"},
+        ),
+        ("distributed_type: MULTI_GPU\ngpu_ids: '6,7'", {}),
+        ("distributed_type: 'NO'", {}),
+    ],
+)
+def test_accelerates_file_decides_how_to_train_and_the_gang_where(folder, monkeypatch, settings, expected):
+    pytest.importorskip("accelerate", reason="it is in requirements-workloads.txt")
+    place = "num_machines: 4\nnum_processes: 32\nmachine_rank: 3\nmain_process_ip: 127.0.0.9"
+    script = "import os, sys; sys.seen = sys.argv, dict(os.environ)"
+    folder({"a.yaml": f"{settings}\n{place}\nmixed_precision: bf16", "train.py": script})
+    gangs = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "3",
+    }
+    for name, value in gangs.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "seen", None, raising=False)
+    run("accelerate", "launch", "--config_file", "a.yaml", "train.py", "--debug")
+    argv, environ = sys.seen
+    assert argv == ["train.py", "--debug"] and "ACCELERATE_MIXED_PRECISION" not in os.environ
+    assert environ.items() >= (gangs | expected | {"ACCELERATE_MIXED_PRECISION": "bf16"}).items()
+    with pytest.raises(GangError, match="required: training_script"):
+        run("accelerate", "launch", "--config_file", "a.yaml")
+
+
 @pytest.mark.slow
 def test_scripts_and_the_step_take_turns_with_the_process_group(local):
     local.write("train.py", TRAIN)
+    local.write("launch.py", "from torch.distributed import run; run.main(['--standalone', 'train.py'])")
     local.write("alone.py", "print('ALONE')")
     body = """
         gang.run_script("train.py", "spawn")
@@ -186,11 +258,22 @@ def test_scripts_and_the_step_take_turns_with_the_process_group(local):
         assert gang.main_port == int(os.environ["MASTER_PORT"])
         dist.init_process_group("gloo")
         report(gang.gather(gang.rank))
+        if gang.is_main:
+            try:
+                os.system("torchrun --standalone train.py")
+            except Exception as error:
+                print(error)
+            try:
+                gang.run_script("launch.py")
+            except Exception as error:
+                report(error.status, "STATUS")
     """
     run = local.run(gang_flow(local, body, framework="torch", hang_timeout=600), "run")
     assert run.reports("SCRIPT") == [[3, 0, 1]] * 6
     assert run.reports() == [[0, 1]] * 2
     assert run.output.count("ALONE") == 1 and "Warning" not in run.output
+    assert "Write gang.run_script('train.py')" in run.output
+    assert run.reports("STATUS") == [2] and "Write gang.run_script(SCRIPT" in run.output
 
 
 @pytest.mark.slow

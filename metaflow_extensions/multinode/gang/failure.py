@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .errors import GangError, OutageError, SizeError
+from .errors import GangError, OutageError, ScriptError, SizeError
 
 Kind = Literal[
     "raised", "ended", "returned", "hang", "garbled", "unstored", "timeout", "lost", "setup", "stopped",
@@ -95,6 +95,10 @@ class Failure:
 
 def from_exception(error: BaseException, hidden_directories: Sequence[str] = ()) -> Failure:
     """Describe an exception as text, since it may not be picklable. Frames above the user's are cut."""
+    if isinstance(error, ScriptError) and isinstance(error.__cause__, Exception):
+        # Hydra, click and argparse print the exception that ends a script, and exit.
+        own = from_exception(error.__cause__, hidden_directories)
+        return replace(own, summary=f"{own.summary} ({error})") if own.kind == "raised" else own
     if isinstance(error, OutageError):
         return outage(str(error))
     if isinstance(error, SizeError) and error.sizes:  # With none, it would restart for ever.

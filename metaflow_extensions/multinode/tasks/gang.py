@@ -200,7 +200,8 @@ class Gang:
     def run_script(self, path: str | os.PathLike[str], /, *args: object) -> None:
         """Run a script as `__main__` in this rank, or with `"-m"` first, a module. Arguments are made text.
 
-        It gets a process group of its own. An exit status other than 0 raises ScriptError.
+        It gets a process group of its own. An exit status other than 0 raises ScriptError. With
+        `"accelerate", "launch"` and its options first, it gets their settings.
         """
         with self._framework.around_script(self._topology):
             scripts.run_script([path, *args], self._flow_directory, self._spec.step.tuning.exit_grace)
@@ -210,9 +211,9 @@ class Gang:
             self.main_port = int(os.environ["MASTER_PORT"])
 
     def download(self, url: str | os.PathLike[str]) -> Path:
-        """An S3 object as a local file, or a prefix as a folder. Fetched once a node, and kept over restarts.
+        """A local copy of what is at s3://, hf://, https:// or a shared path, the same on all nodes.
 
-        It returns when the other nodes are ready too, however long they take.
+        It is fetched once a node and kept over restarts. The call returns when all nodes are ready.
         """
         return self._preparations.download(url)
 

@@ -5,6 +5,7 @@ directory outlasts a restart, and the lock ends with its process.
 """
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -13,7 +14,7 @@ import shutil
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -29,7 +30,9 @@ from ..gang.node.rank_link import RankLink
 from ..gang.topology import Topology
 from ..storage import download
 from ..storage.contents import digest_of
-from . import artifacts
+from ..storage.outages import CLIENT_CONFIG
+from ..storage.store import BlobStore
+from . import artifacts, checkpoint_places
 
 T = TypeVar("T")
 
@@ -42,12 +45,14 @@ class Preparations:
         link: RankLink,
         framework: Framework,
         folders: Mapping[str, Path],
+        checkpoint_urls: Sequence[str],
+        job: str,
     ) -> None:
         """`scratch` has the `path` of the machine's directory or an `error`, and this node's `slot` in it.
 
         `folders` are those that the rank has opened so far.
         """
-        self._folders = folders
+        self._folders, self._checkpoint_urls, self._job = folders, checkpoint_urls, job
         self._scratch, self._topology, self._link = scratch, topology, link
         self._calls: Counter[str] = Counter()
         self._has_collectives = type(framework) is not Framework
@@ -55,17 +60,14 @@ class Preparations:
         self._is_alone, self._is_inside = isinstance(framework, Cluster), False
 
     def download(self, url: str | os.PathLike[str]) -> Path:
-        bucket, key = download.parse_url(url)
-        slot = self._slot(f"s3://{bucket}/{key}")
-        # Libraries choose a file's format by its suffix.
-        name = key.rstrip("/").rpartition("/")[2]
-        path = slot / (name if name.strip(".") else bucket)
+        own, *earlier = map(_store_of_pins, self._checkpoint_urls)
+        source = download.source_of(url, _s3_client, pins := download.Pins(own, earlier, self._job))
+        path = (slot := self._slot(source.address)) / source.name
         with self._turn(slot, then_pause=self._has_collectives):
             if not path.exists():
                 shutil.rmtree(partial := slot.with_suffix(".partial"), ignore_errors=True)
                 partial.mkdir()
-                client = internals.s3_client(connections=download.CONNECTIONS)
-                download.fetch(client, bucket, key, partial / path.name)
+                pins.require_same(source, source.fetch(partial / path.name))
                 partial.rename(slot)
         return path
 
@@ -195,6 +197,19 @@ class Preparations:
         then_pause &= not (self._is_alone or self._is_inside)
         with self._link.preparing(then_pause), _locked(slot.with_suffix(".lock")):
             yield
+
+
+@functools.cache
+def _store_of_pins(checkpoint_url: str) -> BlobStore:
+    root, _, *gang = checkpoint_url.rsplit("/", 4)
+    return checkpoint_places.open_store("/".join([root, "downloads", *gang]))
+
+
+def _s3_client() -> Any:
+    assert checkpoint_places.patience
+    return checkpoint_places.patience.lend_to(
+        internals.s3_client(download.bucket.CONNECTIONS, **CLIENT_CONFIG)
+    )
 
 
 def _require_same_arguments(record: Path, args: Any, kwargs: Any) -> None:

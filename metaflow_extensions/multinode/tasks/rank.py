@@ -26,7 +26,7 @@ from ..gang.spec import GangSpec
 from ..gang.topology import Topology
 from ..storage.outages import Patience
 from ..training import trainers
-from . import checkpoint_places
+from . import checkpoint_places, launch_lines
 from .gang import Gang
 from .preparation import Preparations
 from .rank_folders import RankFolders
@@ -51,7 +51,7 @@ class RankRole(Role):
         self._figures = Figures(keeps_curves=self.topology.is_main and self.spec.step.has_card)
         self._link = RankLink(files, self._framework, self._figures, HIDDEN)
         self._framework.meet = self._link.meet
-        self._scratch = arguments["scratch"]
+        self._scratch, self._job = arguments["scratch"], f"{self.spec.attempt}-{arguments['launch_id']}"
         self._began: float = arguments["began"]
         self._fence = Fence(self.spec, arguments["launch_id"], arguments["machine"], self.topology.node_rank)
         checkpoint_places.patience = self._patience()
@@ -84,7 +84,15 @@ class RankRole(Role):
     def task_pre_step(self, *_: Any) -> None:
         topology = self.topology
         folders = RankFolders(self._link, topology.rank, is_alone=isinstance(self._framework, Cluster))
-        preparations = Preparations(self._scratch, topology, self._link, self._framework, folders.paths)
+        preparations = Preparations(
+            self._scratch,
+            topology,
+            self._link,
+            self._framework,
+            folders.paths,
+            self._checkpoint_urls,
+            self._job,
+        )
         self._gang = Gang(
             *(topology, self._framework, self.spec, self._checkpoint_urls),
             *(self._figures, folders, preparations, self._link),
@@ -111,6 +119,8 @@ class RankRole(Role):
             self._framework.around_body(topology, self._placement)
         )
         self._link.begin_body()
+        if isinstance(self._framework, Torch):
+            launch_lines.refuse_launchers()
         if topology.is_main and self.spec.step.options.hang_timeout:
             subprocesses.warn_of_unseen_scripts(HIDDEN)
         if not self._runs_body:

@@ -16,6 +16,7 @@ from typing import Any
 
 from ..gang.errors import GangError, ScriptError
 from ..gang.processes import ending
+from . import launch_lines
 from .script_threads import ScriptThreads
 
 # multiprocessing's name for `__main__`, in what its spawned processes send back.
@@ -25,6 +26,11 @@ USAGE = 'Write gang.run_script("train.py", "--lr", 0.1), or gang.run_script("-m"
 
 def run_script(command: Sequence[object], flow_directory: str, exit_grace: float) -> None:
     words = [os.fsdecode(w) if isinstance(w, (bytes, os.PathLike)) else str(w) for w in command]
+    (launcher, words), variables = launch_lines.split(words), dict[str, str]()
+    if launcher == launch_lines.ACCELERATE:
+        words, variables = launch_lines.accelerate_launch(words)
+    elif launcher:
+        raise launch_lines.refusal(launcher, words)
     if is_module := words[0] == "-m":
         del words[0]
     if not words:
@@ -40,6 +46,7 @@ def run_script(command: Sequence[object], flow_directory: str, exit_grace: float
         _own_modules(directory),
         _own_end(name, directory, exit_grace),
     ):
+        os.environ.update(variables)
         main, code = _load_module(name) if is_module else load_script(sys_argv[0])
         sys.modules.update(dict.fromkeys(MAIN_NAMES, main))
         try:
@@ -65,7 +72,7 @@ def _find_script(name: str, flow_directory: str) -> str:
     for candidate in (path, os.path.join(flow_directory, path)):
         if os.path.isfile(candidate) or os.path.isfile(os.path.join(candidate, "__main__.py")):
             return candidate
-    if name.startswith("-") or " " in name or name in ("python", "python3", "torchrun"):
+    if name.startswith("-") or " " in name or name in ("python", "python3", "accelerate"):
         raise GangError(f"There is no script {name!r}. {USAGE}: one argument a word, script first.")
     places = " or in ".join(dict.fromkeys((os.getcwd(), flow_directory)))
     raise GangError(

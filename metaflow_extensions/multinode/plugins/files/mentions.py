@@ -81,6 +81,8 @@ def _script_of(node: ast.AST) -> tuple[str, bool] | None:
         return None
     given = node.args or [each.value for each in node.keywords]
     words = [each.value if isinstance(each, ast.Constant) else None for each in given]
+    if words[:2] == ["accelerate", "launch"]:
+        words = [word for word in words if str(word).endswith(".py")]
     is_module = words[:1] == ["-m"]
     name = next(iter(words[is_module:]), None)
     return (name, is_module) if isinstance(name, str) else None
