@@ -60,6 +60,7 @@ class Agent:
             "AWS_EXECUTION_ENV": "AWS_ECS_EC2",
             "METAFLOW_MULTINODE_REHEARSAL": "1",
             **self._network.variables,
+            **self._images.variables,
             **spec.variables,
             # Last, so that no job's own proxy or credentials lead out of the sandbox.
             **environment.aws_variables(self.endpoint, key, spec.region, self._network.direct),

@@ -1,9 +1,11 @@
 """Stand-ins for container images: virtual environments of links to this Python's packages."""
 
+import functools
 import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 import threading
@@ -20,6 +22,17 @@ class Images:
         self._hidden: dict[str, frozenset[str]] = {}
         self._built: dict[frozenset[str], Path] = {}
         self._lock = threading.Lock()
+
+    @functools.cached_property
+    def variables(self) -> dict[str, str]:
+        """With no index in reach, uv installs from this machine's cache, which `uv sync` has filled."""
+        if not (uv := shutil.which("uv")):
+            return {}
+        cache, pythons = (
+            subprocess.run([uv, kind, "dir"], capture_output=True, text=True).stdout.strip()
+            for kind in ("cache", "python")
+        )
+        return {"UV_OFFLINE": "1", "UV_CACHE_DIR": cache, "UV_PYTHON_INSTALL_DIR": pythons}
 
     def define(self, name: str, without: Iterable[str]) -> None:
         self._hidden[name] = frozenset(map(_package_of, without))
@@ -42,6 +55,8 @@ def _build(root: Path, hidden: frozenset[str]) -> Path:
     (root / "pyvenv.cfg").write_text(f"home = {interpreter.parent}\ninclude-system-site-packages = false\n")
     for name in ("python", "python3", version):
         (scripts / name).symlink_to(interpreter)
+    if uv := shutil.which("uv"):  # Metaflow would download it.
+        (scripts / "uv").symlink_to(os.path.abspath(uv))
 
     # A layer for each folder keeps namespace packages that span several of them whole.
     layers, hooks = [], []

@@ -28,6 +28,10 @@ class Executions:
         """Import and repair the interpreter, which is too slow to do for sandboxes that never use it."""
         with self._lock:
             if self._backends is None:
+                from . import old_antlr
+
+                old_antlr.install()
+
                 from moto.stepfunctions.parser.models import stepfunctions_parser_backends
 
                 from . import repairs

@@ -1,27 +1,45 @@
-"""@pypi and @conda, with real environments. Building them needs micromamba and the package indexes."""
+"""A repository under @conda, @pypi and uv. Building their environments needs micromamba and the indexes."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 from gang_flow import gang_flow
-from harness import Command
+from harness import Command, Workspace
+from plugins.test_files import track, write
 from schedulers.step_functions import deployed
+
+from metaflow_multinode_sandbox import Sandbox, account
 
 pytestmark = pytest.mark.slow
 
 # The oldest Python that we support, and a release that nothing else here installs.
 PYTHON, TOMLI = "3.10.0", "2.0.1"
 NEEDS = f"python={PYTHON!r}, packages={{'tomli': {TOMLI!r}}}"
+REPOSITORY = {
+    ".gitignore": ".metaflow\n.venv\n__pycache__\n",
+    ".rate": "3",
+    "src/mine/__init__.py": "RATE = open(__file__.replace('src/mine/__init__.py', '.rate')).read()",
+    "pyproject.toml": f"""
+        [project]
+        name = "mine"
+        version = "1"
+        description = ""
+        requires-python = ">={sys.version_info.major}.{sys.version_info.minor}"
+        dependencies = ["tomli=={TOMLI}", "boto3", "requests"]
+        [build-system]
+        requires = ["flit_core==3.12.0"]
+        build-backend = "flit_core.buildapi"
+    """,
+}
 BODY = """
     import tomli
-    report([gang.rank, sys.version_info[:2], tomli.__version__], "RANK")
-    if gang.local_rank == 0:
-        self.rank = gang.rank
+    report([gang.rank, sys.version_info[:2], tomli.__version__, mine.RATE, open(".rate").read()], "RANK")
 """
-JOIN = "report([i.rank for i in inputs])"
 # The laptop resolves packages over HTTPS. Containers get them from S3, and keep the sandbox's proxy.
 ONLINE = {name: os.environ.get(name) for name in ("https_proxy", "HTTPS_PROXY")}
 
@@ -49,36 +67,99 @@ def mamba(tmp_path_factory):
     return env
 
 
-def flow_with(decorator, workspace, *, above=(), below=(), nodes):
-    """All steps share one environment, because Metaflow would build two at once from one cache."""
-    base = f"@metaflow.{decorator}_base({NEEDS})"
-    options = {"nodes": nodes, "procs_per_node": 2, "above": above, "below": below}
-    return gang_flow(workspace, BODY, top=base, join=JOIN, **options)
+def repository(workspace, **options):
+    """Every step imports a package under src/, which is on the path here alone."""
+    root = write(workspace.folder, REPOSITORY | {"flows/flow.py": ""})
+    flow = gang_flow(workspace, BODY, top="import mine", procs_per_node=2, files="..", **options)
+    (root / flow).rename(root / "flows/flow.py")
+    author = ["-c", "user.name=A", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
+    subprocess.run(["git", *author, "commit", "--quiet", "--message=First"], cwd=track(root), check=True)
+    workspace.env["PYTHONPATH"] += f"{os.pathsep}{root / 'src'}"
+    return "flows/flow.py"
 
 
-def check(run, nodes):
-    assert sorted(run.reports("RANK")) == [[rank, [3, 10], TOMLI] for rank in range(2 * nodes)]
-    assert run.result == [0, 2][:nodes]
+def check(output, ranks, python=(3, 10)):
+    found = sorted(map(json.loads, re.findall(r"\bRANK (.*)", output)))
+    assert found == [[rank, [*python], TOMLI, "3", "3"] for rank in range(ranks)]
 
 
-def test_every_local_rank_runs_in_the_steps_environment(local, mamba):
-    flow = flow_with("pypi", local, nodes=2, above=[f"@metaflow.pypi({NEEDS})"])
-    check(local.run(flow, "--environment=pypi", "run", env=mamba), nodes=2)
+def check_commit(workspace, nodes, has_changes):
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=workspace.folder, text=True).strip()
+    recorded = workspace.ask("""
+        found = [json.loads(task.metadata_dict["git-info"]) for task in Flow("GangFlow").latest_run["train"]]
+        answer = [[each["commit_sha"], each.get("has_uncommitted_changes", False)] for each in found]
+    """)
+    assert recorded == [[commit, has_changes]] * nodes
 
 
-def test_every_rank_on_batch_runs_in_the_steps_environment(cloud, mamba):
-    flow = flow_with("conda", cloud, nodes=1, below=[f"@metaflow.conda({NEEDS})", "@metaflow.batch"])
-    check(cloud.run(flow, "--environment=conda", "run", env=mamba | ONLINE), nodes=1)
+def only_the_gang_has_an_environment(path):
+    path.write_text(
+        re.sub(r"(    @step\n    def (?!train))", r"    @metaflow.conda(disabled=True)\n\1", path.read_text())
+    )
 
 
-def test_every_rank_on_step_functions_runs_in_the_steps_environment(aws, cloud, mamba):
-    flow = flow_with("conda", cloud, nodes=1)
-    cloud.run(flow, "--environment=conda", "step-functions", "create", env=mamba | ONLINE)
-    trigger = cloud.run(flow, "--environment=conda", "step-functions", "trigger", env=mamba | ONLINE)
-    deployed.wait(aws, trigger.run_id)
-    (launcher,) = aws.jobs(deployed.LAUNCHER)
-    for rank in range(2):
-        assert f"RANK {json.dumps([rank, [3, 10], TOMLI])}" in launcher.nodes[0].output
+def test_local_gang_under_conda(local, mamba):
+    flow = repository(local, above=[f"@metaflow.conda({NEEDS})"])
+    only_the_gang_has_an_environment(local.folder / flow)
+    check(local.spawn(flow, "--environment=conda", "run", env=mamba).finish().output, ranks=4)
+    check_commit(local, nodes=2, has_changes=True)
+
+
+def test_gang_on_step_functions_under_pypi(aws, service_environ, tmp_path, mamba):
+    cloud = Workspace(tmp_path / "flows", service_environ)
+    flow = repository(cloud, nodes=1, below=[f"@metaflow.pypi({NEEDS})"])
+    only_the_gang_has_an_environment(cloud.folder / flow)
+    cloud.spawn(flow, "--environment=pypi", "step-functions", "create", env=mamba | ONLINE).finish()
+    deployed.wait(
+        aws, cloud.spawn(flow, "--environment=pypi", "step-functions", "trigger", env=mamba).finish().run_id
+    )
+    check(aws.jobs(deployed.LAUNCHER)[0].nodes[0].output, ranks=2)
+    check_commit(cloud, nodes=1, has_changes=True)
+
+
+@pytest.fixture(scope="module")
+def tools(tmp_path_factory):
+    """Apart from the tests' own packages, since Hydra needs an older ANTLR than moto would get."""
+    folder = tmp_path_factory.mktemp("tools")
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+        "--no-deps",
+        "--target",
+        folder,
+    ]
+    subprocess.run([*install, "uv==0.14.0", "antlr4-python3-runtime==4.9.3"], check=True)
+    return folder
+
+
+def test_gang_on_batch_under_uv(tools, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tools}/bin{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))
+    with Sandbox() as aws:
+        cloud = Workspace(tmp_path / "flows", aws.environ())
+        flow = repository(cloud, nodes=1, below=["@metaflow.batch"])
+        subprocess.run(["uv", "sync", "--quiet", "--python", sys.executable], cwd=cloud.folder, check=True)
+        run = cloud.spawn(flow, "--environment=uv", "run").finish()
+        check(run.output, ranks=2, python=sys.version_info[:2])
+        check_commit(cloud, nodes=1, has_changes=False)
+
+
+def test_step_functions_run_under_the_antlr_that_hydra_installs(tools, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tools), prepend=os.pathsep)
+    state = {"Type": "Pass", "Parameters": {"text.$": "States.Format('é {}', $.n)"}, "End": True}
+    with Sandbox(provision=False) as aws:
+        client = aws.client("stepfunctions")
+        machine = client.create_state_machine(
+            name="m",
+            definition=json.dumps({"StartAt": "a", "States": {"a": state}}, ensure_ascii=False),
+            roleArn=account.STEP_FUNCTIONS_ROLE,
+        )
+        execution = client.start_execution(stateMachineArn=machine["stateMachineArn"], input='{"n": 1}')
+        assert aws.wait_for_execution(execution["executionArn"]).output == {"text": "é 1"}
 
 
 def test_an_older_python_can_load_the_code_package_and_is_told_what_a_gang_needs(local, mamba, tmp_path):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 import textwrap
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -133,6 +134,7 @@ def review(repository, monkeypatch):
         ("gang.run_script('scripts/train.py', x)", "../scripts/train.py"),
         ("gang.run_script('../scripts/train.py')", "../scripts/train.py"),
         ("gang.run_script('-m', 'src.pkg.run')", "../src"),
+        ("gang.run_script('accelerate', 'launch', '--cpu', 'scripts/train.py')", "../scripts/train.py"),
         ("def step():\n    from helper import go", "../scripts/train.py"),
     ],
 )
@@ -207,6 +209,56 @@ def test_relative_paths_mean_on_a_node_what_they_meant_here(repository, tmp_path
     for path in files:
         assert Path(os.path.relpath(path, start)).read_text() == path.read_text()
         assert (flow_directory / os.path.relpath(path, flows)).read_text() == path.read_text()
+
+
+def test_what_is_imported_here_from_the_files_is_imported_there_and_nothing_else(tmp_path, monkeypatch):
+    own = [
+        "src/mine/__init__.py",
+        "src/mine/__main__.py",
+        "src/lone.py",
+        "src/space/a/__init__.py",
+        "flat/__init__.py",
+    ]
+    root = write(
+        tmp_path / "repository",
+        dict.fromkeys([*own, "json/__init__.py", "flows/beside.py"], "print(__file__)"),
+    )
+    installed = {
+        "my_project-1.2.dist-info/METADATA": "Name: my-project\nVersion: 1.2",
+        "my_project-1.2.dist-info/direct_url.json": json.dumps(
+            {"url": root.as_uri(), "dir_info": {"editable": True}}
+        ),
+    }
+    for folder in (write(tmp_path / "site", installed), root / "src", root / "flows"):
+        monkeypatch.syspath_prepend(folder)
+    # As setuptools installs a package that lies at the top.
+    hook = SimpleNamespace(
+        find_spec=lambda name, *_: PathFinder.find_spec(name, [str(root)]) if name == "flat" else None
+    )
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, hook])
+    monkeypatch.chdir(root)
+    monkeypatch.setattr(sys, "argv", ["flows/flow.py"])
+    monkeypatch.setattr(internals, "uv_files", list)
+    monkeypatch.setattr(internals, "add_to_code_package", lambda more: members.update(more(set())))
+    members = {}
+    Cargo([parse_options({"files": ".."})]).pack()
+    texts = {
+        name: (each if isinstance(each, bytes) else each.read_bytes()).decode()
+        for name, each in members.items()
+    }
+    package = write(tmp_path / "package", texts)
+    image = write(tmp_path / "image", {"mine/__init__.py": "stale", "space/b.py": ""})
+    code = """if True:
+        import importlib.metadata, json, runpy
+        runpy.run_module("mine")
+        import lone, space.a, space.b, flat
+        assert importlib.metadata.version("my-project") == "1.2"
+    """
+    env = {"PYTHONPATH": f"{package / internals.IMPORTED_FOLDER}:{image}"}
+    printed = subprocess.check_output(
+        [sys.executable, "-S", "-c", code], cwd=image.parent, env=env, text=True
+    )
+    assert printed.split() == [str(package / file_tree.TREE / name) for name in own]
 
 
 SCRIPT = """

@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import os
 import shlex
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,10 @@ import metaflow
 
 from .commands import command_state
 from .decorators import find_decorator
+
+# Of a code package: on the path of every step that runs from it.
+IMPORTED_FOLDER = Path(".mf_code")
+UV_SETTINGS = ".multinode/uv.sh"
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,29 @@ def add_to_code_package(more: Callable[[set[str]], Mapping[str, Path | bytes]]) 
         return files
 
     MetaflowPackage._user_code_tuples = with_more
+
+
+def uv_files() -> list[Path]:
+    """Under --environment=uv, the project's pyproject.toml and uv.lock."""
+    environment = command_state().environment
+    found = environment.add_to_package() if environment.TYPE == "uv" else ()
+    return sorted((Path(path) for path, *_ in found), key=lambda path: path.name)
+
+
+def uv_project_at(folder: Path) -> dict[str, bytes]:
+    """What to add to a code package, so that uv takes that folder of it for the project."""
+    variables = f'UV_PROJECT="$PWD"/{shlex.quote(str(folder))} UV_PROJECT_ENVIRONMENT="$PWD"/.venv'
+    return {UV_SETTINGS: os.fsencode(f"export {variables}\n")}
+
+
+def heed_uv_project(environment: Any) -> None:
+    """In every command, since `batch step` writes an ordinary step's set-up in a process of its own."""
+    if environment.TYPE == "uv":
+        stock, first = (
+            type(environment).bootstrap_commands,
+            f"if [ -f {UV_SETTINGS} ]; then . {UV_SETTINGS}; fi",
+        )
+        environment.bootstrap_commands = lambda *arguments: [first, *stock(environment, *arguments)]
 
 
 def setup_commands(package: CodePackage, environment: Any = None, step_name: str | None = None) -> list[str]:

@@ -61,6 +61,7 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
             internals.clone_whole_gangs_only(
                 internals.command_state().flow_datastore, step_name, gang_step.resumes
             )
+    internals.heed_uv_project(internals.command_state().environment)
     if _launches_gangs(command) or command[:1] == ["package"]:
         _send_files(flow, graph, command)
     return gang_step
@@ -80,7 +81,9 @@ def _send_files(flow: Any, graph: Any, command: list[str]) -> None:
         cargo = Cargo(gangs)
         for warning in cargo.review(is_for_cluster) if _launches_gangs(command) else ():
             internals.warn(warning)
-    if not is_run or any(map(_runs_package, flow)):
+    # Under @pypi and @conda a step here has no editable install either, and imports from the package.
+    is_isolated = internals.command_state().environment.TYPE in ("pypi", "conda")
+    if not is_run or is_isolated or any(map(_runs_package, flow)):
         cargo.pack()
 
 

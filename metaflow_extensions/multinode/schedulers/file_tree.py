@@ -17,7 +17,7 @@ def members(
     files: Collection[Path], packaged: Collection[str], flow_directory: Path, start: Path
 ) -> dict[str, Path | bytes]:
     """What to add to a package that has the names `packaged`, by name."""
-    root = Path(os.path.commonpath([flow_directory, start, *files]))
+    root = _root(files, flow_directory, start)
     below = {str(path.relative_to(flow_directory)): path for path in files if flow_directory in path.parents}
     added: dict[str, Path | bytes] = {name: below[name] for name in below.keys() - packaged}
     if not root == start == flow_directory:
@@ -29,6 +29,21 @@ def members(
         }
         added[str(LAYOUT)] = json.dumps(layout).encode()
     return dict(sorted(added.items()))
+
+
+def places(files: Collection[Path], flow_directory: Path, start: Path) -> dict[Path, Path]:
+    """Where the package has each file."""
+    root = _root(files, flow_directory, start)
+    return {
+        path: path.relative_to(flow_directory)
+        if flow_directory in path.parents
+        else TREE / path.relative_to(root)
+        for path in files
+    }
+
+
+def _root(files: Collection[Path], flow_directory: Path, start: Path) -> Path:
+    return Path(os.path.commonpath([flow_directory, start, *files]))
 
 
 def enter() -> Path:

@@ -12,6 +12,7 @@ from ...gang.failure import name_some
 from ...gang.options import Options
 from ...schedulers import file_tree
 from ...schedulers.findings import Finding, failure, warning
+from . import imports
 from .mentions import left_behind
 from .selection import Selection
 
@@ -32,8 +33,25 @@ class Cargo:
         self._selection = Selection(relative, self._directory)
 
     def pack(self) -> None:
+        files, uv_files = [*self._selection.files], internals.uv_files()
+        # Metaflow gives uv these two files alone, from which it cannot build the project.
+        if has_uv_project := bool(uv_files and uv_files[0] in files):
+            files = list(dict.fromkeys([*files, *uv_files]))
+        places, modules = (
+            file_tree.places(files, self._directory, self._start),
+            imports.modules_in(files, self._directory),
+        )
+        on_path = internals.IMPORTED_FOLDER
+        more = {
+            str(on_path / name): imports.stub(on_path / name, places[path]) for name, path in modules.items()
+        }
+        more |= {str(on_path / name): text for name, text in imports.descriptions(modules.values()).items()}
+        if has_uv_project:
+            more |= internals.uv_project_at(places[uv_files[0]].parent)
         internals.add_to_code_package(
-            lambda packaged: file_tree.members(self._selection.files, packaged, self._directory, self._start)
+            lambda packaged: (
+                file_tree.members(files, packaged, self._directory, self._start) | dict(sorted(more.items()))
+            )
         )
 
     def review(self, is_for_cluster: bool) -> list[str]:
