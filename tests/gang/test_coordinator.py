@@ -56,6 +56,20 @@ def test_failure_restarts_the_ranks_until_no_restart_is_left():
     assert play(script, max_restarts=2).summary == BAD_ROW.summary
 
 
+def test_other_failures_are_awaited_only_while_a_rank_is_left(monkeypatch):
+    monkeypatch.setattr(coordinator, "SETTLE_SECONDS", 3600)
+
+    async def script(gang):
+        await training(gang)
+        for node in 1, 0:
+            gang.nodes[node].send(m.Failed(replace(BAD_ROW, node=node, rank=node)))
+            gang.nodes[node].send(m.Doings(have_exited=True))
+        await gang.hear(m.Stop, m.Stopped([], []))
+        return await gang.failed()
+
+    assert play(script).aftermath == "Rank 1 failed in the same way."
+
+
 def test_restarted_gang_can_succeed():
     async def script(gang):
         await gang.check_in({}, {})

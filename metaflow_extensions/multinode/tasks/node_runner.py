@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 NODE_ENTRY = "metaflow_extensions.multinode.tasks.node:main"
 SUPERVISOR = "metaflow_extensions.multinode.gang.node.supervisor"  # imports most of gang/, and no Metaflow
+CHECKPOINTS = "metaflow_extensions.multinode.training.checkpoint"
 SPARE_ENTRY = "metaflow_extensions.multinode.tasks.spare:main"
 REPLACEMENT_FIELD = "multinode-replacement"  # in a task's metadata
 LEFT_ITS_TASK = 75  # the exit status of a node whose task is to be run again
@@ -85,6 +86,16 @@ def place_nodes(
         )
         for slot in range(count)
     ]
+
+
+def _shared_modules(step: StepSpec, in_container: bool) -> list[str]:
+    """What the fork server imports beside the framework, so that no supervisor or rank has to."""
+    # A flow file may set Metaflow's variables before it imports it. A local run has them already.
+    modules = [SUPERVISOR, "requests"] if in_container else [NODE_ENTRY.partition(":")[0]]
+    modules += ["boto3"] if step.datastore_type == "s3" else []
+    return modules + (
+        [CHECKPOINTS] if step.options.max_restarts and step.options.framework == "torch" else []
+    )
 
 
 def _claim_scratch(step: StepSpec, stack: ExitStack) -> dict[str, str]:
@@ -170,8 +181,7 @@ class NodeRunner:
             self._scratch = _claim_scratch(step, stack)
             fork_server = ForkServer(
                 framework=framework,
-                # A flow file may set Metaflow's variables before it imports it. A local run has them already.
-                modules=[SUPERVISOR if site.in_container else NODE_ENTRY.partition(":")[0]],
+                modules=_shared_modules(step, site.in_container),
                 fork=step.tuning.start_method == "fork",
                 directory=flow_directory,
                 # Maths libraries read this as they load.

@@ -29,7 +29,7 @@ from .stopping import Stopping
 from .wire import Message
 
 # Before it stops the gang, the coordinator lets other failures come in: briefly, so that ranks which
-# fail together are all heard, and longer while it has heard only of consequences.
+# fail together are all heard, unless none is left, and longer while it has heard only of consequences.
 SETTLE_SECONDS = 0.2
 CAUSE_SECONDS = 0.7
 SURVEY_SECONDS = 2.0
@@ -364,10 +364,13 @@ class Coordinator:
         await self._until(lambda: self._failures or self._has_all(replies), SURVEY_SECONDS)
         return replies
 
+    def _have_all_exited(self) -> bool:
+        return self._has_all({node: each for node, each in self._doings.items() if each.have_exited})
+
     async def _stop_round(self) -> Failure:
         self._snapshots.stop()
         if all(failure.kind in ("raised", "ended") for failure in self._failures):
-            await asyncio.sleep(SETTLE_SECONDS)
+            await self._until(self._have_all_exited, SETTLE_SECONDS)
         await self._until(lambda: not all(map(is_consequence, self._failures)), CAUSE_SECONDS)
         reports = self._roster.ask(messages.Stop())
         await self._until(lambda: self._has_all(reports))

@@ -76,6 +76,7 @@ class Doings(Message):
     are_debugged: bool = False
     heed_stop: bool = False  # One has called should_stop.
     have_stored: bool = False
+    have_exited: bool = False
 
 
 @dataclass

@@ -310,6 +310,7 @@ class NodeRound:
             are_debugged=any(each.is_on for each in self.said(by_rank.Debugging)),
             heed_stop=bool(self.said(by_rank.HeedsStop)),
             have_stored=len(self.said(by_rank.StoredArtifacts)) == len(self.ranks),
+            have_exited=all(rank.status is not None for rank in self.ranks),
         )
         # gloo's closed connections tell those who wait for a rank that it has returned.
         if doings.all_wait and doings.waited >= ABANDONED_AFTER:
