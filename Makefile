@@ -33,8 +33,8 @@ test-gpu: $(VENV)/installed
 chaos: $(VENV)/installed
 	PYTHONPATH=tests $(BIN)/python tests/chaos/chaos.py --rounds 200
 
-bench: $(VENV)/installed
-	$(BIN)/python -m benchmarks --json bench.json
+bench: $(VENV)/installed-peers
+	$(BIN)/python -m benchmarks --json bench.json $(BENCH)
 
 $(VENV)/installed: setup.py requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -44,4 +44,11 @@ $(VENV)/installed: setup.py requirements-dev.txt
 
 $(VENV)/installed-workloads: $(VENV)/installed requirements-workloads.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --requirement requirements-workloads.txt
+	touch $@
+
+# It sees the packages of $(VENV), so that all contenders run one torch, and changes none of them.
+$(VENV)/installed-peers: $(VENV)/installed requirements-peers.txt
+	$(BIN)/python -m venv $(VENV)/peers
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' > "$$(echo $(VENV)/peers/lib/*/site-packages)/shared.pth"
+	$(VENV)/peers/bin/pip install --quiet --requirement requirements-peers.txt
 	touch $@

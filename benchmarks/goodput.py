@@ -1,55 +1,56 @@
-"""What a long training loses: to faults and saves together, to one lost node, and to calls in each step."""
+"""What a long training loses: to faults and saves together, and to calls in each step."""
 
-import contextlib
 import sys
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import psutil
 
-from .jobs.work import title
-from .trial import OURS, TORCHRUN, Sample, Trial, trial
+from .contenders import CONTENDERS
+from .trial import OURS, Sample, Stuck, Trial, trial
 
-WINDOW_S = 120
-# The times are no multiples of each other's, so that no two faults share a restart.
-RANK_KILLS, NODE_LOSSES = range(5, WINDOW_S, 20), range(35, WINDOW_S, 60)
-PEER_INTERVALS = (50, 100, 200)
-
-
-def goodput(repeats: int) -> Iterator[Sample]:
-    """Once, whatever `repeats` is. Each contender is held against its own pace with no fault and no save."""
-    for contender, intervals in (OURS, [0]), (TORCHRUN, PEER_INTERVALS):
-        with _training(contender) as (run, _):
-            time.sleep(20)
-            undisturbed = _pace(run)
-        for interval in intervals:
-            with _training(contender, mb=200, interval=interval) as (run, agent):
-                began = run.events("round")[0]
-                for second in sorted([*RANK_KILLS, *NODE_LOSSES, WINDOW_S]):
-                    time.sleep(max(began + second - time.time(), 0))
-                    if second in RANK_KILLS:
-                        _kill_rank(run)
-                    elif second in NODE_LOSSES:
-                        agent = _lose_node(run, agent)
-                name = f"{contender}, {interval} steps" if interval else contender
-                yield "goodput lost (%)", name, 100 * (1 - _pace(run) / undisturbed)
-                steps = run.events("steps")
-                yield (
-                    "steps made twice (% of time)",
-                    name,
-                    (len(steps) - steps[-1]) / undisturbed / WINDOW_S * 100,
-                )
-                yield "held up by saves (% of time)", name, sum(run.events("held")) / WINDOW_S * 100
-                yield "rounds that trained", name, len(run.events("round"))
+WINDOW_S, MEGABYTES = 120, 200
+# The steps from WARM to CALM have no fault and no save, and give a contender's own pace.
+WARM, CALM = 100, 500
+PATIENCE = 90
+GOODPUT = "goodput: Goodput, %"
+PHASES = {
+    "began": "Until the step's body runs",
+    "built": "Building the model and the group",
+    "restored": "The restore",
+}
 
 
-def lost_node(repeats: int) -> Iterator[Sample]:
-    for name, settings in [("a spare", {}), ("@retry", {"spares": 0, "retries": 1})] * repeats:
-        with _training(OURS, **settings) as (run, _):
-            run.wait_until(lambda: len(run.events("steps")) > 200, pause=0.5)
-            struck = time.time()
-            _lose_node(run, None)
-            yield "lost node to the next step (s)", name, run.wait_for("round", 2)[1] - struck
+class Step(NamedTuple):
+    """As the last rank notes it."""
+
+    at: float
+    done: int
+    pid: int
+
+
+class Fault(NamedTuple):
+    at: float
+    pid: int
+    whole_node: bool
+
+
+def goodput(
+    repeats: int, contenders: Sequence[str] = tuple(CONTENDERS), seconds: int = WINDOW_S
+) -> Iterator[Sample]:
+    # The times are no multiples of each other's, so that no two faults share a restart.
+    plan = dict.fromkeys(range(5, seconds, 20), False) | dict.fromkeys(range(35, seconds, 60), True)
+    shape = {"work": "in_a_gang", "nodes": 2, "ranks": 1, "restarts": 100, "spares": sum(plan.values())}
+    for name in [name for name in contenders if name in CONTENDERS] * repeats:
+        try:
+            with trial(mb=MEGABYTES, calm=CALM, **shape) as run:
+                figures = list(_measure(run, name, plan, seconds))
+        except Exception:
+            print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+            figures = [(GOODPUT, name, None)]
+        yield from figures
 
 
 def step_calls(repeats: int) -> Iterator[Sample]:
@@ -59,46 +60,79 @@ def step_calls(repeats: int) -> Iterator[Sample]:
             yield from run.samples()
 
 
-@contextlib.contextmanager
-def _training(contender: str, **settings: object) -> Iterator[tuple[Trial, psutil.Process | None]]:
-    """After the first step. The process is torchrun's second agent: the first holds the rendezvous."""
-    shape = {"work": "in_a_gang", "nodes": 2, "ranks": 1, "restarts": 100, "spares": len(NODE_LOSSES)}
-    with trial(None, **shape | settings) as run:
-        agent = None
-        if contender == OURS:
-            run.launch(OURS)
-        else:
-            _start_agent(run, is_host=True)
-            agent = _start_agent(run, is_host=False)
-        run.wait_for("round")
-        yield run, agent
+def _measure(run: Trial, name: str, plan: dict[int, bool], seconds: int) -> Iterator[Sample]:
+    run.isolate()
+    contender, faults = CONTENDERS[name](run, len(plan)), list[Fault]()
+    run.wait_until(lambda: any(step.done >= CALM for step in _steps(run)), 2 * PATIENCE, pause=0.5)
+    began = next(step.at for step in _steps(run) if step.done >= CALM)
+    for second, whole_node in sorted(plan.items()):
+        time.sleep(max(began + second - time.time(), 0))
+        # A contender that is still restarting gets its fault once it trains again.
+        run.wait_until(lambda: not faults or _steps(run)[-1].pid != faults[-1].pid, PATIENCE, pause=0.1)
+        if time.time() < began + seconds:
+            rank = psutil.Process(_steps(run)[-1].pid)
+            faults.append(Fault(contender.strike(rank, whole_node), rank.pid, whole_node))
+    time.sleep(max(began + seconds - time.time(), 0))
+    held = sum(run.events("held"))
+    steps = _verify(run)
+    yield from ((measure, name, value) for measure, value in account(steps, faults, held, seconds))
+    for fault in faults if name == OURS else ():
+        first, since = _first_after(steps, fault), fault.at
+        ends = {label: run.events(f"{phase}_{first.pid}")[0] for phase, label in PHASES.items()}
+        for label, end in (ends | {"The first step": first.at}).items():
+            yield f"a gang's recovery: {_kind(fault)}, s", label, end - since
+            since = end
 
 
-def _start_agent(run: Trial, is_host: bool) -> psutil.Process:
-    options = f"""--nnodes=2 --nproc-per-node=1 --max-restarts=100 --rdzv-backend=c10d --local-addr=127.0.0.1
-        --rdzv-endpoint=127.0.0.1:{run.port} --rdzv-conf=is_host={is_host},keep_alive_interval=1"""
-    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), "long_training.py"]
-    return psutil.Process(run.start(*command).pid)
+def account(steps: list[Step], faults: list[Fault], held: float, seconds: int) -> Iterator[tuple[str, float]]:
+    """The window's time, in shares that add up to 100%."""
+    warm, calm = (next(step for step in steps if step.done >= done) for done in (WARM, CALM))
+    pace, end = (calm.at - warm.at) / (calm.done - warm.done), calm.at + seconds
+    made = [step for step in steps if calm.at < step.at <= end]
+    # Steps that a fault has taken back do not count, even if the window ends before they are made again.
+    kept = min(step.done - 1 for step in steps if step.at > end) - calm.done
+    recoveries = [(fault, _first_after(steps, fault).at) for fault in faults]
+    shares = {
+        GOODPUT: kept * pace,
+        "goodput: Lost to recovery": sum(min(at, end) - fault.at for fault, at in recoveries),
+        "goodput: To steps made twice": max(len(made) - kept, 0) * pace,
+        "goodput: To waits for saves": held,
+    }
+    shares["goodput: To slower steps"] = seconds - sum(shares.values())
+    yield from ((measure, round(100 * share / seconds, 1)) for measure, share in shares.items())
+    yield "goodput: Steps kept", kept
+    yield "goodput: Calm step, ms", 1000 * pace
+    yield "goodput: Faults", len(faults)
+    yield from ((f"fault to the next step: {_kind(fault)}, s", at - fault.at) for fault, at in recoveries)
 
 
-def _pace(run: Trial) -> float:
-    return run.events("steps")[-1] / (time.time() - run.events("round")[0])
+def _verify(run: Trial) -> list[Step]:
+    """Both ranks must hold, to the bit, what one process gets from as many steps. This ends the contender."""
 
-
-def _kill_rank(run: Trial) -> None:
-    """A contender that is still restarting is spared."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        if (rank := psutil.Process(int(run.events("pid_1")[-1]))) in run.processes():
-            rank.kill()
-
-
-def _lose_node(run: Trial, agent: psutil.Process | None) -> psutil.Process | None:
-    """A new agent of torchrun is started at once."""
-    if agent is None:
-        next(each for each in run.processes() if title(each) == "multinode node 1").kill()
-        _kill_rank(run)
+    def results() -> tuple[int, set[float]] | None:
+        noted = {event: float(value) for event, value in run.lines("events") if event.startswith("result_")}
+        for done in (int(event.rpartition("_")[2]) for event in noted):
+            if all(f"result_{rank}_{done}" in noted for rank in (0, 1)):
+                return done, {noted[f"result_{rank}_{done}"] for rank in (0, 1)}
         return None
-    for process in agent, *agent.children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    return _start_agent(run, is_host=False)
+
+    (run.folder / "verify").touch()
+    run.wait_until(results, PATIENCE, pause=0.2)
+    done, digests = results() or (0, set())
+    run.end()
+    run.start(sys.executable, "long_training.py", done)
+    if digests != set(run.wait_for("expected", patience=PATIENCE)):
+        raise Stuck(f"Its result after {done} steps is wrong.")
+    return _steps(run)
+
+
+def _steps(run: Trial) -> list[Step]:
+    return [Step(float(at), int(done), int(pid)) for at, done, pid in run.lines("steps")]
+
+
+def _first_after(steps: list[Step], fault: Fault) -> Step:
+    return next(step for step in steps if step.at > fault.at and step.pid != fault.pid)
+
+
+def _kind(fault: Fault) -> str:
+    return "A lost node" if fault.whole_node else "A killed rank"

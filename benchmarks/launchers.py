@@ -1,28 +1,35 @@
 """Start-up, steady training and faults, against stock @parallel and torchrun."""
 
 import contextlib
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import psutil
 
 from .trial import OURS, PARALLEL, TORCHRUN, Sample, Stuck, trial
 
 FAULT_PATIENCE = 45
+STARTERS, SHAPES = (OURS, PARALLEL, TORCHRUN), ("2x1", "8x1", "2x4")
 
 
-def start(repeats: int) -> Iterator[Sample]:
-    for nodes, ranks in [(2, 1), (8, 1), (2, 4)] * repeats:
-        for contender in (OURS, PARALLEL, TORCHRUN):
+def start(
+    repeats: int, contenders: Sequence[str] = STARTERS, shapes: Sequence[str] = SHAPES
+) -> Iterator[Sample]:
+    for shape, contender in [(s, c) for s in shapes for c in contenders if c in STARTERS] * repeats:
+        (nodes, ranks), seconds, peak = map(int, shape.split("x")), None, None
+        try:
             with trial(work="start", nodes=nodes, ranks=ranks) as run:
                 run.launch(contender)
-                first_step = max(run.wait_for("first_step", nodes * ranks))
-                yield f"first step, {nodes}x{ranks} (s)", contender, first_step - run.events("parent_end")[0]
+                seconds = max(run.wait_for("first_step", nodes * ranks, 120)) - run.events("parent_end")[0]
                 # Reading PSS costs CPU, so it starts here. Until now, memory has only grown.
                 at_first_step = run.pss_mb()
                 (run.folder / "measured").touch()
                 peak = max(at_first_step, run.peak_pss_mb(until=lambda: not run.is_running))
-                yield f"peak PSS, {nodes}x{ranks} (MB)", contender, peak
+        except Stuck as error:
+            print(f"{contender} failed:\n{error}", file=sys.stderr)
+        yield f"start: Seconds, {shape}", contender, seconds
+        yield f"start: MB, {shape}", contender, peak
 
 
 def steady(repeats: int) -> Iterator[Sample]:

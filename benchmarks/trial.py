@@ -29,6 +29,8 @@ class Trial:
     def __init__(self, folder: Path, environ: Mapping[str, str], settings: Mapping[str, object]) -> None:
         self.folder = folder
         self.main: subprocess.Popen[bytes] | None = None  # where a server runs beside it
+        self._enter: list[object] = []
+        self._holder: subprocess.Popen[bytes] | None = None
         self._started: list[subprocess.Popen[bytes]] = []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
@@ -39,6 +41,8 @@ class Trial:
             # @parallel starts its workers with the `python` of PATH.
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "OMP_NUM_THREADS": "1",
+            "TMPDIR": str(folder.parent),  # What a killed process leaves goes with the trial.
+            "SPT_NOENV": "1",  # Otherwise Ray's process titles overwrite BENCH_ID.
             "GLOO_SOCKET_IFNAME": "lo",
             # Otherwise torchrun's restarted ranks read stale addresses from its store.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
@@ -47,9 +51,27 @@ class Trial:
 
     def start(self, *command: object, **env: str) -> subprocess.Popen[bytes]:
         with (self.folder / "output").open("ab") as output:
-            arguments, streams = list(map(str, command)), {"stdout": output, "stderr": output}
+            arguments, streams = (
+                list(map(str, [*self._enter, *command])),
+                {"stdout": output, "stderr": output},
+            )
             self._started.append(subprocess.Popen(arguments, cwd=self.folder, env=self._env | env, **streams))
         return self._started[-1]
+
+    def isolate(self) -> None:
+        """What starts from now on has only loopback, since some peers listen on every address."""
+        set_up = "ip link set lo up && hostname localhost && touch isolated && exec sleep infinity"
+        holder = self.start("unshare", "--map-root-user", "--net", "--uts", "sh", "-c", set_up)
+        self.wait_until((self.folder / "isolated").exists, patience=30)
+        self._enter = [
+            "nsenter",
+            f"--target={holder.pid}",
+            "--user",
+            "--net",
+            "--uts",
+            "--preserve-credentials",
+        ]
+        self._holder = self._started.pop()
 
     def launch(self, contender: str, *torchrun_options: str) -> None:
         if contender != TORCHRUN:
@@ -70,9 +92,13 @@ class Trial:
                 "work.py",
             )
 
+    def lines(self, file: str) -> list[list[str]]:
+        """The whole ones, split."""
+        text = path.read_text() if (path := self.folder / file).exists() else ""
+        return [line.split() for line in text.split("\n")[:-1]]
+
     def events(self, name: str) -> list[float]:
-        lines = (line.split() for line in (self.folder / "events").read_text().splitlines())
-        return [float(value) for event, value in lines if event == name]
+        return [float(value) for event, value in self.lines("events") if event == name]
 
     def samples(self) -> Iterator[Sample]:
         """What a job that measures by itself has reported, once it has ended."""
@@ -87,7 +113,9 @@ class Trial:
         deadline = time.monotonic() + patience
         while not condition():
             if (not self.is_running and not condition()) or time.monotonic() > deadline:
-                raise Stuck((self.folder / "output").read_text(errors="replace")[-3000:])
+                how = f"was not there after {patience:g} s" if self.is_running else "ended too soon"
+                output = (self.folder / "output").read_text(errors="replace")[-3000:]
+                raise Stuck(f"It {how}. The end of its output:\n{output}")
             time.sleep(pause)
 
     @property
@@ -115,8 +143,9 @@ class Trial:
             for process in left:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-        for started in self._started:
+        for started in filter(None, [*self._started, self._holder]):
             started.wait()
+        self._enter = []
 
 
 @contextlib.contextmanager

@@ -1,72 +1,102 @@
-"""Training that goes on until it is ended from outside, with BENCH_MB of state to save.
+"""Two ranks train until they are ended from outside, with BENCH_MB of state to keep. peers.py has the peers.
 
-A step is a small DDP step and a sleep, which stands for the wait for a GPU.
+A step is a small DDP step and a sleep, which stands for the wait for a GPU. Its rows follow from its number
+and the rank, so a step that is lost, repeated or made with half the rows changes the result.
 """
 
-import itertools
 import os
-import shutil
+import sys
 import time
+import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import work
 
 GPU_SECONDS = 0.02
-MEGABYTES = int(os.environ.get("BENCH_MB", 0))
+WIDTH, TENSOR = 64, 2_500_000
+RANKS = 2
 
 
-def make_state() -> Any:
-    import torch
+class Training:
+    def __init__(self) -> None:
+        import torch
 
-    return torch.nn.ParameterList(torch.ones(2_500_000) for _ in range(MEGABYTES // 10))
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(WIDTH, WIDTH), torch.nn.ReLU(), torch.nn.Linear(WIDTH, 1)]
+        self.model = torch.nn.Sequential(*layers)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.001)
+        bulk = (torch.full([TENSOR], float(index)) for index in range(int(os.environ["BENCH_MB"]) // 10))
+        self.bulk = torch.nn.ParameterList(bulk)
+        self.state = torch.nn.ModuleList([self.model, self.bulk])
+        self.done = 0
 
+    def loss(self, model: Any, rank: int) -> Any:
+        import torch
 
-def train(step: Callable[[], Any], state: Any, first: int, after_step: Callable[[int], None]) -> None:
-    rank = int(os.environ["RANK"])
-    work.note(f"pid_{rank}", os.getpid())
-    for done in itertools.count(first + 1):
-        step()
+        seeded = torch.Generator().manual_seed(self.done * RANKS + rank)
+        rows = torch.randn(work.BATCH, WIDTH, generator=seeded)
+        return (model(rows) - rows[:, :1]).square().mean()
+
+    def compute(self, model: Any, rank: int) -> None:
+        self.optimizer.zero_grad()
+        self.loss(model, rank).backward()
         time.sleep(GPU_SECONDS)
-        for tensor in state:
-            tensor.data[0] = done  # No tensor is frozen.
-        if rank == 0:
-            if done == first + 1:
-                work.note("round")
-            work.note("steps", done)
-        if MEGABYTES:
-            began = time.perf_counter()
-            after_step(done)
-            if rank == 0:
-                work.note("held", time.perf_counter() - began)
+
+    def advance(self) -> None:
+        self.optimizer.step()
+        self.done += 1
+        for tensor in self.bulk:  # No part of it is frozen.
+            tensor.detach().numpy()[self.done * 104_729 % TENSOR] += self.done
+
+    def note_step(self, rank: int | None) -> None:
+        if rank == RANKS - 1:
+            with open(work.beside_events("steps"), "a") as steps:
+                steps.write(f"{time.time()} {self.done} {os.getpid()}\n")
+        if rank is not None and os.path.exists(work.beside_events("verify")):
+            work.note(f"result_{rank}_{self.done}", self.digest())
+
+    def digest(self) -> int:
+        digest = 0
+        for tensor in self.state.parameters():
+            digest = zlib.crc32(tensor.detach().numpy(), digest)
+        return digest
+
+    def go_on(self, model: Any, rank: int, save: Callable[[], None]) -> None:
+        while True:
+            self.compute(model, rank)
+            self.advance()
+            self.note_step(rank)
+            if self.done >= int(os.environ["BENCH_CALM"]):
+                began = time.perf_counter()
+                save()
+                if rank == 0:
+                    work.note("held", time.perf_counter() - began)
 
 
 def in_a_gang(gang: Any) -> None:
-    def save_if_due(done: int) -> None:
+    def save_if_due() -> None:
         if gang.checkpoint_due():
-            gang.checkpoint(state=state, done=done, background=True)
+            gang.checkpoint(state=training.state, done=training.done, background=True)
 
-    step, state = work.stepper(64), make_state()
-    train(step, state, gang.restore(state=state).get("done", 0), save_if_due)
+    work.note(f"began_{os.getpid()}")
+    training = Training()
+    model = gang.ddp(training.model)
+    work.note(f"built_{os.getpid()}")
+    training.done = gang.restore(state=training.state).get("done", 0)
+    work.note(f"restored_{os.getpid()}")
+    training.go_on(model, gang.rank, save_if_due)
 
 
-def under_torchrun() -> None:
-    import torch.distributed.checkpoint as dcp
-
-    def save_at_intervals(done: int) -> None:
-        if done % int(os.environ["BENCH_INTERVAL"]) == 0:
-            dcp.save(state.state_dict(), checkpoint_id=f"saved/{done}")
-            for old in complete()[:-2] if os.environ["RANK"] == "0" else ():
-                shutil.rmtree(f"saved/{old}")
-
-    def complete() -> list[int]:
-        return sorted(int(path.parent.name) for path in Path().glob("saved/*/.metadata"))
-
-    step, state, first = work.stepper(64), make_state(), max(complete(), default=0)
-    if first:
-        dcp.load(state.state_dict(), checkpoint_id=f"saved/{first}")
-    train(step, state, first, save_at_intervals)
+def alone(steps: int) -> None:
+    """What the result should be. Halving is exact, so it is the same to the bit."""
+    training = Training()
+    for _ in range(steps):
+        training.optimizer.zero_grad()
+        for rank in range(RANKS):
+            (training.loss(training.model, rank) / RANKS).backward()
+        training.advance()
+    work.note("expected", training.digest())
 
 
 def time_calls(gang: Any) -> None:
@@ -98,4 +128,4 @@ def time_calls(gang: Any) -> None:
 
 
 if __name__ == "__main__":
-    under_torchrun()
+    alone(int(sys.argv[1]))

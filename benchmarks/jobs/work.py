@@ -18,8 +18,12 @@ def note(event: str, value: float | None = None) -> None:
         events.write(f"{event} {time.time() if value is None else value}\n")
 
 
+def beside_events(name: str) -> str:
+    return os.path.join(os.path.dirname(os.environ["BENCH_EVENTS"]), name)
+
+
 def report(measure: str, contender: str, value: float) -> None:
-    with open(os.path.join(os.path.dirname(os.environ["BENCH_EVENTS"]), "samples"), "a") as samples:
+    with open(beside_events("samples"), "a") as samples:
         samples.write(json.dumps([measure, contender, value]) + "\n")
 
 
