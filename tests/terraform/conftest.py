@@ -7,6 +7,12 @@ import pytest
 from terraform import harness
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_provider_is_left() -> Iterator[None]:
+    yield
+    harness.stop_providers()
+
+
 @pytest.fixture(scope="session")
 def moto_endpoint() -> Iterator[str]:
     harness.tools()
@@ -16,7 +22,7 @@ def moto_endpoint() -> Iterator[str]:
         yield f"http://127.0.0.1:{int(server.stdout.readline())}"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def unapplied(moto_endpoint: str, tmp_path_factory: pytest.TempPathFactory) -> harness.Stack:
     """The main configuration, initialised. Nothing may apply it."""
     return harness.prepare(moto_endpoint, tmp_path_factory.mktemp("unapplied"))

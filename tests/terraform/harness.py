@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ ADD_ON = "examples/add-to-terraform-aws-metaflow"
 REGION = "us-east-1"
 
 Json = dict[str, Any]
+PROVIDERS: list[subprocess.Popen[str]] = []
 
 
 def tools() -> Path:
@@ -132,17 +134,15 @@ def prepare(
     directory = Path(shutil.copytree(SOURCE, scratch / "terraform", ignore=private)) / root
     (directory / "moto.tf.json").write_text(json.dumps({"provider": {"aws": _provider_settings(endpoint)}}))
 
-    # With no `direct` block, no registry is asked for the provider.
-    settings = scratch / "terraformrc"
-    settings.write_text(
-        f'provider_installation {{\n  filesystem_mirror {{ path = "{programs}/plugins" }}\n}}\n'
-    )
+    # With no way to install a provider, no registry is asked for one.
+    (settings := scratch / "terraformrc").write_text("provider_installation {}\n")
 
     # Nothing is inherited, so neither are real credentials.
     environment = {
         "PATH": f"{programs / 'bin'}{os.pathsep}{os.defpath}",
         "HOME": str(scratch),
         "TF_CLI_CONFIG_FILE": str(settings),
+        "GOGC": "800",  # Collecting garbage is much of the time.
         "TF_CLI_ARGS": "-no-color",
         "TF_INPUT": "0",
         "CHECKPOINT_DISABLE": "1",
@@ -153,10 +153,27 @@ def prepare(
         "AWS_SECRET_ACCESS_KEY": "testing",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-    stack = Stack(directory, endpoint, region, environment)
+    stack = Stack(directory, endpoint, region, environment | _serve_provider(programs, environment))
     stack.set_variables(variables or {})
     stack.run("terraform", "init")
     return stack
+
+
+def _serve_provider(programs: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """Terraform would hash the provider's 1.3 GB for each command, and start it three times."""
+    (program,) = programs.glob("plugins/**/terraform-provider-aws_*")
+    command = ["setpriv", "--pdeathsig", "KILL", program, "-debug"]
+    quiet = {"TF_LOG_PROVIDER": "off", "TF_LOG_SDK": "off", "TF_LOG": "off"}
+    server = subprocess.Popen(command, env=environment | quiet, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    PROVIDERS.append(server)
+    line = next(line for line in server.stdout if "TF_REATTACH_PROVIDERS=" in line)
+    return dict([shlex.split(line)[0].split("=", 1)])
+
+
+def stop_providers() -> None:
+    while PROVIDERS:
+        with PROVIDERS.pop() as server:
+            server.kill()
 
 
 def apply_stack(

@@ -38,7 +38,7 @@ def side_by_side(action: Callable[[Stack], T], stacks: Iterable[Stack]) -> list[
         return list(threads.map(action, stacks))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def applied(moto_endpoint: str, tmp_path_factory: pytest.TempPathFactory) -> Applied:
     network = deployment.create_network(moto_endpoint)
     variables = deployment.create_deployment(moto_endpoint, network)
