@@ -30,6 +30,8 @@ def train(gang, life=None):
     model = gang.ddp(build())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     first = 0 if life is None else gang.restore(model=model, optimizer=optimizer).get("step", 0)
+    if life is not None:
+        print("START", first)
     for step_number in range(first, STEPS):
         if life in (0, 1) and step_number == KILLED_AT[life] and gang.rank == (life + 1) % gang.world_size:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -7,7 +7,6 @@ import json
 import math
 import os
 import signal
-import threading
 import time
 
 from metaflow import current
@@ -29,8 +28,6 @@ def at_step(step, is_saving=False):
         while not gang._link._stop_switch._is_held and gang._link._stop_switch._first_true == math.inf:
             time.sleep(0.05)
         return
-    if how == "wait":
-        threading.Event().wait()
     os.kill(os.getpid(), signal.SIGKILL)
 
 

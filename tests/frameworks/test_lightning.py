@@ -51,4 +51,4 @@ def test_a_shape_that_is_not_the_gangs_is_named(here, settings, nodes, procs, gi
 
 def test_a_bare_trainer_is_warned_that_it_trained_alone(here):
     run = here.run(fitting_flow(here.workspace, ""))
-    assert run.output.count("never had a process group") == 1
+    assert run.output.count("never had a process group") == 1 and "framework='none'" in run.output

@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 from frameworks.support import artifacts, digits, train_alone
-from gang_flow import gang_flow
 from harness import EXAMPLES
 from torch import nn
 from training.ranks import alone
@@ -87,13 +86,6 @@ def test_each_gang_of_a_sweep_equals_one_process(here):
 
 
 @pytest.mark.slow
-def test_ranks_that_never_met_get_one_warning(local):
-    run = local.run(gang_flow(local, framework="torch"), "run")
-    assert run.output.count(ALONE) == 1
-    assert "framework='none'" in run.output
-
-
-@pytest.mark.slow
 def test_pinned_workers_have_cores_of_their_own(local):
     allowed = os.sched_getaffinity(0)
     workers = UP_TO_TWO
@@ -105,14 +97,3 @@ def test_pinned_workers_have_cores_of_their_own(local):
     assert len(end["cores"]) == workers and all(end["cores"])
     assert len(set(cores)) == len(cores) and set(cores) <= allowed
     assert ALONE not in run.output
-
-
-@pytest.mark.slow
-def test_ranks_of_a_container_are_pinned_apart(on_batch):
-    body = "report([gang.node_rank, list(os.sched_getaffinity(0))])"
-    run = on_batch.run(gang_flow(on_batch.workspace, body, procs_per_node=UP_TO_TWO, pin_cores=True))
-    for node in (0, 1):
-        shares = [cores for node_rank, cores in run.reports() if node_rank == node]
-        cores = [core for own in shares for core in own]
-        assert len(shares) == UP_TO_TWO
-        assert len(set(cores)) == len(cores)

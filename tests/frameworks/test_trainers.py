@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from frameworks.support import QUIET
 from gang_flow import card_data
-from harness import EXAMPLES, Workspace, local_environment
+from harness import EXAMPLES, PATIENCE, Workspace, local_environment
 
 pytestmark = pytest.mark.slow
 
@@ -91,41 +91,28 @@ def test_losses_reach_the_progress_line_and_the_card(request, example, name):
     assert not re.search(r"\[(rank|node) \d\] Warning: ", run.output)
 
 
-@pytest.mark.parametrize(
-    ("example", "faults", "starts"),
-    [("hugging_face", "10:save 17:wait", [0, 5, 15]), ("lightning_ddp", "13:kill 35:wait", [0, 10, 30])],
-)
-def test_killed_twice_it_ends_as_if_never_killed(request, on_batch, example, faults, starts):
-    reference = request.getfixturevalue(example)
-    run = on_batch.start(probed(on_batch.workspace, example, faults=faults))
-    run.wait_for("FAULT .*wait")
-    on_batch.aws.faults.lose_host(on_batch.aws.jobs(multinode=True)[0].id, 0)
-    run.finish()
-
-    assert run.reports("FAULT") == faults.split()
-    assert sorted(set(run.reports("START"))) == starts
+def assert_same_end(run, reference):
+    assert "node 1 was sent SIGTERM" in run.root_cause
     assert sorted(run.reports("WEIGHTS")) == sorted(reference.reports("WEIGHTS"))
     loaded, best = losses(run)
     assert (loaded, best) == losses(reference) and loaded == pytest.approx(best, abs=2e-4)
 
-    def without_logs(workspace):
-        return [path for path in stored_files(workspace) if not path.startswith("logs/")]
 
-    assert without_logs(on_batch.workspace) == without_logs(reference.workspace)
+def test_hugging_face_is_killed_in_a_save_and_stopped_between_two_and_ends_alike(on_batch, hugging_face):
+    on_batch.aws.faults.stop_wait(PATIENCE)
+    run = on_batch.start(probed(on_batch.workspace, "hugging_face", faults="10:save 17:stop"))
+    run.wait_for("FAULT .*stop")
+    on_batch.aws.faults.lose_host(on_batch.aws.jobs(multinode=True)[0].id, 1, sigterm=True)
+    assert sorted(set(run.finish().reports("START"))) == [0, 5, 18]
+    assert_same_end(run, hugging_face)
+    assert stored_files(on_batch.workspace) == stored_files(hugging_face.workspace)
 
 
-@pytest.mark.parametrize(("example", "step"), [("hugging_face", 7), ("lightning_ddp", 13)])
-def test_stopped_between_checkpoints_it_saves_and_ends_as_if_never_stopped(request, local, example, step):
-    reference = request.getfixturevalue(example)
-    run = local.start(probed(local, example, faults=f"{step}:stop"), "run")
+def test_lightning_is_killed_and_stopped_between_checkpoints_and_ends_alike(local, lightning_ddp):
+    run = local.start(probed(local, "lightning_ddp", faults="13:kill 35:stop"), "run")
     run.wait_for("FAULT .*stop")
     local.titled("node 1").terminate()
-    run.finish()
-
-    assert "node 1 was sent SIGTERM" in run.root_cause
-    assert sorted(set(run.reports("START"))) == [0, step + 1]
-    assert sorted(run.reports("WEIGHTS")) == sorted(reference.reports("WEIGHTS"))
-    if example == "lightning_ddp":
-        # Each local node has a path of its own, which Lightning must not take for another run's.
-        assert "dirpath has changed" not in run.output and losses(run) == losses(reference)
-        assert len(set(run.reports("WEIGHTS"))) == 1
+    assert sorted(set(run.finish().reports("START"))) == [0, 10, 36]
+    assert_same_end(run, lightning_ddp)
+    # Each local node has a path of its own, which Lightning must not take for another run's.
+    assert "dirpath has changed" not in run.output and len(set(run.reports("WEIGHTS"))) == 1

@@ -78,15 +78,24 @@ def test_hang_timeout_stops_the_ranks_with_the_report(absences, name):
 
 
 @pytest.mark.slow
-def test_long_work_is_neither_a_hang_nor_a_death(local):
-    body = """
+def test_long_work_and_a_slow_artifact_are_neither_a_hang_nor_a_death(local):
+    top = """
         import ctypes
+
+        class Slow:
+            def __reduce__(self):
+                ctypes.PyDLL(None).sleep(7)
+                return str, ("saved",)
+    """
+    body = """
         gang.barrier()
         # PyDLL keeps the GIL, here for longer than the silence limit and hang_timeout.
         (ctypes.PyDLL(None) if gang.rank else ctypes.CDLL(None)).sleep(7)
+        self.x = Slow() if gang.is_main else ""
     """
-    run = local.run(gang_flow(local, body, framework="torch", hang_timeout=4), "run", env=IMPATIENT)
-    assert "hang" not in run.output
+    flow = gang_flow(local, body, top=top, join="report(inputs[0].x)", framework="torch", hang_timeout=4)
+    run = local.run(flow, "run", env=IMPATIENT)
+    assert run.result == "saved" and "hang" not in run.output
 
 
 @pytest.mark.slow
@@ -145,19 +154,6 @@ def test_a_shutdown_that_blocks_as_nccls_can_costs_no_artifact(local):
         flow, "run", env={"METAFLOW_MULTINODE_BACKEND": "nccl", "METAFLOW_MULTINODE_EXIT_GRACE": "6"}
     )
     assert run.result == [0, 1]
-
-
-@pytest.mark.slow
-def test_slow_save_on_the_main_node_is_waited_for(local):
-    top = """
-        class Slow:
-            def __reduce__(self):
-                import ctypes
-                ctypes.PyDLL(None).sleep(7)
-                return str, ("saved",)
-    """
-    flow = gang_flow(local, "self.x = Slow() if gang.is_main else ''", top=top, join="report(inputs[0].x)")
-    assert local.run(flow, "run", env=IMPATIENT).result == "saved"
 
 
 @pytest.mark.parametrize("node", [0, 1])

@@ -60,20 +60,6 @@ def test_process_above_the_supervisors_is_killed(local, run, generations):
     assert local.survivors() == []
 
 
-def test_data_loader_workers_end_with_a_killed_rank(local):
-    body = """
-        import torch
-        rows = iter(torch.utils.data.DataLoader(range(100), num_workers=2))
-        next(rows)
-        gang.barrier()
-        if gang.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        wait_for_ever()
-    """
-    assert "rank 1" in local.run(gang_flow(local, body, framework="torch"), "run", ok=False).root_cause
-    assert local.survivors() == []
-
-
 def test_sigterm_reaches_user_code_and_the_grace_is_a_setting(local):
     body = """
         def save(*_):
@@ -92,7 +78,7 @@ def test_sigterm_reaches_user_code_and_the_grace_is_a_setting(local):
     assert "[rank 0] SAVED" in run.output and "node 1, rank 1" in run.root_cause
 
 
-def test_sigterm_spares_a_loaders_workers_so_that_a_handler_can_use_them(local):
+def test_loaders_workers_serve_a_sigterm_handler_and_end_with_their_ranks(local):
     body = """
         import torch
         told = threading.Event()
@@ -100,7 +86,8 @@ def test_sigterm_spares_a_loaders_workers_so_that_a_handler_can_use_them(local):
         batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=2))
         next(batches)
         gang.barrier()
-        assert gang.rank == 0, "a bad row"
+        if gang.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
         told.wait()
         report([int(next(batches)) for _ in range(200)][-1])
         os._exit(0)  # and leave the workers behind

@@ -14,17 +14,10 @@ def test_killed_twice_and_restarted_in_place(local):
 
 
 @pytest.mark.slow
-def test_killed_twice_and_retried(local):
-    run = local.run("killed_flow.py", "run", "--with", "multinode", "--with", "retry:times=2")
-    assert run.result == RECOVERED | {"lives": [0, 2], "distance": 0}
-
-
-@pytest.mark.slow
-def test_killed_twice_and_resumed_and_then_loaded_in_a_notebook(local):
-    run = local.run("killed_flow.py", "run", "--with", "multinode", ok=False)
-    for life in (1, 2):
-        arguments = ("resume", "--origin-run-id", run.run_id, "--with", "multinode")
-        run = local.run("killed_flow.py", *arguments, env={"EARLIER_LIVES": str(life)}, ok=life == 2)
+def test_killed_and_retried_then_killed_and_resumed_and_then_loaded_in_a_notebook(local):
+    first = local.run("killed_flow.py", "run", "--with", "multinode", "--with", "retry:times=1", ok=False)
+    assert first.reports("START") == [0, 0, 4, 4]
+    run = local.run("killed_flow.py", "resume", "--with", "multinode", env={"EARLIER_LIVES": "2"})
     assert run.result == RECOVERED | {"lives": [0, 0], "distance": 0}
     assert local.ask("""
         import killed_flow
@@ -34,38 +27,13 @@ def test_killed_twice_and_resumed_and_then_loaded_in_a_notebook(local):
     """) == [{"step": 12}, True]
 
 
-@pytest.mark.slow
-def test_restarts_have_one_budget_for_the_gang(local):
-    body = """
-        if gang.rank == gang.restart_count:
-            raise ValueError(f"round {gang.restart_count}")
-        wait_for_ever()
-    """
-    run = local.run(gang_flow(local, body, nodes=3, max_restarts=2), "run", ok=False)
-    assert "node 2, rank 2" in run.root_cause and "round 2" in run.root_cause
-    assert run.output.count("Restarting all ranks") == 2
-
-
 def test_failure_to_store_uses_up_no_restart(local):
     body = "print('TRAINED')\nself.lock = threading.Lock() if gang.rank else None"
     run = local.run(gang_flow(local, body, max_restarts=3), "run", ok=False)
     assert run.output.count("] TRAINED") == 2 and "Restarting" not in run.output
     assert "node 1, rank 1" in run.root_cause and "could not store its artifacts" in run.root_cause
-    assert "not restarted" in run.root_cause
-
-
-def test_lost_node_falls_through_to_retry(local):
-    body = """
-        if current.retry_count == 0:
-            print("UP")
-            wait_for_ever()
-        self.lives = [gang.restart_count, current.retry_count]
-    """
-    flow = gang_flow(local, body, max_restarts=3, above=["@retry(times=1)"], join="report(inputs[1].lives)")
-    run = local.start(flow, "run")
-    run.wait_for("UP", 2)
-    local.supervisor(1).kill()
-    assert run.finish().result == [0, 1]
+    assert "not restarted" in run.root_cause and "lock" in run.root_cause
+    assert local.ask('answer = [t.successful for t in Flow("GangFlow").latest_run["train"]]') == [False] * 2
 
 
 @pytest.mark.slow

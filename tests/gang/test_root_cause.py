@@ -45,11 +45,31 @@ ENDS = {
     ),
     "interrupt": ("raise KeyboardInterrupt", "raised KeyboardInterrupt"),
 }
+KILLED_AFTER_ITS_WORKER = """
+    import multiprocessing
+    multiprocessing.set_start_method("fork")
+    is_up = multiprocessing.Event()
+
+    def in_the_worker():
+        is_up.set()
+        wait_for_ever()
+
+    if gang.rank:
+        wait_for_ever()
+    worker = multiprocessing.Process(target=in_the_worker)
+    worker.start()
+    is_up.wait()
+    worker.terminate()
+    worker.join()
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
 
 
 @pytest.fixture(scope="module")
 def ends(shared_local):
     bodies = {name: f"if gang.rank == 1:\n    {end}\nwait_for_ever()" for name, (end, *_) in ENDS.items()}
+    bodies["late"] = "open('done', 'w').close() if gang.is_main else (wait_for_file('done'), 1 / 0)"
+    bodies["forked"] = KILLED_AFTER_ITS_WORKER
     return failures_in_turn(shared_local, bodies)
 
 
@@ -124,14 +144,9 @@ def test_consequences_and_ranks_that_fail_alike_add_no_traceback(among_peers):
     assert "raised ValueError: everywhere" in among_peers["all alike"].cause
 
 
-def test_failure_after_the_main_node_has_returned_fails_the_step(local):
-    body = """
-        if gang.rank == 1:
-            wait_for_file("main-is-done")
-            raise ValueError("late")
-        open("main-is-done", "w").close()
-    """
-    assert "node 1, rank 1" in fail(local, body).root_cause
+@pytest.mark.slow
+def test_failure_after_the_main_node_has_returned_fails_the_step(ends):
+    assert "node 1, rank 1" in ends["late"].cause
 
 
 @pytest.mark.slow
@@ -176,25 +191,9 @@ def test_node_that_never_finishes_storing_fails_the_gang(local):
 
 
 @pytest.mark.slow
-def test_stack_of_a_killed_rank_is_not_that_of_a_process_that_it_forked(local):
-    body = """
-        import multiprocessing
-        multiprocessing.set_start_method("fork")
-        is_up = multiprocessing.Event()
-
-        def in_the_worker():
-            is_up.set()
-            wait_for_ever()
-
-        worker = multiprocessing.Process(target=in_the_worker)
-        worker.start()
-        is_up.wait()
-        worker.terminate()
-        worker.join()
-        os.kill(os.getpid(), signal.SIGKILL)
-    """
-    cause = local.run(gang_flow(local, body, nodes=1), "run", ok=False).root_cause
-    assert "SIGKILL" in cause and "in_the_worker" not in cause
+def test_stack_of_a_killed_rank_is_not_that_of_a_process_that_it_forked(ends):
+    cause = ends["forked"].cause
+    assert "node 0" in cause and "SIGKILL" in cause and "in_the_worker" not in cause
 
 
 @pytest.mark.parametrize("method", ["coordinator.Coordinator._stop_round", "node_round.NodeRound.stop"])

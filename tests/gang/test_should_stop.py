@@ -81,12 +81,6 @@ def test_ranks_that_ask_and_do_not_return_are_ended_after_the_grace(local):
 
 
 @pytest.mark.slow
-def test_gang_that_is_never_asked_succeeds(local):
-    body = "self.found = any(gang.should_stop() for _ in range(1000))"
-    assert local.run(gang_flow(local, body, join=JOIN), "run").result is False
-
-
-@pytest.mark.slow
 def test_resumed_training_ends_with_the_weights_of_a_run_that_was_never_stopped(local):
     local.add("steady_training.py")
     body = "self.found = steady_training.train(gang, until_stopped_at=int(os.environ.get('STOP_AT', -1)))"

@@ -29,7 +29,13 @@ def start(local, body=UNTIL_RESTARTED, *, nodes=3, spare_nodes=1, env=None, join
 
 
 def test_spare_takes_the_index_item_and_task_of_a_lost_node(local):
-    run = start(local, above=["@card(type='multinode')"])
+    with_folder = """
+    path = gang.folder() / f"of-{gang.node_rank}"
+    if not gang.restart_count:
+        path.write_text(self.input)
+        gang.save_folder()
+    assert path.read_text() == self.input"""
+    run = start(local, with_folder + UNTIL_RESTARTED, above=["@card(type='multinode')"])
     local.titled("spare 3")
     local.titled("node 1").kill()
     assert run.finish().result == [["a", 0, 1], ["b", 1, 1], ["c", 2, 1]]
@@ -60,22 +66,6 @@ def test_silent_node_is_replaced_and_ended(local):
     local.titled("node 2").suspend()
     assert run.finish().result == [["a", 0, 1], ["b", 1, 1], ["c", 2, 1]]
     assert "Replaced node 2" in run.output and "silent for 8 s" in run.output
-
-
-@pytest.mark.slow
-def test_spare_has_the_gangs_folder(local):
-    body = """
-        path = gang.folder() / f"of-{gang.node_rank}"
-        if not gang.restart_count:
-            path.write_text(self.input)
-            gang.save_folder()
-            print("UP in round 0")
-            wait_for_ever()
-        self.made = path.read_text()
-    """
-    run = start(local, body, nodes=2)
-    local.titled("node 1").kill()
-    assert run.finish().result == ["a", "b"]
 
 
 @pytest.mark.slow

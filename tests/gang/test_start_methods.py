@@ -56,23 +56,36 @@ def test_spawned_ranks_restart_and_store_like_forked_ones(local):
     assert local.run(flow, "run", env={"METAFLOW_MULTINODE_START_METHOD": "spawn"}).result == [0, 1]
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-@pytest.mark.slow
-def test_a_ranks_own_workers_find_what_the_flow_file_defines(local, method):
+def test_flow_file_with_workers_a_socket_timeout_and_modules_named_as_standard_ones(local):
     """So a data loader's workers start on macOS, and since Python 3.14 on Linux."""
-    body = f"""
-        import multiprocessing
-        with multiprocessing.get_context({method!r}).Pool(1) as pool:
-            report(pool.map(double, [1, 2]))
-    """
-    flow = gang_flow(local, body, nodes=1, top="def double(x):\n    return 2 * x")
-    assert local.run(flow, "run").result == [2, 4]
-
-
-def test_forked_rank_finishes_its_threads_exit_handlers_and_open_files(local):
+    for name in ("secrets", "statistics"):
+        local.write(f"{name}.py", "OWN = True")
+    top = "import secrets, socket\nsocket.setdefaulttimeout(60)\ndef double(x):\n    return 2 * x"
     body = """
-        import atexit, gzip
-        global FILES
+        import multiprocessing
+        gang.log(loss=1)
+        with multiprocessing.get_context(self.input).Pool(1) as pool:
+            self.doubled = pool.map(double, [1, 2])
+    """
+    options = {"items": ["spawn", "forkserver"], "join": "report([i.doubled for i in inputs])"}
+    run = local.run(gang_flow(local, body, top=top, above=["@card(type='multinode')"], **options), "run")
+    assert run.result == [[2, 4]] * 2 and "Step 1, loss 1" in run.output
+
+
+def test_forked_rank_ends_as_a_script_does(local):
+    top = """
+        import atexit, gzip, pickle
+        NEVER_CLOSED = open("results", "a")
+
+        class Writer:
+            def __del__(self, write=os.write):
+                write(1, b"FINALISED\\n")
+    """
+    body = """
+        global FILES, WRITER
+        WRITER = Writer()
+        NEVER_CLOSED.write("kept")
+        atexit.register(lambda: report(bool(pickle.dumps(Writer))))
         FILES = [open("plain", "w"), gzip.open("text.gz", "wt"), gzip.open("bytes.gz", "wb")]
         FILES[0].write("body ")
         FILES[1].write("text")
@@ -80,48 +93,9 @@ def test_forked_rank_finishes_its_threads_exit_handlers_and_open_files(local):
         threading.Thread(target=lambda: [threading.main_thread().join(), FILES[0].write("thread ")]).start()
         atexit.register(FILES[0].write, "handler")
     """
-    local.run(gang_flow(local, body, nodes=1), "run")
+    run = local.run(gang_flow(local, body, top=top, nodes=1), "run")
+    assert run.result and "[rank 0] FINALISED" in run.output
+    assert (local.folder / "results").read_text() == "kept"
     assert (local.folder / "plain").read_text() == "body thread handler"
     for name in ("text", "bytes"):
         assert gzip.decompress((local.folder / f"{name}.gz").read_bytes()).decode() == name
-
-
-def test_flow_file_that_sets_a_default_timeout_for_sockets(local):
-    top = "import socket\nsocket.setdefaulttimeout(60)"
-    flow = gang_flow(local, "self.rank = gang.rank", top=top, join="report([i.rank for i in inputs])")
-    assert local.run(flow, "run").result == [0, 1]
-
-
-def test_rank_ends_as_a_script_does(local):
-    top = """
-        import atexit, pickle
-        NEVER_CLOSED = open("results", "a")
-
-        class Net:
-            pass
-    """
-    body = """
-        NEVER_CLOSED.write("kept")
-        atexit.register(lambda: report(bool(pickle.dumps(Net()))))
-    """
-    assert local.run(gang_flow(local, body, top=top, nodes=1), "run").result
-    assert (local.folder / "results").read_text() == "kept"
-
-
-def test_forked_rank_finalises_what_is_still_alive(local):
-    top = """
-        class Writer:
-            def __del__(self, write=os.write):
-                write(1, b"FINALISED")
-    """
-    run = local.run(gang_flow(local, "global WRITER\nWRITER = Writer()", top=top, nodes=1), "run")
-    assert "[rank 0] FINALISED" in run.output
-
-
-def test_users_modules_may_have_the_names_of_standard_ones(local):
-    for name in ("secrets", "statistics"):
-        local.write(f"{name}.py", "OWN = True")
-    flow = gang_flow(
-        local, "gang.log(loss=1)", nodes=1, above=["@card(type='multinode')"], top="import secrets"
-    )
-    assert "Step 1, loss 1" in local.run(flow, "run").output

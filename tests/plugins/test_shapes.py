@@ -13,9 +13,11 @@ def test_gangs_in_a_row_in_branches_and_in_an_outer_foreach(local):
 
 @pytest.mark.core
 @pytest.mark.slow
-def test_join_gets_more_than_ten_nodes_in_order(local):
-    flow = gang_flow(local, "self.n = gang.node_rank", nodes=12, join="report([i.n for i in inputs])")
-    assert local.run(flow, "run").result == list(range(12))
+def test_join_gets_more_than_ten_nodes_in_order_with_no_python_on_the_path(local):
+    body = "assert sys.executable == self.python\nself.n = gang.node_rank"
+    start, join = "self.python = sys.executable", "report([i.n for i in inputs])"
+    flow = gang_flow(local, body, nodes=11, start=start, join=join)
+    assert local.run(flow, "run", env={"PATH": "/nonexistent"}).result == list(range(11))
 
 
 @pytest.mark.slow
@@ -33,13 +35,6 @@ def test_two_runs_at_once_keep_apart(local):
     first, second = (run.finish().reports("JOINED")[0] for run in runs)
     assert [first[0], second[0]] == [[run.run_id] * 2 for run in runs]
     assert first[1] != second[1]
-
-
-@pytest.mark.slow
-def test_run_works_when_path_has_no_python(local):
-    flow = gang_flow(local, "report(sys.executable)", start="report(sys.executable)")
-    executables = local.run(flow, "run", env={"PATH": "/nonexistent"}).reports()
-    assert len(executables) == 3 and len(set(executables)) == 1
 
 
 @pytest.mark.core

@@ -75,28 +75,16 @@ def test_ambiguous_artifact_passes_cards_merges_and_resume_and_raises_only_when_
 
 
 @pytest.mark.slow
-def test_class_of_the_flow_file_is_stored_and_read(local):
+def test_class_of_the_flow_file_and_an_artifact_called_name_are_stored_as_in_any_step(local):
     flow = gang_flow(
         local,
-        "self.box = Box(self.box.value + gang.rank)",
+        "self.box, self.name = Box(self.box.value + gang.rank), 'resnet'",
         top="class Box:\n    def __init__(self, value): self.value = value",
         start="self.box = Box(10)",
         join="report([i.box.value for i in inputs])",
+        above=["@card"],
     )
     assert local.run(flow, "run").result == [10, 11]
-
-
-@pytest.mark.slow
-def test_artifact_that_cannot_be_stored_fails_the_gang(local):
-    flow = gang_flow(local, "self.lock = threading.Lock() if gang.rank == 1 else None")
-    cause = local.run(flow, "run", ok=False).root_cause
-    assert "node 1, rank 1" in cause and "lock" in cause
-    assert local.ask('answer = [t.successful for t in Flow("GangFlow").latest_run["train"]]') == [False] * 2
-
-
-@pytest.mark.slow
-def test_artifact_called_name_is_stored_as_in_any_step(local):
-    local.run(gang_flow(local, "self.name = 'resnet'", nodes=1, above=["@card"]), "run")
     assert local.ask('answer = Flow("GangFlow").latest_run["train"].task["name"].data') == "resnet"
 
 

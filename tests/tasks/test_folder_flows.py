@@ -2,8 +2,6 @@
 
 import pytest
 from gang_flow import gang_flow
-from harness import PATIENCE
-from schedulers.step_functions.deployed import result, trigger, wait
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.options import Options
@@ -244,34 +242,6 @@ def test_checkpoint_and_folder_agree_after_a_lost_node_and_a_new_run_starts_from
     assert "Folder 'output' goes back to its snapshot of " in run.output
     larger = local.run(flow, "run", env={"SOURCE": f" GangFlow/{run.run_id} "})
     assert larger.result == [[rows, shards[0] | shards[1]]] * 3
-
-
-@pytest.mark.slow
-def test_retry_under_step_functions_after_a_lost_node(aws, cloud, tmp_path):
-    body = """
-    out = gang.folder()
-    if current.retry_count == 0:
-        (out / "checkpoint-0").mkdir()
-        (out / f"checkpoint-0/part-{gang.rank}").write_text("whole")
-        wait_for_snapshot(["checkpoint-0/part-0", "checkpoint-0/part-1"])
-        with (out / "model").open("w") as torn:
-            print("to", file=torn, flush=True)
-            print("ready to be lost", flush=True)
-            wait_for_ever()
-    self.found = files_in(out)
-    (out / f"end-{gang.rank}").write_text("done")
-    """
-    join = "report([[node.found for node in inputs], files_in(download_folder(inputs[0]))])"
-    flow = gang_flow(cloud, body, top=TOP, join=join, above=["@retry(times=1, minutes_between_retries=0)"])
-    env = {"METAFLOW_MULTINODE_FOLDER_SETTLE": "1", "METAFLOW_MULTINODE_SCRATCH_DIRECTORY": str(tmp_path)}
-    cloud.run(flow, "step-functions", "create", env=env)
-    run_id = trigger(cloud, flow)
-    job = aws.wait_for_job(multinode=True, node=0, output="ready to be lost", timeout=PATIENCE)
-    aws.faults.lose_host(job.id, node=0)
-    wait(aws, run_id)
-    found, downloaded = result(aws)
-    assert found == [checkpoint(0, ranks=2)] * 2
-    assert downloaded == checkpoint(0, ranks=2) | {"end-0": "done", "end-1": "done"}
 
 
 def test_on_a_cluster_the_path_is_the_same_on_every_node_and_in_every_attempt_and_resumed_run(tmp_path):

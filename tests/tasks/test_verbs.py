@@ -97,11 +97,6 @@ def test_catch_gives_the_join_every_node_with_the_users_exception(local, order):
     assert local.ask(tasks)[2] == [2, True, "[rank 2] ran 2\n"]
 
 
-def test_catch_that_has_nothing_to_catch(local):
-    flow = gang_flow(local, above=["@catch(var='error')"], join="report([i.error for i in inputs])")
-    assert local.run(flow, "run").result == [None, None]
-
-
 @pytest.mark.slow
 def test_timeout_stops_the_gang_and_can_be_caught(local):
     decorators = ["@catch(var='error')", "@timeout(seconds=2)"]
@@ -151,9 +146,10 @@ def test_card_shows_what_local_rank_0_added(local):
     assert [[r for r in range(4) if f"added by rank {r}" in card] for card in cards] == [[0], [2]]
 
 
-def test_runner(local):
-    gang_flow(local, "self.rank = gang.rank", join="self.ranks = [i.rank for i in inputs]")
+def test_runner_and_a_catch_that_has_nothing_to_catch(local):
+    join = "self.seen = [[i.rank, i.error] for i in inputs]"
+    gang_flow(local, "self.rank = gang.rank", above=["@catch(var='error')"], join=join)
     assert local.ask("""
         with Runner("flow.py").run() as running:
-            answer = [running.status, running.run.data.ranks]
-    """) == ["successful", [0, 1]]
+            answer = [running.status, running.run.data.seen]
+    """) == ["successful", [[0, None], [1, None]]]

@@ -164,7 +164,9 @@ def _serve_provider(programs: Path, environment: Mapping[str, str]) -> dict[str,
     (program,) = programs.glob("plugins/**/terraform-provider-aws_*")
     command = ["setpriv", "--pdeathsig", "KILL", program, "-debug"]
     quiet = {"TF_LOG_PROVIDER": "off", "TF_LOG_SDK": "off", "TF_LOG": "off"}
-    server = subprocess.Popen(command, env=environment | quiet, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    server = subprocess.Popen(
+        command, env=environment | quiet, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    )
     PROVIDERS.append(server)
     line = next(line for line in server.stdout if "TF_REATTACH_PROVIDERS=" in line)
     return dict([shlex.split(line)[0].split("=", 1)])

@@ -30,7 +30,6 @@ class Applied:
 
 @dataclass(frozen=True)
 class Training:
-    was_scheduled: bool
     artifacts: dict
     jobs: list[Job]
     calls: list[Call]
@@ -62,18 +61,14 @@ def trained_locally(tmp_path_factory):
     return final_artifacts(workspace, workspace.run(NIGHTLY, "run").run_id)
 
 
-@pytest.fixture(scope="module", params=["batch", "schedule"])
-def training(request, applied):
+@pytest.fixture(scope="module")
+def training(applied):
     aws, workspace = applied.aws, applied.workspace
     aws.reset()
-    if request.param == "batch":
-        run_id = workspace.run(NIGHTLY, "run", "--with", "batch").run_id
-    else:
-        workspace.run(NIGHTLY, "step-functions", "create")
-        execution = aws.wait_for_execution(aws.fire_schedule(), timeout=600)
-        assert execution.status == "SUCCEEDED", aws.jobs()[-1].nodes[0].output
-        run_id = execution.run_id
-    return Training(request.param == "schedule", final_artifacts(workspace, run_id), aws.jobs(), aws.calls())
+    workspace.run(NIGHTLY, "step-functions", "create")
+    execution = aws.wait_for_execution(aws.fire_schedule(), timeout=600)
+    assert execution.status == "SUCCEEDED", aws.jobs()[-1].nodes[0].output
+    return Training(final_artifacts(workspace, execution.run_id), aws.jobs(), aws.calls())
 
 
 def test_the_example_gives_the_artifacts_of_a_local_run(training, trained_locally):
@@ -89,17 +84,20 @@ def test_only_the_gang_runs_on_the_pool(training, applied):
     assert [job.multinode for job in training.jobs if job.request["jobQueue"].endswith(pool)] == [True]
 
 
-def test_every_call_is_allowed_by_the_role_that_made_it(training, applied):
+def callers_within_their_rights(applied, calls, jobs):
     roles, iam = applied.outputs["role_arns"], applied.aws.client("iam")
     statements = {role: role_statements(iam, role) for role in roles.values()}
     # The user's calls have no role.
     user_policy = iam.get_policy_version(PolicyArn=applied.outputs["user_policy_arn"], VersionId="v1")
     statements[None] = user_policy["PolicyVersion"]["Document"]["Statement"]
-
-    callers = set(statements) if training.was_scheduled else {None, roles["task"]}
-    assert {call.role for call in training.calls} == callers
-    needed = {(call.role, *need) for call in training.calls for need in needs(call, training.jobs)}
+    needed = {(call.role, *need) for call in calls for need in needs(call, jobs)}
     assert {need for need in needed if not allows(statements[need[0]], *need[1:])} == set()
+    return {call.role for call in calls}
+
+
+def test_every_call_is_allowed_by_the_role_that_made_it(training, applied):
+    callers = callers_within_their_rights(applied, training.calls, training.jobs)
+    assert callers == {None, *applied.outputs["role_arns"].values()}
 
 
 def test_the_first_flow_of_the_set_up_guide_runs(applied):
@@ -109,6 +107,8 @@ def test_the_first_flow_of_the_set_up_guide_runs(applied):
     # A rehearsal has no GPUs, so one rank on each node.
     assert "[0, 1]\n" in run.output
     assert [len(job.nodes) for job in applied.aws.jobs()] == [2]
+    callers = callers_within_their_rights(applied, applied.aws.calls(), applied.aws.jobs())
+    assert callers == {None, applied.outputs["role_arns"]["task"]}
 
 
 ONE_GPU = """
@@ -134,6 +134,7 @@ def test_an_ordinary_step_with_one_gpu_runs_on_a_pool(applied):
     applied.workspace.run(applied.workspace.write("one_gpu.py", ONE_GPU.format(queue=queue)), "run")
     (job,) = applied.aws.jobs()
     assert (job.request["jobQueue"], job.multinode, job.status) == (queue, False, "SUCCEEDED")
+    assert None in callers_within_their_rights(applied, applied.aws.calls(), [job])
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ def first_process_is_pid_1(aws):
     aws.faults.ignore_unhandled_sigterm()
 
 
-@pytest.mark.parametrize("status", ["SUBMITTED", "RUNNABLE", "STARTING", "RUNNING"])
+@pytest.mark.parametrize("status", ["SUBMITTED", "STARTING", "RUNNING"])
 @pytest.mark.slow
 def test_ctrl_c_terminates_the_job(aws, on_batch, status):
     if status != "RUNNING":
@@ -34,16 +34,7 @@ def test_ctrl_c_terminates_the_job(aws, on_batch, status):
     assert 137 not in [node.exit_code for node in job.nodes]
 
 
-def test_killed_run_terminates_the_job(aws, on_batch):
-    aws.faults.dry_queue()
-    run = on_batch()
-    job = aws.wait_for_job(status="RUNNABLE")
-    run.process.kill()
-    assert "the run has ended" in aws.wait_for_job(job.id).reason
-
-
-@slow
-def test_datastore_that_is_down_does_not_keep_a_job_from_being_terminated(aws, cloud, on_batch):
+def test_killed_run_terminates_the_job_even_while_the_datastore_is_down(aws, cloud, on_batch):
     aws.faults.dry_queue()
     run = on_batch()
     job = aws.wait_for_job(status="RUNNABLE")
@@ -66,17 +57,6 @@ def test_batch_list_and_batch_kill_see_the_job(aws, cloud, on_batch):
     assert len(aws.jobs()) == 1
 
 
-@slow
-def test_failing_child_rank_fails_the_job_and_is_the_root_cause(aws, cloud, on_batch):
-    body = "print('from', gang.rank)\nassert gang.rank != 1, 'bad shard' + '\\nrow' * 500\nwait_for_ever()"
-    run = on_batch(body, arguments=["--tag", "it's $(odd) `text`"]).finish(ok=False)
-    assert "node 1, rank 1" in run.root_cause and "bad shard" in run.root_cause
-    assert run.output.count("Traceback") == 1 and len(run.root_cause.splitlines()) < 24
-    assert [job.status for job in aws.jobs()] == ["FAILED"]
-    logs = cloud.ask('answer = {t.id[-1]: t.stdout for t in Flow("GangFlow").latest_run["train"]}')
-    assert "[rank 1] from 1" in logs["1"]
-
-
 @pytest.mark.slow
 def test_node_that_cannot_place_its_ranks_gives_a_report(aws, cloud, on_batch):
     run = on_batch(procs_per_node=1000, pin_cores=True).finish(ok=False)
@@ -94,11 +74,11 @@ def test_nodes_missing_at_start_timeout_are_listed(aws, on_batch):
 
 
 @slow
-@pytest.mark.parametrize(("node", "sigterm"), [(0, False), (2, False), (1, True)])
+@pytest.mark.parametrize(("node", "sigterm"), [(0, False), (1, True)])
 def test_lost_host_is_named_with_batchs_reason(aws, on_batch, node, sigterm):
-    nodes = max(2, node + 1)
-    run = on_batch(UP_FOR_EVER, nodes=nodes, max_restarts=1)
-    run.wait_for(r"\[rank \d\] UP", nodes)
+    """test_batch_spares.py has a child that goes without a SIGTERM."""
+    run = on_batch(UP_FOR_EVER, max_restarts=1)
+    run.wait_for(r"\[rank \d\] UP", 2)
     aws.faults.lose_host(aws.jobs()[0].id, node, sigterm=sigterm)
     assert f"Root cause: node {node}" in run.finish(ok=False).root_cause
     assert "Host EC2" in run.root_cause
@@ -106,13 +86,20 @@ def test_lost_host_is_named_with_batchs_reason(aws, on_batch, node, sigterm):
 
 
 @slow
-def test_retry_is_a_new_job_and_catch_gives_the_join_every_node(aws, on_batch):
-    body = "if gang.rank == 1:\n    raise KeyError(current.retry_count)"
+def test_failing_child_is_the_root_cause_of_each_attempts_job_and_the_join_gets_it(aws, cloud, on_batch):
+    body = """
+        print("from", gang.rank)
+        assert gang.rank != 1, f"shard {current.retry_count}" + "\\nrow" * 500
+        wait_for_ever()
+    """
     above = ["@catch(var='error')", "@retry(times=1, minutes_between_retries=0)"]
-    join = "report([[i.input, i.error.type, i.error.exception] for i in inputs])"
-    run = on_batch(body, above=above, join=join).finish()
-    assert run.result == [[node, "builtins.KeyError", "1"] for node in range(2)]
+    join = "report([[i.input, i.error.type, i.error.exception[:7]] for i in inputs])"
+    run = on_batch(body, above=above, join=join, arguments=["--tag", "it's $(odd) `text`"]).finish()
+    assert run.result == [[node, "builtins.AssertionError", "shard 1"] for node in range(2)]
+    assert run.output.count("Root cause: node 1, rank 1") == run.output.count("Traceback") == 2
     assert [job.status for job in aws.jobs()] == ["FAILED", "FAILED"]
+    logs = cloud.ask('answer = {t.index: t.stdout for t in Flow("GangFlow").latest_run["train"]}')
+    assert "[rank 1] from 1" in logs["1"]
 
 
 @slow

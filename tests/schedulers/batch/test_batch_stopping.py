@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from gang.test_should_stop import COUNT_CALLS, JOIN, SAVED, stopped_together
+from gang.test_should_stop import COUNT_CALLS, stopped_together
 from schedulers.preflight.pools import Pools
 from schedulers.test_inside import status_of
 
@@ -27,15 +27,6 @@ def test_queued_gang_shows_as_waiting_and_can_be_stopped(aws, cloud, on_batch):
     cloud.run("flow.py", "multinode", "stop", run.run_id)
     assert "asked the gang to stop" in run.finish(ok=False).root_cause
     assert aws.wait_for_job(job.id).status == "FAILED" and len(aws.jobs()) == 1
-
-
-def test_host_that_is_being_terminated_lets_all_save(aws, on_batch):
-    aws.faults.stop_wait(120)
-    run = on_batch(COUNT_CALLS, above=[RETRY], join=JOIN)
-    run.wait_for("UP", 2)
-    aws.faults.lose_host(aws.jobs()[0].id, 1, sigterm=True)
-    assert run.finish().result == SAVED and stopped_together(run)
-    assert "node 1 was sent SIGTERM" in run.root_cause
 
 
 def test_gang_saves_before_its_capacity_block_ends(aws, on_batch):

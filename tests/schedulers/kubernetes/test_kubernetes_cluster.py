@@ -7,7 +7,7 @@ import signal
 import pytest
 from gang.test_min_nodes import FOUR_TO_TWO, TRAINING
 from gang_flow import card_data, card_pages, gang_flow
-from harness import EXAMPLES
+from harness import EXAMPLES, PATIENCE
 from schedulers.kubernetes.cluster import TYPE_LABEL
 from schedulers.test_contract import SCENARIOS, driver
 from schedulers.test_inside import status_of
@@ -80,18 +80,6 @@ def test_pods_get_what_the_decorators_say_and_text_stays_text(kubernetes):
     assert "Node-hours" in card_data(card_pages(kubernetes, nodes=1)[0])
 
 
-def test_failing_rank_is_restarted_retried_and_caught(kubernetes):
-    body = (
-        "assert gang.rank != 1, f'attempt {current.retry_count}, round {gang.restart_count}'\nwait_for_ever()"
-    )
-    join = "report([each.error.exception for each in inputs])"
-    run = kubernetes.start_gang(
-        body, above=["@catch(var='error')", RETRY], join=join, max_restarts=1
-    ).finish()
-    assert run.result == ["attempt 1, round 1"] * 2
-    assert run.output.count("Root cause: node 1, rank 1") == run.output.count("Created Kubernetes Job") == 2
-
-
 def test_evicted_pods_save_and_are_replaced_while_the_others_stay(kubernetes):
     options = {"top": "ROUNDS = 2", "join": SAVES_AND_PODS, "nodes": 3, "max_restarts": 2}
     run = kubernetes.start_gang(COUNTING, above=["@card(type='multinode')"], **options)
@@ -110,17 +98,14 @@ def test_evicted_pods_save_and_are_replaced_while_the_others_stay(kubernetes):
     assert any(replaced in card_data(page) for page in card_pages(kubernetes, nodes=1))
 
 
-def test_pod_on_a_lost_node_is_replaced_and_training_ends_as_if_nothing_had_happened(kubernetes, local):
-    body = "self.made = steady_training.train(gang, pause_at=int(os.environ.get('PAUSE_AT', -1)))"
-    options = {"top": "import steady_training", "framework": "torch", "join": "report(inputs[1].made)"}
-    for workspace in (kubernetes, local):
-        workspace.add("steady_training.py")
-    run = kubernetes.start_gang(body, above=["@environment(vars={'PAUSE_AT': 7})"], max_restarts=1, **options)
-    run.wait_for("PAUSED", 2)
+def test_pod_on_a_lost_node_is_replaced_and_a_killed_run_leaves_no_job(kubernetes):
+    run = kubernetes.start_gang("print('UP in round', gang.restart_count)\nwait_for_ever()", max_restarts=1)
+    run.wait_for("UP in round 0", 2)
     with kubernetes.cluster.cut_off(kubernetes.pod(1)["spec"]["nodeName"]):
-        expected = local.run(gang_flow(local, body, **options), "run").result
         run.wait_for("Replaced node 1, .* was lost with its Kubernetes node")
-    assert run.finish().result == expected and run.reports("START") == [0, 0, 5, 5]
+    run.wait_for("UP in round 1", 2)
+    run.process.kill()
+    assert kubernetes.survivors(PATIENCE) == [] == kubernetes.items("jobs")
 
 
 def test_gang_shrinks_while_pods_find_no_room_and_grows_back(kubernetes):
@@ -140,7 +125,7 @@ def test_gang_shrinks_while_pods_find_no_room_and_grows_back(kubernetes):
     assert run.reports("START")[3:] in ([[4, 7]], [[3, 7], [4, 8]])
 
 
-def test_spare_steps_in_with_no_wait_for_a_new_pod(kubernetes):
+def test_spare_steps_in_with_no_wait_for_a_new_pod_and_commands_look_inside(kubernetes):
     body = """
         print("UP")
         if not gang.restart_count:
@@ -150,6 +135,8 @@ def test_spare_steps_in_with_no_wait_for_a_new_pod(kubernetes):
     join = "report([each.pod for each in inputs])"
     run = kubernetes.start_gang(body, join=join, spare_nodes=1, max_restarts=1)
     run.wait_for("UP", 2)
+    assert [(gang["state"], gang["nodes"]) for gang in status_of(kubernetes, run.run_id)] == [("running", 2)]
+    assert "in train" in kubernetes.run("flow.py", "multinode", "stacks", run.run_id).output
     (spare,) = run.wait_for(r"A spare is ready: machine (\d)")
     kubernetes.evict(3 - int(spare))
     assert run.finish().result == ["0", spare]
@@ -160,19 +147,7 @@ def test_with_no_restart_left_an_eviction_is_the_root_cause_and_a_retry_carries_
     run.wait_for("UP in round 0", 2)
     kubernetes.evict(1)
     assert [saves for _, saves, _ in run.finish().result] == [1, 1]
-    assert "node 1 was sent SIGTERM" in run.root_cause
-
-
-def test_commands_look_inside_and_stop_it_and_resume_carries_on(kubernetes):
-    run = kubernetes.start_gang(
-        COUNTING, above=[RETRY], top="ROUNDS = 1", join=SAVES_AND_PODS, max_restarts=1
-    )
-    run.wait_for("UP in round 0", 2)
-    assert [(gang["state"], gang["nodes"]) for gang in status_of(kubernetes, run.run_id)] == [("running", 2)]
-    assert "in train" in kubernetes.run("flow.py", "multinode", "stacks", run.run_id).output
-    kubernetes.run("flow.py", "multinode", "stop", run.run_id)
-    assert "asked the gang to stop" in run.finish(ok=False).root_cause
-    assert [saves for _, saves, _ in kubernetes.run("flow.py", "resume").result] == [1, 1]
+    assert "node 1 was sent SIGTERM" in run.root_cause and run.output.count("Created Kubernetes Job") == 2
 
 
 def test_pod_that_dies_while_it_sets_up_is_named_with_its_log(kubernetes):
@@ -217,19 +192,6 @@ def test_next_instance_type_is_tried_and_a_kueue_queue_holds_the_whole_job(kuber
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
     kubernetes.kubectl("patch", "job", name, '--patch={"spec": {"suspend": false}}')  # as Kueue would
     assert "No capacity for x9.absent" in run.finish().output
-
-
-@pytest.mark.parametrize("ending", ["Ctrl-C", "SIGKILL of the run", "kubectl delete"])
-def test_ended_run_leaves_no_pod(kubernetes, ending):
-    run = kubernetes.start_gang(UP_FOR_EVER, above=[RETRY], max_restarts=1)
-    run.wait_for("UP", 2)
-    if ending == "kubectl delete":
-        kubernetes.kubectl("delete", "jobs", "--all")
-        assert "deleted or emptied from outside" in run.finish(ok=False).root_cause
-    else:
-        (run.interrupt if ending == "Ctrl-C" else run.process.kill)()
-    assert run.finish(ok=False).output.count("Created Kubernetes Job") == 1
-    assert kubernetes.survivors() == [] == kubernetes.items("jobs")
 
 
 def test_formed_gang_needs_no_launcher_and_resume_joins_it_through_a_preemption(kubernetes):
@@ -328,7 +290,7 @@ def test_network_policy_is_there_from_before_the_ranks_start_until_the_last_pod_
         print("SAVING")
         wait_for_ever()
     """
-    run = kubernetes.start_gang(body, files="../above.txt")
+    run = kubernetes.start_gang(body, files="../above.txt", above=[RETRY], max_restarts=1)
     run.wait_for("UP with above", 2)
     (policy,), (job,), pods = map(kubernetes.items, ("networkpolicies", "jobs", "pods"))
     own = policy["spec"]["podSelector"]
@@ -342,7 +304,7 @@ def test_network_policy_is_there_from_before_the_ranks_start_until_the_last_pod_
     kubernetes.kubectl("delete", "jobs", "--all")
     run.wait_for("SAVING", 2)
     assert len(kubernetes.items("networkpolicies")) == 1
-    kubernetes.kubectl(
-        "delete", "pods", "--all", "--force"
-    )  # A kubelet does not shorten a grace that has begun.
-    run.finish(ok=False)
+    # A kubelet does not shorten a grace that has begun.
+    kubernetes.kubectl("delete", "pods", "--all", "--force")
+    assert "deleted or emptied from outside" in run.finish(ok=False).root_cause
+    assert run.output.count("Created Kubernetes Job") == 1

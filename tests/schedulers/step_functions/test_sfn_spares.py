@@ -1,13 +1,11 @@
 """Scheduled gangs that lose nodes."""
 
-import re
-
 import pytest
-from gang.test_min_nodes import FOUR_TO_TWO, TRAINING
 from gang_flow import gang_flow
 from harness import PATIENCE
-from schedulers.step_functions.deployed import LAUNCHER, trigger, wait
+from schedulers.step_functions.deployed import LAUNCHER, result, trigger, wait
 from schedulers.test_inside import status_of
+from tasks.test_folder_flows import TOP
 
 BODY = """
     gang.should_stop()
@@ -37,15 +35,26 @@ def test_spare_steps_in_and_a_person_stops_the_gang_for_good(aws, cloud):
 
 
 @pytest.mark.slow
-def test_four_nodes_become_two_within_the_job_and_end_as_one_process_does(aws, cloud):
-    cloud.add("elastic_training.py")
-    flow = gang_flow(cloud, TRAINING.format(0), **FOUR_TO_TWO)
-    cloud.run(flow, "step-functions", "create", env={"METAFLOW_MULTINODE_SILENCE_LIMIT": "300"})
+def test_three_nodes_become_two_within_the_job_and_keep_what_a_background_snapshot_had(aws, cloud):
+    body = """
+        out = gang.folder()
+        if not gang.restart_count:
+            (out / f"part-{gang.rank}").write_text("whole")
+            wait_for_snapshot(["part-0", "part-1", "part-2"])
+            print("ready to be lost")
+            wait_for_ever()
+        self.found = gang.items, files_in(out)
+    """
+    join = "report([[getattr(each, 'found', None) for each in inputs], files_in(download_folder(inputs[0]))])"
+    flow = gang_flow(cloud, body, top=TOP, join=join, nodes=3, min_nodes=2, max_restarts=1)
+    settings = {"SILENCE_LIMIT": "300", "FOLDER_SETTLE": "1"}
+    cloud.run(
+        flow, "step-functions", "create", env={f"METAFLOW_MULTINODE_{k}": v for k, v in settings.items()}
+    )
     run_id = trigger(cloud, flow)
-    for size, machine in ((4, 1), (3, 2)):
-        job = aws.wait_for_job(multinode=True, node=0, output=f"PAUSED with {size}", timeout=PATIENCE)
-        aws.faults.lose_host(job.id, machine)
-    wait(aws, run_id, "SUCCEEDED")
-    (job,) = aws.jobs(multinode=True)
-    assert re.findall(r"START (.*)", job.nodes[0].output) == ["[4, 0]", "[3, 3]", "[2, 6]"]
-    assert any("RESULT [true, true, null, null]" in each.nodes[0].output for each in aws.jobs())
+    job = aws.wait_for_job(multinode=True, node=1, output="ready to be lost", timeout=PATIENCE)
+    aws.faults.lose_host(job.id, 1)
+    wait(aws, run_id)
+    files = {f"part-{rank}": "whole" for rank in range(3)}
+    assert result(aws) == [[[[0, 2], files], [[1], files], None], files]
+    assert len(aws.jobs(multinode=True)) == 1
