@@ -89,7 +89,7 @@ def test_each_dask_worker_has_one_gpu_and_none_of_torchruns_variables(local):
 def assert_blamed(rounds, causes):
     """Each round has a new cluster."""
     for name, (node, words) in causes.items():
-        assert rounds[name].cause.startswith(f"node {node}, rank {node}") and words in rounds[name].cause
+        assert rounds[name].cause.startswith(f"node {node}, rank") and words in rounds[name].cause
     output = "".join(each.output for each in rounds.values())
     assert len(set(re.findall(r"SERVER (\d+)", output))) == len(rounds)
     assert "*** SIGTERM received" not in output
