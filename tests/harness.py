@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -185,9 +186,10 @@ class Workspace:
 
     def survivors(self, patience=30):
         """The processes that do not end by themselves. They are killed."""
-        _, alive = psutil.wait_procs(self.processes(), timeout=patience)
-        # An ended process whose new parent does not collect it stays as a zombie.
-        alive = self.processes() if alive else []
+        # Not by waiting for each: one whose new parent does not collect it stays for ever, as a zombie.
+        deadline = time.monotonic() + patience
+        while (alive := self.processes()) and time.monotonic() < deadline:
+            psutil.wait_procs(alive, timeout=0.5)
         names = [" ".join(process.cmdline()) for process in alive]
         for process in alive:
             process.kill()
