@@ -13,6 +13,7 @@ from metaflow_extensions.multinode.gang.control import coordinator, reporter
 from metaflow_extensions.multinode.gang.control import messages as m
 from metaflow_extensions.multinode.gang.control.gathers import Gathers
 from metaflow_extensions.multinode.gang.failure import Failure, from_exception
+from metaflow_extensions.multinode.gang.membership.seats import Seats
 from metaflow_extensions.multinode.gang.spec import Tuning
 
 
@@ -236,3 +237,16 @@ def test_start_timeout_stands_still_in_an_outage(outages):
         await gang.start_round()
 
     play(script)
+
+
+def test_main_node_rests_while_it_waits_for_another(monkeypatch):
+    looks, fill = [], Seats.fill
+    monkeypatch.setattr(Seats, "fill", lambda seats: looks.append(None) or fill(seats))
+
+    async def script(gang):
+        await gang.check_in({})
+        for _ in range(1000):
+            await asyncio.sleep(0)
+
+    play(script)
+    assert 0 < len(looks) < 20

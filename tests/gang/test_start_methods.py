@@ -82,19 +82,21 @@ def test_forked_rank_ends_as_a_script_does(local):
                 write(1, b"FINALISED\\n")
     """
     body = """
-        global FILES, WRITER
-        WRITER = Writer()
-        NEVER_CLOSED.write("kept")
-        atexit.register(lambda: report(bool(pickle.dumps(Writer))))
-        FILES = [open("plain", "w"), gzip.open("text.gz", "wt"), gzip.open("bytes.gz", "wb")]
-        FILES[0].write("body ")
-        FILES[1].write("text")
-        FILES[2].write(b"bytes")
-        threading.Thread(target=lambda: [threading.main_thread().join(), FILES[0].write("thread ")]).start()
-        atexit.register(FILES[0].write, "handler")
+        global KEPT
+        if gang.rank:
+            KEPT = Writer()
+        else:
+            NEVER_CLOSED.write("kept")
+            atexit.register(lambda: report(bool(pickle.dumps(Writer))))
+            KEPT = [open("plain", "w"), gzip.open("text.gz", "wt"), gzip.open("bytes.gz", "wb")]
+            for file, content in zip(KEPT, ("body ", "text", b"bytes")):
+                file.write(content)
+            last = lambda: [threading.main_thread().join(), KEPT[0].write("thread ")]
+            threading.Thread(target=last).start()
+            atexit.register(KEPT[0].write, "handler")
     """
-    run = local.run(gang_flow(local, body, top=top, nodes=1), "run")
-    assert run.result and "[rank 0] FINALISED" in run.output
+    run = local.run(gang_flow(local, body, top=top), "run")
+    assert run.result and "[rank 1] FINALISED" in run.output
     assert (local.folder / "results").read_text() == "kept"
     assert (local.folder / "plain").read_text() == "body thread handler"
     for name in ("text", "bytes"):

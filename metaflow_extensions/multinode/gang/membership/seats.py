@@ -144,8 +144,9 @@ class Seats:
                     news = self._announce(self.generation.seating(node, machine, member.host, more, was_node))
                 self._released.discard(machine)
                 chosen.append((member, node, news))
-        # First, since it is what tells a machine that was given up to write nothing.
-        await self._change(self.generation)
+        if chosen:
+            # First, since it is what tells a machine that was given up to write nothing.
+            await self._change(self.generation)
         for member, node, news in () if self.has_handed_over else chosen:
             member.channel.send(Assignment(node, news, self._recorded))
         return None
