@@ -9,7 +9,7 @@ from typing import Any
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug import Request, Response
 
-from . import account, wire
+from . import account, prices, wire
 from .batch.api import BatchApi
 from .clients import Identities
 from .faults import FaultTable
@@ -82,6 +82,8 @@ class Gateway:
             fault = self._faults.take("quota", aws.parameters["QuotaCode"])
             value = fault.value if fault else _VCPU_QUOTA
             return wire.json_response({"Quota": aws.parameters | {"Value": value}})
+        if call.name == "pricing:GetProducts":
+            return wire.json_response(prices.products(aws.parameters))
         if aws.service == "states":
             self._executions.load()
         if aws.service == "dynamodb":

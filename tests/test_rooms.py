@@ -23,7 +23,7 @@ MAY_USE = {
     "storage": {"gang", *AWS},
     "frameworks": {"gang", "torch", "ray", "dask", "distributed", "tensorflow", "jax"},
     "training": {"gang", "frameworks", "storage", "torch", "numpy", *TRAINERS},
-    "tasks": {*BELOW_TASKS, "torch", "accelerate"},
+    "tasks": {*BELOW_TASKS, "torch", "accelerate", "mlflow"},
     "schedulers": {*BELOW_TASKS, "tasks", "kubernetes", "urllib3", *AWS},
     "plugins": {*BELOW_TASKS, "tasks", "schedulers"},
 }

@@ -22,6 +22,7 @@ from .tasks.stored_checkpoints import (
     read_checkpoint,
 )
 from .tasks.stored_folders import download_folder
+from .tasks.stored_metrics import read_metrics
 
 __all__ = [
     "Framework",
@@ -38,6 +39,7 @@ __all__ = [
     "partly",
     "rank_values",
     "read_checkpoint",
+    "read_metrics",
 ]
 
 Step = TypeVar("Step", bound=Callable[..., Any])

@@ -8,6 +8,7 @@ from typing import Any
 
 from . import internals
 from .gang import values
+from .gang.errors import GangError
 from .gang.spec import Tuning
 
 
@@ -37,6 +38,8 @@ def tuning(on_terminal: bool = False) -> Tuning:
         trainer_callbacks=setting("TRAINER_CALLBACKS", Tuning.trainer_callbacks, values.flag),
         progress_interval=setting("PROGRESS_INTERVAL", progress_interval, values.seconds),
         folder_settle=setting("FOLDER_SETTLE", Tuning.folder_settle, values.seconds),
+        price=price(),
+        trackers=setting("TRACKERS", Tuning.trackers, values.flag),
     )
 
 
@@ -55,6 +58,12 @@ def launcher_memory() -> int:
 def queues() -> dict[str, list[str]]:
     """Instance type to its Batch queues, in order of preference."""
     return dict(setting("QUEUES", {}, _queues))
+
+
+def price(instance_type: str | None = None) -> float | None:
+    """Dollars a node-hour."""
+    prices: dict[str | None, float] = setting("PRICE", {}, _prices)
+    return prices.get(instance_type, prices.get(None))
 
 
 def share() -> dict[str, Any]:
@@ -80,6 +89,20 @@ def _queues(name: str, value: Any) -> dict[str, list[str]]:
         example = '{"p4d.24xlarge": "my-queue", "p5.48xlarge": ["in-zone-a", "in-zone-b"]}'
         raise values.refusal(name, value, f"JSON such as {example}") from None
     return queues
+
+
+def _prices(name: str, value: Any) -> dict[str | None, float]:
+    def dollars(given: Any) -> float:
+        return values.number(name, re.sub(r"^\$|\s*(usd|\$)?\s*(/\s*h(r|our)?)?$", "", values.word(given)))
+
+    try:
+        given = json.loads(value) if str(value).lstrip().startswith("{") and isinstance(value, str) else value
+        if isinstance(given, dict):
+            return {values.word(instance_type): dollars(each) for instance_type, each in given.items()}
+        return {None: dollars(given)}
+    except (ValueError, GangError):
+        expected = 'dollars a node-hour, such as 21.96, or JSON such as {"p4d.24xlarge": 21.96}'
+        raise values.refusal(name, value, expected) from None
 
 
 def _share(name: str, value: Any) -> str:

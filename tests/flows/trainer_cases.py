@@ -1,6 +1,8 @@
 """Short trainings that one gang of two nodes runs in turn, because its imports take longer than they do."""
 
 import pickle
+import sys
+import types
 
 import lightning
 import pytorch_lightning
@@ -12,6 +14,8 @@ from transformers import Trainer, TrainingArguments
 
 from metaflow_extensions.multinode.gang.errors import GangError
 
+# Otherwise Lightning's default logger has TensorBoard import TensorFlow.
+sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
 X, Y = torch.randn(2, 16, 4, generator=torch.Generator().manual_seed(0))
 ROWS = [{"x": x, "labels": y} for x, y in zip(X, Y, strict=True)]
 

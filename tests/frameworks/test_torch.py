@@ -50,6 +50,10 @@ def test_elastic_example_loses_a_node_and_ends_with_the_weights_of_one_process(l
     source = "import signal\n" + (EXAMPLES / "elastic.py").read_text().replace(last, last + pause)
     run = local.start(local.write("flow.py", source), "run")
     run.wait_for("SAVED", 4)
+    scoring = "run", "--source", f"ElasticFlow/{run.run_id}/train", "--patience", 0
+    assert re.search(
+        r"step 20: .* 0\.[5-9]", local.run(EXAMPLES / "evaluate_checkpoints.py", *scoring).output
+    )
     local.titled("node 3").kill()
     assert re.search(r"accuracy: 0\.[89]\d+, on 3 nodes", run.finish().output)
 

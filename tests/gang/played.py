@@ -22,6 +22,8 @@ class Board:
 
     def __init__(self, num_nodes):
         self.generations, self.invitations, self.verdicts = [Generation.first(num_nodes)], {}, []
+        self.metrics = {}
+        self.put_metrics = self.metrics.__setitem__
         self.invitation, self._lock = self.invitations.get, threading.Lock()
 
     def generation(self):

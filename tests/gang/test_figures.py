@@ -13,12 +13,12 @@ from metaflow_extensions.multinode.gang.membership.generation import Generation
 from metaflow_extensions.multinode.gang.metrics.figures import MAX_NAMES, MAX_POINTS, Figures
 from metaflow_extensions.multinode.gang.metrics.journal import Journal, stragglers
 from metaflow_extensions.multinode.gang.options import Options
-from metaflow_extensions.multinode.gang.spec import GangSpec
+from metaflow_extensions.multinode.gang.spec import GangSpec, Tuning
 from metaflow_extensions.multinode.plugins.cards.card_layout import components
 
 
 def test_a_million_calls_take_fixed_memory_and_keep_the_curves_shape():
-    figures = Figures(keeps_curves=True)
+    figures = Figures(keeps_curves=True, write=id)
     for i in range(1_000_000):
         figures.log(None, {"x": i})
     points = figures.curves()["x"]
@@ -28,7 +28,7 @@ def test_a_million_calls_take_fixed_memory_and_keep_the_curves_shape():
 
 
 def test_values_that_are_not_finite_are_shown_but_not_drawn():
-    figures = Figures(keeps_curves=True)
+    figures = Figures(keeps_curves=True, write=id)
     for value in (torch.tensor(2.0, requires_grad=True), math.inf, None, math.nan):
         figures.log(None, {"loss": value})
     assert figures.curves() == {"loss": [(1, 2.0)]}
@@ -36,7 +36,7 @@ def test_values_that_are_not_finite_are_shown_but_not_drawn():
 
 
 def test_steps_may_repeat_and_go_back():
-    figures = Figures(keeps_curves=False)
+    figures = Figures(keeps_curves=False, write=id)
     for steps in ([1, 1], [2, 1], [5], [3], [4]):
         for step in steps:
             figures.log(step, {})
@@ -47,11 +47,11 @@ def test_steps_may_repeat_and_go_back():
 @pytest.mark.parametrize(("step", "value"), [(None, torch.ones(3)), (None, [1]), ("soon", 1)])
 def test_what_is_no_number_is_refused(step, value):
     with pytest.raises(GangError, match=r"gang\.log\((loss|step)=\.\.\.\) takes"):
-        Figures(keeps_curves=True).log(step, {"loss": value})
+        Figures(keeps_curves=True, write=id).log(step, {"loss": value})
 
 
 def test_too_many_names_warn_once(capsys):
-    figures = Figures(keeps_curves=True)
+    figures = Figures(keeps_curves=True, write=id)
     for i in range(1000):
         figures.log(None, {f"name{i}": i})
     assert len(figures.summary()["values"]) == MAX_NAMES
@@ -85,8 +85,15 @@ def test_stragglers(rows, expected):
 
 def test_card_of_8000_ranks_after_many_restarts_is_small_and_shows_the_straggler():
     journal = Journal(
-        GangSpec(SimpleNamespace(options=Options()), "1", "2", "", num_nodes=1000, submitted_at=1.0),
-        Generation.first(1000),
+        GangSpec(
+            SimpleNamespace(options=Options(), tuning=Tuning()),
+            "1",
+            "2",
+            "",
+            num_nodes=1000,
+            submitted_at=1.0,
+        ),
+        SimpleNamespace(generation=Generation.first(1000), count_machines=lambda: 1000),
     )
     for _ in range(500):
         journal.begin_restart(1)

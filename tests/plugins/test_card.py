@@ -21,7 +21,12 @@ FAILS_TWICE = f"""
 
 @pytest.fixture(scope="module")
 def failed_pages(shared_local):
-    shared_local.run(gang_flow(shared_local, FAILS_TWICE, above=CARD, max_restarts=1), "run", ok=False)
+    shared_local.run(
+        gang_flow(shared_local, FAILS_TWICE, above=CARD, max_restarts=1),
+        "run",
+        ok=False,
+        env={"METAFLOW_MULTINODE_PRICE": "36000"},
+    )
     return card_pages(shared_local)
 
 
@@ -40,6 +45,8 @@ def test_every_node_of_a_failed_gang_has_the_card(failed_pages):
             "2",
             "1",
         ]
+        assert summary["Goodput"] == "0.0%" and float(summary["Estimated cost"].removeprefix("$")) > 0
+        assert [use for use, *_ in card["uses"]["data"]] == ["lost to failures", "starting", "restarting"]
         assert "Root cause: node 1, rank 1" in card["cause"]["data"]
         phases = [span["phase"] for span in card["timeline"]["spec"]["data"]["values"]]
         assert phases == ["starting", "training", "restarting", "training"]

@@ -183,7 +183,10 @@ class Gang:
         def count():
             self.stores += 1
 
-        self._ranks, self._roster = [Rank() for _ in nodes], (roster := Roster(len(nodes), "", 0, hear))
+        self._ranks, self._roster = (
+            [Rank() for _ in nodes],
+            (roster := Roster(lambda: len(nodes), "", 0, hear)),
+        )
         roster.present.update(nodes)
         for node in nodes:
             folders = SimpleNamespace(copy=lambda _, node=node: self.copies[node])

@@ -28,6 +28,8 @@ class Tuning:
     save_grace: float = 300.0
     outage_limit: float = 3600.0
     late_limit: float = 120.0
+    price: float | None = None  # dollars a node-hour
+    trackers: bool = True
 
     @property
     def folder_patience(self) -> float:
@@ -89,6 +91,7 @@ class GangSpec:
     job_time_limit: Sequence[float] | None = None  # when the scheduler began to count, and its seconds
     machines_leave_at: float | None = None
     supply: Supply = Supply()
+    price: float | None = None  # dollars a node-hour, if the scheduler knows better than `Tuning.price`
 
     @property
     def can_resize(self) -> bool:

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 from ..internals import click
@@ -47,6 +47,8 @@ def multinode() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the requests as JSON.")
 @with_batch
 def plan(nodes: int | None, as_json: bool) -> None:
+    from .. import settings
+    from ..gang.metrics.ledger import describe_rate
     from ..schedulers.interface import previewed_on
     from ..schedulers.masking import masked
     from ..schedulers.steps import ASSUMED_NODES, blaming, gang_steps
@@ -65,8 +67,15 @@ def plan(nodes: int | None, as_json: bool) -> None:
             choices = masked(planner.plan_step(step, options, count, warn), step)
         entry = {"step": step.__name__, "nodes": count, "procs_per_node": options.procs_per_node}
         entry |= {"spare_nodes": options.spare_nodes, "framework": options.framework, "choices": choices}
+        for choice in choices:
+            price = choice.setdefault("price", settings.price())
+            choice["estimated_usd_per_hour"] = price and price * (count + options.spare_nodes)
         entries.append(entry)
-        blocks += planner.render(entry)
+        # A planner gives a block for each choice, or one for a step that has none.
+        rates = [each["estimated_usd_per_hour"] for each in choices]
+        rates = rates or [(settings.price() or 0) * (count + options.spare_nodes)]
+        for block, rate in zip_longest(planner.render(entry), rates):
+            blocks.append(f"{block}\n  Cost       {describe_rate(rate)}" if rate or choices else block)
     if nodes is None:
         blocks.append(f"{count} nodes are assumed, since only a run knows the foreach. See --nodes.")
     click.echo(json.dumps(entries, indent=2) if as_json else "\n\n".join(blocks))
@@ -91,14 +100,13 @@ def doctor(nodes: int | None) -> None:
 
 
 @contextmanager
-def _gangs_of(run_id: str | None) -> Iterator[list[Any]]:
+def _datastore() -> Iterator[Any]:
     from .. import internals
     from ..gang.errors import GangError
-    from ..schedulers import inside
     from ..schedulers.steps import MultinodeError
 
     try:
-        yield inside.find_gangs(internals.command_state().flow_datastore, run_id)
+        yield internals.command_state().flow_datastore
     except GangError as error:
         raise MultinodeError(str(error)) from None
 
@@ -106,15 +114,32 @@ def _gangs_of(run_id: str | None) -> Iterator[list[Any]]:
 @multinode.command(help="Show how a run's gangs stand. By default those that run now, or the latest run's.")
 @click.argument("run_id", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print a list with an object for each gang.")
-def status(run_id: str | None, as_json: bool) -> None:
+@click.option("--all", "past_too", is_flag=True, help="List past gangs too, newest first, one to a line.")
+def status(run_id: str | None, as_json: bool, past_too: bool) -> None:
     from ..schedulers import inside
 
-    with _gangs_of(run_id) as gangs:
-        found = [gang.status() for gang in gangs]
-    text = (
-        "\n\n".join(map(inside.render, found)) or "No run of this flow has started a gang in this datastore."
-    )
-    click.echo(json.dumps(found, indent=2) if as_json else text)
+    with _datastore() as datastore:
+        found = inside.statuses(inside.find_gangs(datastore, run_id, past_too))
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+    elif not found:
+        click.echo("No run of this flow has started a gang in this datastore.")
+    else:
+        click.echo(inside.render_table(found) if past_too else "\n\n".join(map(inside.render, found)))
+
+
+@multinode.command(help="Copy a gang's folder to a directory, without its checkpoints: for TensorBoard, say.")
+@click.argument("run_id")
+@click.argument("directory")
+@click.option("--follow", is_flag=True, help="Keep the copy up to date until the gang ends.")
+@click.option("--folder", help="Its name. By default the gang's only folder, or else 'output'.")
+@click.option("--all", "takes_all", is_flag=True, help="Copy checkpoints and large files too.")
+def sync(run_id: str, directory: str, follow: bool, folder: str | None, takes_all: bool) -> None:
+    from ..schedulers import syncing
+
+    with _datastore() as datastore:
+        for text in syncing.sync(datastore, run_id, directory, folder, follow, takes_all):
+            click.echo(text)
 
 
 @multinode.command(help="Print the Python stacks of all ranks of a run's gangs, which go on training.")
@@ -122,8 +147,8 @@ def status(run_id: str | None, as_json: bool) -> None:
 def stacks(run_id: str) -> None:
     from ..schedulers import inside
 
-    with _gangs_of(run_id) as gangs:
-        for text in inside.stacks(gangs):
+    with _datastore() as datastore:
+        for text in inside.stacks(inside.find_gangs(datastore, run_id)):
             click.echo(text)
 
 
@@ -134,6 +159,6 @@ def stop(run_id: str) -> None:
 
     from ..schedulers import inside
 
-    with _gangs_of(run_id) as gangs:
-        for text in inside.stop(gangs, get_username() or "someone"):
+    with _datastore() as datastore:
+        for text in inside.stop(inside.find_gangs(datastore, run_id), get_username() or "someone"):
             click.echo(text)

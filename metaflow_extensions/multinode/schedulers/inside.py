@@ -2,13 +2,16 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from .. import settings
 from ..gang.control.reporter import PROGRESS, QUESTION, STACKS
 from ..gang.errors import GangError
+from ..gang.metrics import ledger
 from ..gang.metrics.journal import describe_duration, describe_pace
+from ..tasks.checkpoint_places import training_id
 from ..tasks.records import DATASTORE_THREADS, TaskRecords
 from .interface import Json
 from .listing import REFRESH_SECONDS, Entry, read_entries
@@ -63,8 +66,10 @@ class ListedGang:
             "step_name": entry.step,
             "task_id": entry.task_id,
             "attempt": entry.attempt,
+            "id": training_id(places) if (places := self.records.places()) else None,
             "state": self.state,
             "reason": self.reason,
+            "cause": self.reason if self.state in ("failed", "stopped") else None,
             "is_watched": self.is_watched,
             "since": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.since)),
             "seconds_in_state": max(now - entry.since, 0),
@@ -77,15 +82,18 @@ class ListedGang:
             "replacements": progress.get("replacements", []),
             "checkpoint_age_seconds": age("checkpoint_at"),
             "folder_snapshot_age_seconds": age("snapshot_at"),
-            "node_hours": sum(each.get("node_hours", 0) for each in (*earlier, progress)),
+            **ledger.account([*earlier, progress], self.state in ("running", "succeeded"), settings.price()),
         }
 
 
-def find_gangs(datastore: Any, given: str | None) -> list[ListedGang]:
-    """Those of a run. With none named, those that have not ended, or else those of the latest run."""
+def find_gangs(datastore: Any, given: str | None, past_too: bool = False) -> list[ListedGang]:
+    """Those of a run. With none named, those that have not ended, or else those of the latest run.
+
+    They come oldest first, and with `past_too` newest first.
+    """
     place = f"{datastore.flow_name} in the {datastore.TYPE} datastore at {datastore.datastore_root}"
     if given is None:
-        entries = read_entries(datastore, None, MOST_GANGS)
+        entries = read_entries(datastore, None, None if past_too else MOST_GANGS)
     else:
         run_id = given.strip().strip("/").removeprefix(f"{datastore.flow_name}/")
         if not (entries := read_entries(datastore, {run_id, f"sfn-{run_id}"})):
@@ -95,10 +103,15 @@ def find_gangs(datastore: Any, given: str | None) -> list[ListedGang]:
             )
     with ThreadPoolExecutor(DATASTORE_THREADS) as pool:
         gangs = list(pool.map(lambda entry: ListedGang(datastore, entry), reversed(entries)))
-    if given is not None:
-        return gangs
+    if past_too or given is not None:
+        return gangs[::-1] if past_too else gangs
     live = [gang for gang in gangs if gang.state in ("waiting", "running")]
     return live or [gang for gang in gangs if gang.entry.run_id == entries[0].run_id]
+
+
+def statuses(gangs: list[ListedGang]) -> list[Json]:
+    with ThreadPoolExecutor(DATASTORE_THREADS) as pool:
+        return list(pool.map(ListedGang.status, gangs))
 
 
 def unwatched_gangs(datastore: Any, run_id: str, step: str) -> list[ListedGang]:
@@ -112,6 +125,7 @@ def render(status: Json) -> str:
     rate, spares = status["steps_per_second"], status["spare_nodes"]
     pace = f", {describe_pace(1 / rate)}" if rate else ""
     checkpoint, snapshot = status["checkpoint_age_seconds"], status["folder_snapshot_age_seconds"]
+    cost, goodput = status["estimated_cost_usd"], status["goodput"]
     rows = [
         ("State", f"{state}, since {status['since']} ({describe_duration(status['seconds_in_state'])})"),
         ("Reason", status["reason"]),
@@ -122,9 +136,32 @@ def render(status: Json) -> str:
         ("Checkpoint", "none yet" if checkpoint is None else f"{describe_duration(checkpoint)} ago"),
         ("Folder", "" if snapshot is None else f"stored {describe_duration(snapshot)} ago"),
         ("Node-hours", f"{status['node_hours']:.3f}"),
+        ("Cost", "" if cost is None else f"{ledger.dollars(cost)}, an estimate"),
+        ("Goodput", "" if goodput is None else f"{goodput:.1%}"),
+        ("The rest", "" if goodput is None else ledger.describe_rest(status)),
     ]
     title = "Gang {run_id}/{step_name}/{task_id}, attempt {attempt}:".format(**status)
     return "\n".join([title, *(f"  {label:<11} {text}" for label, text in rows if text)])
+
+
+def render_table(found: list[Json]) -> str:
+    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
+        "State": ("state", str),
+        "Since": ("since", str),
+        "Nodes": ("nodes", str),
+        "Retries": ("attempt", str),
+        "Restarts": ("restarts", str),
+        "Node-hours": ("node_hours", "{:.3f}".format),
+        "Goodput": ("goodput", "{:.1%}".format),
+        "Estimated cost": ("estimated_cost_usd", ledger.dollars),
+        "Cause": ("cause", lambda text: " ".join(text.split())),
+    }
+    rows = [["Gang", *columns]]
+    for status in found:
+        cells = ("-" if status[key] is None else show(status[key]) for key, show in columns.values())
+        rows.append(["{run_id}/{step_name}/{task_id}".format(**status), *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def stacks(gangs: list[ListedGang]) -> Iterator[str]:

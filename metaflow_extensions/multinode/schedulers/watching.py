@@ -13,6 +13,7 @@ from ..gang.membership.rules import stranded_node
 from ..gang.metrics.journal import describe_duration
 from ..gang.plain import revive
 from ..tasks.records import Records
+from ..tasks.trackers import for_mlflow
 from . import conclusion
 from .inside import is_heard_from
 from .interface import Scheduler, Status, Unavailable
@@ -112,6 +113,8 @@ class Watch:
         failure, may_retry = self.patiently(lambda: self._explain(status))
         ending = "stopped" if failure.kind == "stopped" and (stop.reason or not may_retry) else "failed"
         conclusion.announce(self.records, failure, ending, self._console)
+        if places := self.patiently(self.records.places):  # The main node may not have lived to do this.
+            for_mlflow.close(places, spec.attempt, failure, self._console.say)
         if may_retry and spec.attempt < spec.step.retries and not stop.reason:
             listing.close("waiting", f"for a retry, after this failure: {failure.summary}")
         else:

@@ -1,5 +1,6 @@
 """Where a gang's checkpoints lie in the flow's datastore, and those of the executions that it continues."""
 
+import hashlib
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
@@ -39,6 +40,20 @@ def job_records(flow_datastore: Any, run_id: str, step_name: str, position: Sequ
     gang = _gang_name(position)
     runs = (run_id, *_read_origins(flow_datastore, run_id, step_name, [gang])[gang])
     return [f"multinode/jobs/{run}/{step_name}/{gang}.json" for run in runs]
+
+
+def beside(checkpoint_url: str, kind: str) -> str:
+    """The gang's place for something else than checkpoints."""
+    root, _, *gang = checkpoint_url.rsplit("/", 4)  # .../checkpoints/<run>/<step>/<gang>
+    return "/".join([root, kind, *gang])
+
+
+def training_id(urls: Sequence[str]) -> str:
+    """From the place of the first execution. Trackers keep it, so the recipe must never change."""
+    _, flow, _, _, *gang = urls[-1].rsplit("/", 6)
+    # Two deployments number their runs alike. A directory may be moved, and its runs are named by the time.
+    place = urls[-1] if "://" in urls[-1] else "/".join([flow, *gang])
+    return f"{flow.encode('ascii', 'ignore').decode()[:24]}-{hashlib.sha256(place.encode()).hexdigest()[:12]}"
 
 
 def open_store(url: str) -> BlobStore:

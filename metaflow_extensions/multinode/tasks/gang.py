@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -19,6 +19,7 @@ from ..gang.topology import Topology
 from ..gang.values import flag
 from ..storage.lineage import Fence, Holds, run_of
 from . import scripts
+from .checkpoint_places import training_id
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from ..training.parallel import Compression
     from .preparation import Preparations
     from .rank_folders import RankFolders
+    from .saves import Saves
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound="torch.nn.Module")
@@ -43,6 +45,7 @@ class Gang:
     makes no process group are the exceptions.
 
     Attributes:
+        id: One text for a training, the same after a restart, a retry and a `resume` that continues it.
         rank: This process's index among all ranks, from 0.
         world_size: The number of ranks on all nodes together.
         is_main: Whether this is rank 0, which is on node 0.
@@ -70,13 +73,15 @@ class Gang:
         began: float,
         fence: Fence,
         items: Callable[[], list[Any]],
+        saves: Saves,
     ) -> None:
-        self._items = items
+        self._items, self._saves = items, saves
         self._topology, self._framework, self._spec = topology, framework, spec
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
         self._preparations, self._flow_directory = preparations, os.path.dirname(sys.argv[0])
         self._checkpoints: Checkpoints | None = None
         self._folders, self._link, self._began, self._fence = folders, link, began, fence
+        self.id: str = training_id(checkpoint_urls)
         self.main_ip: str = topology.main_ip
         self.main_port: int = topology.main_port
         self.node_ips: list[str] = list(topology.node_ips)
@@ -225,7 +230,7 @@ class Gang:
         return self._preparations.once_per_node(function, *args, **kwargs)
 
     def log(self, /, step: int | None = None, **values: Any) -> None:
-        """Numbers or text for the progress line and the card. Without `step`, each call is one step.
+        """Numbers or text for the progress line, the card and `read_metrics`. Without `step`, a call is one.
 
         It does not communicate, so any rank may call it at any time. A call on the main thread also shows
         that the rank is alive, so ranks that wait for it are not taken for hung.
@@ -252,7 +257,8 @@ class Gang:
 
         A checkpoint with a `tag`, such as "best", stays until the next one with that tag replaces it.
         """
-        self._open_checkpoints("checkpoint").save(tag, background=background, **values)
+        with self._saves.waiting(is_resumable=tag is None):
+            self._open_checkpoints("checkpoint").save(tag, background=background, **values)
         if tag is None and self._topology.sizes:
             self._link.offer_to_grow(self.wait_for_checkpoint)
 
@@ -262,6 +268,11 @@ class Gang:
         A gang with no checkpoint of its own starts from that of `source`. `source` and `which` are as for
         `load_checkpoint`. A tag or an id alone, as in `restore("best", model=model)`, is one of this gang's.
         """
+        plain = self._restore(source, which, objects)
+        self._saves.begin_work()
+        return plain
+
+    def _restore(self, source: Any, which: str | None, objects: dict[str, Any]) -> dict[str, Any]:
         checkpoints = self._open_checkpoints("restore")
         from ..training.checkpoint.checkpoints import Elsewhere
         from .checkpoint_places import open_store
@@ -296,7 +307,8 @@ class Gang:
 
     def save_folder(self, name: str | os.PathLike[str] = "output") -> None:
         """Take a snapshot of the folder now. If it is shared, every node then has the files of all nodes."""
-        self._folders.save(name)
+        with self._saves.whole():
+            self._folders.save(name)
 
     def _open_checkpoints(self, member: str) -> Checkpoints:
         if self._checkpoints is None:
@@ -313,11 +325,13 @@ class Gang:
                 resumed,
                 keep,
                 runs=runs,
-                on_stored=self._figures.note_checkpoint,
+                on_stored=self._saves.end_checkpoint,
+                annotate=self._saves.annotate,
+                on_continued=self._saves.continue_from,
                 began=self._began,
                 fence=self._fence,
                 patience=patience,
-                alongside=self._folders.alongside_checkpoint,
+                alongside=partial(self._saves.begin_checkpoint, self._folders.alongside_checkpoint),
             )
         return self._checkpoints
 

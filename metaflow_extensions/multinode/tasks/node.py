@@ -34,6 +34,7 @@ from .node_runner import LEFT_ITS_TASK
 from .records import ROOT_CAUSE_FIELD, Fence, Records
 from .role import Role
 from .stand_ins import write_absent_tasks
+from .trackers import for_mlflow
 
 # Hooks whose work the gang does as a whole: the coordinator keeps time, the launcher handles @catch and
 # Step Functions, and the container's entry point stores logs and metadata.
@@ -88,6 +89,7 @@ class NodeRole(Role):
         )
         self._shared_fields = {
             checkpoint_places.METADATA_FIELD: json.dumps(self._checkpoint_urls),
+            "multinode-id": checkpoint_places.training_id(self._checkpoint_urls),
             "parallel-world-size": self.spec.num_nodes,
         }
         fields = {
@@ -149,6 +151,8 @@ class NodeRole(Role):
         if self.node_rank == 0:
             self._introduce(node)
         self._records = Records(spec, self._arguments["launch_id"])
+        if self.node_rank == 0:
+            self._records.put("places", self._checkpoint_urls)
         self._supervisor = supervisor = Supervisor(
             node,
             self._arguments["main_ip"],
@@ -162,6 +166,8 @@ class NodeRole(Role):
         if outcome.failure and outcome.failure.kind == "outage":
             self._leave_for_outage(outcome.failure.summary)
         self._may_store = outcome.may_store
+        if self.node_rank == 0 and outcome.may_store:
+            for_mlflow.close(self._checkpoint_urls, spec.attempt, outcome.failure, self._output.say)
         if spec.step.has_card:
             cause = outcome.failure and outcome.failure.report()
             ending = {"state": "failed", "cause": cause} if cause else {"state": "succeeded"}

@@ -16,6 +16,7 @@ from ..frameworks.torch.pytorch import Torch
 from ..gang.errors import GangError
 from ..gang.machine.placement import Placement
 from ..gang.metrics.figures import Figures
+from ..gang.metrics.logbook import Pen
 from ..gang.node import debugger, subprocesses
 from ..gang.node.rank_end import watch_end
 from ..gang.node.rank_link import RankLink
@@ -33,6 +34,9 @@ from .rank_folders import RankFolders
 from .records import Fence
 from .results import Results
 from .role import Role
+from .saves import Saves
+from .trackers import hooks
+from .trackers.runs import Runs
 
 # Tracebacks start below these, at the user's code.
 HIDDEN = (internals.METAFLOW_DIRECTORY, f"{Path(__file__).parents[1]}{os.sep}", "<frozen ", runpy.__file__)
@@ -48,8 +52,8 @@ class RankRole(Role):
         self._checkpoint_urls = arguments["checkpoint_urls"]
         self._card_ids = arguments["card_ids"]
         self._framework = get_framework(self.spec.step.options.framework)
-        self._figures = Figures(keeps_curves=self.topology.is_main and self.spec.step.has_card)
-        self._link = RankLink(files, self._framework, self._figures, HIDDEN)
+        self._figures = Figures(self.topology.is_main and self.spec.step.has_card, Pen(files[-1]))
+        self._link = RankLink(files[:-1], self._framework, self._figures, HIDDEN)
         self._framework.meet = self._link.meet
         self._scratch, self._job = arguments["scratch"], f"{self.spec.attempt}-{arguments['launch_id']}"
         self._began: float = arguments["began"]
@@ -93,18 +97,22 @@ class RankRole(Role):
             self._checkpoint_urls,
             self._job,
         )
+        saves = Saves(self._figures, self._link, topology.is_main)
         self._gang = Gang(
             *(topology, self._framework, self.spec, self._checkpoint_urls),
             *(self._figures, folders, preparations, self._link),
             began=self._began,
             fence=self._fence,
             items=self._items,
+            saves=saves,
         )
         if topology.sizes:
             type(self._flow).input = type(self._flow).index = property(_refuse_input)
         if isinstance(self._framework, Torch) and self.spec.step.tuning.trainer_callbacks:
             calls = self._link.gather, self._link.should_stop, self._link.offer_to_grow
-            trainers.connect(trainers.GangLink(topology, self._figures.log, folders, *calls))
+            trainers.connect(
+                trainers.GangLink(topology, self._figures.log, folders, *calls, saves.begin_work, saves.whole)
+            )
         internals.set_current(multinode=self._gang)
         internals.set_current_as_compute_decorator_does(self._step.decorators)
         internals.set_current_parallel(
@@ -118,7 +126,10 @@ class RankRole(Role):
         self._runs_body = self._around_body.enter_context(
             self._framework.around_body(topology, self._placement)
         )
+        if self.spec.step.tuning.trackers:  # Only now, or a cluster's workers would inherit one run's id.
+            hooks.connect(Runs(self.spec, topology, self._checkpoint_urls), self._link.has_stopped)
         self._link.begin_body()
+        saves.begin_body()
         if isinstance(self._framework, Torch):
             launch_lines.refuse_launchers()
         if topology.is_main and self.spec.step.options.hang_timeout:

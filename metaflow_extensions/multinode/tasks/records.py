@@ -1,5 +1,6 @@
 """The small JSON records that a gang keeps beside its tasks in the datastore."""
 
+import io
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from ..gang.membership.generation import Generation
 from ..gang.plain import revive
 from ..gang.spec import GangSpec
 from ..storage.s3 import S3Store
-from ..storage.store import DirectoryStore
+from ..storage.store import BlobStore, DirectoryStore
 from . import checkpoint_places
 
 VERSION = 2
@@ -45,6 +46,18 @@ class TaskRecords:
     def stop_request(self) -> Failure | None:
         reason = self.get("stop", attempt=0)
         return Failure("stopped", reason) if reason else None
+
+    def places(self) -> list[str]:
+        """The gang's `checkpoint_urls`, once a main node has started."""
+        found = (self.get("places", attempt) for attempt in reversed(range(self._attempt + 1)))
+        return next(filter(None, found), [])
+
+    def put_metrics(self, key: str, content: bytes) -> None:
+        self._metrics.put(key, io.BytesIO(content))
+
+    @cached_property
+    def _metrics(self) -> BlobStore:
+        return checkpoint_places.open_store(checkpoint_places.beside(self.places()[0], "metrics"))
 
     def root_cause(self) -> Failure | None:
         found = self.get("root_cause")

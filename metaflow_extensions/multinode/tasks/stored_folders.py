@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 from .. import settings
 from ..gang.errors import GangError
 from ..storage.lineage import run_of
-from .checkpoint_places import open_store
+from .checkpoint_places import beside, open_store
 
 if TYPE_CHECKING:
     from ..storage.folders.layout import StoredFolder
@@ -65,21 +65,20 @@ def existing_folder(urls: Sequence[str], name: str, for_download: bool = False) 
     stored = stored_folder(urls, name)
     if stored.newest() or (for_download and stored.failed.list()):
         return stored
-    keys = (key for url in urls for key in open_store(_folder_url(url)).list())
-    names = {unquote(found[1]) for key in keys if (found := re.match(r"\w+/([^/]+)/(snapshots|parts)/", key))}
+    names = folder_names(urls)
     hint = "Its step did not call gang.folder(), or has taken no snapshot."
     hint = f"It has {', '.join(map(repr, sorted(names)))}." if names - {name} else hint
     raise GangError(f"The {'gang' if for_download else 'source'} has no folder named {name!r}. {hint}")
+
+
+def folder_names(urls: Sequence[str]) -> set[str]:
+    keys = (key for url in urls for key in open_store(beside(url, "folders")).list())
+    return {unquote(found[1]) for key in keys if (found := re.match(r"\w+/([^/]+)/(snapshots|parts)/", key))}
 
 
 def stored_folder(urls: Sequence[str], name: str) -> "StoredFolder":
     from ..storage.folders.layout import StoredFolder
 
     key = quote(name, safe="")
-    stores = {run_of(url): open_store(f"{_folder_url(url)}/kept/{key}") for url in urls}
-    return StoredFolder(name, stores, open_store(f"{_folder_url(urls[0])}/failed/{key}"))
-
-
-def _folder_url(checkpoint_url: str) -> str:
-    root, _, *gang = checkpoint_url.rsplit("/", 4)  # .../checkpoints/<run>/<step>/<gang>
-    return "/".join([root, "folders", *gang])
+    stores = {run_of(url): open_store(f"{beside(url, 'folders')}/kept/{key}") for url in urls}
+    return StoredFolder(name, stores, open_store(f"{beside(urls[0], 'folders')}/failed/{key}"))

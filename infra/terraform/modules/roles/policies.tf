@@ -92,6 +92,7 @@ locals {
         "ec2:DescribeInstanceTypes", "ec2:DescribeInstanceTypeOfferings", "ec2:DescribeLaunchTemplateVersions",
         "ec2:DescribePlacementGroups", "ec2:DescribeRouteTables", "ec2:DescribeSecurityGroups",
         "ec2:DescribeSubnets", "ec2:DescribeVpcEndpoints", "servicequotas:GetServiceQuota",
+        "pricing:GetProducts",
       ]
       on = ["*"]
     }

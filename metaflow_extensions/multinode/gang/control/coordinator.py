@@ -50,15 +50,17 @@ class Coordinator:
         open_history: OpenHistory,
     ) -> None:
         """`record` stores the root cause, before any node hears the verdict. `show` updates the card."""
-        self.journal = journal = Journal(spec, generation)
         self._spec, self._step = spec, spec.step
         self._say, self._record = say, record
         self._changed = asyncio.Event()
-        self._roster = roster = Roster(spec.num_nodes, secret, spec.step.tuning.silence_limit, self._handle)
+        self._roster = roster = Roster(
+            lambda: len(self._seats.generation.machines), secret, spec.step.tuning.silence_limit, self._handle
+        )
+        self._seats: Seats = Seats(spec, generation, roster, board, say, self._changed.set)
+        self.journal = journal = Journal(spec, self._seats)
         self._reporter = Reporter(
             spec.step, journal, board, say, show, lambda: self._snapshots.unstored_since
         )
-        self._seats = Seats(spec, generation, roster, journal, board, say, self._changed.set)
         self._stopping = Stopping(spec, roster, say)
         self._stored: set[int] = set()
         self._failures: list[Failure] = []
@@ -77,6 +79,8 @@ class Coordinator:
 
     async def run(self, listener: socket.socket) -> Failure | None:
         """Returns when every other node has stored its task or is gone, so that the main node is last."""
+        if self._seats.generation.began_at:
+            await self._reporter.carry_on()
         await self._roster.serve(listener, self._seats.attend)
         self._reporter.start(self._stacks, self._ask_to_stop)
         failure = await self._assemble(self._step.options.start_timeout) or await self._run_rounds()
@@ -134,6 +138,12 @@ class Coordinator:
                 self._note_doings(node, message)
             case messages.Progress():
                 self.journal.take(node, message)
+                if speakers := self.journal.archive.take(message.logged):
+                    self._roster.members[node].channel.send(messages.Outspoken(speakers))
+            case messages.StoreLogged():
+                self._reporter.store_logged(
+                    partial(self._roster.members[node].channel.send, messages.LoggedStored())
+                )
             case messages.Arrived() if gathered := self._gathers.take(message):
                 self._end_gather(gathered)
             case messages.Occupied(occupations):

@@ -1,6 +1,6 @@
 """What the coordinator and the nodes say to each other, in the order of a gang's life."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..failure import Failure
@@ -84,6 +84,23 @@ class Progress(Message):
     ranks: list[Json]
     curves: Json | None
     gpus: int
+    logged: Json = field(default_factory=dict)  # by name: a rank, and its new points
+    times: Json | None = None  # of rank 0
+
+
+@dataclass
+class Outspoken(Message):
+    """Lower ranks log these names, so the node need not send them."""
+
+    speakers: dict[str, int]
+
+
+class StoreLogged(Message):
+    """A save waits for what has been logged so far to be stored."""
+
+
+class LoggedStored(Message):
+    pass
 
 
 @dataclass

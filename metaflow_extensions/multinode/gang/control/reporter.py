@@ -38,7 +38,22 @@ class Reporter:
 
     def start(self, stacks: Callable[[], Awaitable[str]], stop: Callable[[Failure], None]) -> None:
         duties = self._tell_progress(), self._update_card(), self._serve_commands(stacks, stop)
-        self._tasks = list(map(asyncio.create_task, duties))
+        self._tasks = set(map(asyncio.create_task, duties))
+
+    async def carry_on(self) -> None:
+        async def read() -> None:
+            if summary := await asyncio.to_thread(self._board.get, PROGRESS):
+                self._journal.carry_on(summary)
+
+        await self._unless_it_fails(read())
+
+    def store_logged(self, then: Callable[[], None]) -> None:
+        async def store() -> None:
+            await self._unless_it_fails(self._store_logged())
+            then()
+
+        self._tasks.add(task := asyncio.create_task(store()))
+        task.add_done_callback(self._tasks.discard)
 
     async def finish(self) -> None:
         for task in self._tasks:
@@ -87,7 +102,13 @@ class Reporter:
 
     async def _post_progress(self) -> None:
         progress = self._journal.summary() | {"folders_unstored_since": self._unstored_since()}
+        # First, so that a step which `status` shows is in `read_metrics`.
+        await self._unless_it_fails(self._store_logged())
         await asyncio.to_thread(self._board.put, PROGRESS, progress)
+
+    async def _store_logged(self) -> None:
+        if self._journal.archive.has_news:
+            await asyncio.to_thread(self._journal.archive.store, self._board.put_metrics)
 
     async def _unless_it_fails(self, work: Awaitable[None]) -> None:
         """Training does not depend on being watched."""
@@ -96,6 +117,6 @@ class Reporter:
         except Exception as error:
             if not (self._has_warned or isinstance(error, OutageError)):
                 self._say(
-                    f"Warning: `multinode status`, `stacks` and `stop` may not work: {describe_error(error)}"
+                    f"Warning: `multinode` commands and read_metrics may not work: {describe_error(error)}"
                 )
             self._has_warned = True

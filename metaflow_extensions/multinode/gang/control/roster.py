@@ -47,16 +47,16 @@ class Replies(dict[int, R]):
 class Roster:
     def __init__(
         self,
-        num_nodes: int,
+        count_nodes: Callable[[], int],
         secret: str,
         silence_limit: float,
         on_message: Callable[[int, Message], None],
     ) -> None:
         """`on_message` also gets each node's `CheckIn` and `Left`."""
-        self.num_nodes = num_nodes
+        self._count_nodes = count_nodes
         self.members: dict[int, Member] = {}
         self.present: set[int] = set()
-        self.machines = {node: node for node in range(num_nodes)}  # the one that may check in as each node
+        self.machines: dict[int, int] = {}  # the one that may check in as each node
         self._secret = secret
         self._silence_limit = silence_limit
         self._on_message = on_message
@@ -91,6 +91,10 @@ class Roster:
         self.present.discard(node)
         if member := self.members.pop(node, None):
             member.channel.close()
+
+    @property
+    def num_nodes(self) -> int:
+        return self._count_nodes()
 
     @property
     def missing(self) -> list[int]:

@@ -13,7 +13,6 @@ from ..control.messages import Assignment, CheckIn, Dismissed, GivenUp, Verdict
 from ..control.roster import Member, Roster
 from ..control.wire import ChannelClosed
 from ..failure import Failure, name_all
-from ..metrics.journal import Journal
 from ..spec import GangSpec
 from .generation import Generation
 from .rules import End, best_size, is_short_for_good, shortage, what_next
@@ -31,12 +30,11 @@ class Seats:
         spec: GangSpec,
         generation: Generation,
         roster: Roster,
-        journal: Journal,
         board: Noticeboard,
         say: Callable[[str], None],
         wake: Callable[[], None],
     ) -> None:
-        self._spec, self._roster, self._journal, self._board = spec, roster, journal, board
+        self._spec, self._roster, self._board = spec, roster, board
         self._say, self._wake = say, wake
         self.generation = self._recorded = generation
         self._machine, self._recording = generation.main, asyncio.Lock()
@@ -48,9 +46,7 @@ class Seats:
         self._released: set[int] = set()  # the machines whose nodes a smaller gang no longer has
         self._short_since = time.monotonic()
         self._why_unfit = ""
-        roster.num_nodes = len(generation.machines)
-        if spec.has_substitutes:
-            roster.machines = {0: generation.main}
+        roster.machines = dict(enumerate(generation.machines[: 1 if spec.has_substitutes else None]))
 
     @property
     def has_handed_over(self) -> bool:
@@ -65,6 +61,11 @@ class Seats:
     def can_grow(self) -> bool:
         size = self._roster.num_nodes
         return (best_size(self._spec, self.generation, size + len(self._spares)) or 0) > size
+
+    def count_machines(self) -> int:
+        """Those that have checked in and are not given up, with a node or without."""
+        seated = (member.machine for member in self._roster.members.values())
+        return len({*seated, *self._waiting, *self._released}.difference(self.generation.gone))
 
     async def attend(self, member: Member, check_in: CheckIn) -> None:
         """An agent that has no node. Returns when its connection is of no more use."""
@@ -165,7 +166,6 @@ class Seats:
 
     def _announce(self, generation: Generation) -> str:
         self.generation, news = generation, generation.replacements[-1]
-        self._journal.replacements.append(news)
         self._say(f"{news.rstrip('.')}.")
         return news
 
@@ -194,7 +194,6 @@ class Seats:
         # With no wait since the change, in which a node that the gang no longer has could fail.
         for node in [node for node in roster.machines if node >= size]:
             self._release(node)
-        roster.num_nodes = self._journal.nodes = size
         await self._change(self.generation)
         self._short_since = time.monotonic()
 
@@ -224,14 +223,11 @@ class Seats:
         for node, machine in list(self._roster.machines.items()):
             if machine in self.generation.gone and not self.has_handed_over:
                 self._roster.remove(node)
-                self._journal.lose_machine()
         self._wake()
 
     async def _lose_waiting(self, member: Member, failure: Failure) -> None:
         machine, generation = member.machine, self.generation
         node = generation.machines.index(machine) if machine in generation.machines else None
-        if machine not in self._roster.machines.values():
-            self._journal.lose_machine()
         failure = replace(failure, node=node, host=member.host)
         await self._change(replace(generation, gone={**generation.gone, machine: failure}))
         if node is None:

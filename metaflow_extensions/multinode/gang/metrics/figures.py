@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import GangError
@@ -46,7 +46,10 @@ class Curve:
 class Figures:
     """The step's thread calls `log`, and the status thread the rest."""
 
-    def __init__(self, keeps_curves: bool) -> None:
+    def __init__(self, keeps_curves: bool, write: Callable[[object], None]) -> None:
+        """`write` takes each call's numbers to the logbook."""
+        self.write, self.calls = write, 0
+        self._counts_steps = False
         self._latest: dict[str, float | str] = {}
         self._curves: dict[str, Curve] = {}
         self._curve_limit = MAX_CURVES if keeps_curves else 0
@@ -63,11 +66,14 @@ class Figures:
         if threading.current_thread() is threading.main_thread():
             self.logged_at = time.monotonic()
         previous = self._last[0] if self._last else 0
-        step = previous + 1 if step is None else _whole(step)
+        self._counts_steps |= step is None
+        step, numbers = previous + 1 if step is None else _whole(step), {}
         for name, given in values.items():
             if given is None or not self._has_room_for(name):
                 continue
             self._latest[name] = value = given[:MAX_TEXT] if isinstance(given, str) else _number(name, given)
+            if isinstance(value, float):
+                numbers[name] = value
             if isinstance(value, float) and math.isfinite(value):
                 if name not in self._curves and len(self._curves) < self._curve_limit:
                     self._curves[name] = Curve()
@@ -77,6 +83,18 @@ class Figures:
             self._last = (step, time.monotonic())
         if not self._steps and self._last:
             self._steps.append(self._last)
+        if numbers:
+            self.write((step, numbers))
+            self.calls += 1
+
+    @property
+    def counted(self) -> int | None:
+        """The last step, if calls leave it to us."""
+        return self._last[0] if self._last and self._counts_steps else None
+
+    def count_on_from(self, step: int) -> None:
+        self._last, self._counts_steps = (step, time.monotonic()), True
+        self._steps.clear()
 
     def sample(self, is_in_collective: bool) -> None:
         self._cpu.append((time.process_time(), time.monotonic()))
@@ -88,8 +106,8 @@ class Figures:
 
     def summary(self) -> dict[str, Any]:
         last = self._last
-        if last and self._steps and last != self._steps[-1]:
-            if last[0] <= self._steps[-1][0]:
+        if last and (steps := self._steps.copy()) and last != steps[-1]:
+            if last[0] <= steps[-1][0]:
                 self._steps.clear()
             self._steps.append(last)
         (cpu_before, before), (cpu_now, now) = self._cpu[0], self._cpu[-1]
@@ -107,9 +125,9 @@ class Figures:
         return {name[:MAX_TEXT]: curve.points() for name, curve in self._curves.copy().items()}
 
     def _step_seconds(self) -> float | None:
-        if len(self._steps) < 2:
+        if len(steps := self._steps.copy()) < 2:
             return None
-        (first, began), (last, ended) = self._steps[0], self._steps[-1]
+        (first, began), (last, ended) = steps[0], steps[-1]
         return (ended - began) / (last - first)
 
     def _has_room_for(self, name: str) -> bool:

@@ -3,11 +3,13 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from ..control.messages import Progress
 from ..membership.generation import Generation
 from ..spec import GangSpec
+from .ledger import Ledger, Times
+from .logbook import Archive
 
 Row = dict[str, Any]
 
@@ -21,21 +23,34 @@ ENOUGH_SAMPLES = 20
 WAITS_LESS = 0.4
 
 
+class Membership(Protocol):
+    generation: Generation
+
+    def count_machines(self) -> int: ...
+
+
 class Journal:
-    def __init__(self, spec: GangSpec, generation: Generation) -> None:
-        self._spec = spec
+    def __init__(self, spec: GangSpec, membership: Membership) -> None:
+        self._spec, self._membership, generation = spec, membership, membership.generation
         self._began = min(generation.began_at or math.inf, time.time())
         self._phases = [("queued", min(spec.submitted_at, self._began))] if spec.submitted_at else []
         self._phases.append(("starting", self._began))
         self._rows: dict[int, Row] = {}
         self._gpus: dict[int, int] = {}
         self._curves: dict[int, Any] = {}
-        self.restarts, self.nodes = generation.restarts, len(generation.machines)
+        self.restarts = generation.restarts
         self.round = generation.restarts + generation.resizes
         self._last_told: tuple[int, int] | None = None
-        self._machines_left_at: list[float] = []
         self._checkpoint_at = self._snapshot_at = 0.0
-        self.replacements = list(generation.replacements)
+        self._ledger, self._booked_at = Ledger(), time.time()
+        self.archive = Archive()
+        self.archive.begin_round(spec.attempt, self.round)
+
+    def carry_on(self, summary: dict[str, Any]) -> None:
+        """From the last word of the main node before this one. The time since then went into its loss."""
+        self._ledger.end_round(summary["hours"])
+        self._ledger.book(max(self._booked_at - summary["now"], 0), summary["machines"] - 1, 0)
+        self._checkpoint_at, self._snapshot_at = summary["checkpoint_at"], summary["snapshot_at"]
 
     @property
     def phase(self) -> str:
@@ -49,14 +64,15 @@ class Journal:
         self._rows.clear()
         self._curves.pop(self.round - ROUNDS_OF_CURVES, None)
         self._enter("restarting")
-
-    def lose_machine(self) -> None:
-        self._machines_left_at.append(time.time())
+        self._ledger.end_round()
+        self.archive.begin_round(self._spec.attempt, self.round)
 
     def note_snapshot(self) -> None:
-        self._snapshot_at = time.time()
+        self._snapshot_at, self._ledger.has_snapshot = time.time(), True
 
     def take(self, node: int, progress: Progress) -> None:
+        if progress.times:
+            self._ledger.times = Times(**progress.times)
         self._gpus[node] = progress.gpus
         self._rows.update((row["rank"], row) for row in progress.ranks)
         saved_at = (row.get("checkpoint_at", 0) for row in progress.ranks)
@@ -87,21 +103,22 @@ class Journal:
 
     def summary(self) -> dict[str, Any]:
         """For `multinode status`."""
-        now, row = time.time(), self._leading_row() or {}
-        seconds = (now - self._began) * self._spec.num_machines - sum(
-            now - at for at in self._machines_left_at
-        )
+        machines, row, generation = self._book(), self._leading_row() or {}, self._membership.generation
+        hours = self._ledger.hours()
         return {
-            "now": now,
+            "now": self._booked_at,
             "phase": self.phase,
             "step": row.get("step"),
             "step_seconds": row.get("step_seconds"),
-            "nodes": self.nodes,
+            "nodes": len(generation.machines),
+            "machines": machines,
             "restarts": self.restarts,
-            "replacements": self.replacements[-MAX_PHASES:],
+            "replacements": generation.replacements[-MAX_PHASES:],
             "checkpoint_at": self._checkpoint_at,
             "snapshot_at": self._snapshot_at,
-            "node_hours": seconds / 3600,
+            "node_hours": sum(hours.values()),
+            "hours": hours,
+            "price": self._spec.price or self._spec.step.tuning.price,
         }
 
     def for_card(self) -> dict[str, Any]:
@@ -123,7 +140,16 @@ class Journal:
         logging = [rank for rank, row in self._rows.items() if row.get("step") is not None]
         return self._rows[min(logging)] if logging else None
 
+    def _book(self) -> int:
+        """Book the time since the last call, which is a few seconds, for the machines that are there now."""
+        now, machines = time.time(), self._membership.count_machines()
+        at_work = min(machines, len(self._membership.generation.machines)) if self.phase == "training" else 0
+        self._ledger.book(max(now - self._booked_at, 0), machines, at_work)
+        self._booked_at = now
+        return machines
+
     def _enter(self, phase: str) -> None:
+        self._book()
         self._phases.append((phase, time.time()))
         if len(self._phases) > MAX_PHASES:
             del self._phases[3:5]  # the earliest restart

@@ -16,6 +16,7 @@ from ..framework import Framework
 from ..machine import devices, network
 from ..machine.placement import NodePlacement
 from ..membership.generation import Generation
+from ..metrics.logbook import Speakers
 from ..processes.spawner import Child, Spawner
 from ..spec import GangSpec
 from ..topology import Topology
@@ -72,6 +73,7 @@ class NodeRound:
         self._reserved: list[socket.socket] = []
         self._gpu_use: list[dict[str, int]] = [{} for _ in node.placement.ranks]
         self._reporters: list[asyncio.Task[None]] = []
+        self.speakers, self._storing = Speakers(), list[by_rank.StoreLogged]()
 
     def prepare(self) -> messages.Ready:
         node = self._node
@@ -137,6 +139,10 @@ class NodeRound:
             self._gathering.remove((rank, gather))
             rank.send(by_rank.Values(gathered.values, id=gather.id))
 
+    def end_storing(self) -> None:
+        if self._storing:
+            self.ranks[0].send(Reply(id=self._storing.pop(0).id))
+
     def turn_stop_switch(self, message: messages.Hold | messages.StopAt) -> None:
         self._hold = message if isinstance(message, messages.Hold) else None
         for rank in self.ranks:
@@ -154,6 +160,7 @@ class NodeRound:
         self._report_progress()
         states = await self.survey()
         await self._end(signal.SIGTERM, self._node.spec.step.tuning.stop_grace)
+        self._report_progress()
         await self.drain_output(timeout=1.0)
         return messages.Stopped(states, [rank.failure() for rank in self._failed])
 
@@ -224,6 +231,10 @@ class NodeRound:
         self.saving.review()
         self.folders.review()  # Signal and exit handlers still use folders.
         self._pass_on_gathers()
+        for request in self.ranks[0].take_requests(by_rank.StoreLogged) if self.ranks else ():
+            self._storing.append(request)
+            self._report_progress()
+            self._channel.send(messages.StoreLogged())
         if self._is_over or len(self.ranks) < len(self._node.placement.ranks):
             return
         for rank in self.ranks:
@@ -286,7 +297,9 @@ class NodeRound:
         if self.ranks:
             rows = [rank.figures() | use for rank, use in zip(self.ranks, self._gpu_use, strict=False)]
             drawn, gpus = self.ranks[0].take(by_rank.Curves), self._node.placement.gpu_count
-            self._channel.send(messages.Progress(rows, drawn.curves if drawn else None, gpus))
+            logged = self.speakers.choose((rank.topology.rank, rank.logbook.take()) for rank in self.ranks)
+            times = self.ranks[0].logbook.times
+            self._channel.send(messages.Progress(rows, drawn.curves if drawn else None, gpus, logged, times))
 
     async def _report_progress_periodically(self) -> None:
         while True:

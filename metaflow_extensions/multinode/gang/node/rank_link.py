@@ -142,6 +142,10 @@ class RankLink:
     def was_signalled(self) -> bool:
         return self._stop_switch.was_signalled
 
+    def has_stopped(self) -> bool:
+        """Whether the step knows of a stop, so that its return is no success."""
+        return self._stop_switch.was_seen_on or self.was_signalled
+
     def begin_body(self) -> None:
         """Call once the framework is loaded. A SIGTERM handler of the framework's own saves nothing."""
         self._abort_watch.enter_context(_before_abort(self._send_account))
@@ -153,7 +157,7 @@ class RankLink:
         # The flight recorder can still show the last collective as under way.
         self.send(Status(self._framework.activity(None), trails=self._framework.trails()))
         # A gang that was stopped keeps no artifacts, and may have little time left.
-        has_stopped = self._stop_switch.was_seen_on or self.was_signalled
+        has_stopped = self.has_stopped()
         self.send(messages.Returned({} if has_stopped else digests, has_stopped, self._stop_switch.calls))
         while not isinstance(message := self._inboxes[None].get(), messages.StoreArtifacts):
             hang_up()

@@ -48,6 +48,10 @@ class Curves(Message):
     curves: Json
 
 
+class StoreLogged(Request[Reply]):
+    """Answered when what it has logged so far is in the datastore."""
+
+
 @dataclass
 class Values(Reply):
     values: list[Any]

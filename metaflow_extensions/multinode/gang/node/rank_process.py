@@ -22,6 +22,7 @@ from ..errors import ScriptError
 from ..failure import Failure, describe_exit, format_stack, from_setup_error, shorten
 from ..machine import memory
 from ..machine.placement import Placement
+from ..metrics.logbook import Tap
 from ..processes.spawner import Child, Spawner
 from ..topology import Topology
 from . import rank_messages as messages
@@ -85,6 +86,8 @@ class RankProcess:
         self._questions, far_questions = socket.socketpair()
         self._questions.setblocking(False)
         (stdout, rank_stdout), (stderr, rank_stderr) = os.pipe(), os.pipe()
+        tap, pen = os.pipe()
+        self.logbook = Tap(tap)
         self._crash_file = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         with far_end, far_questions, open(os.devnull) as nothing:
             self.child = spawner.spawn(
@@ -93,11 +96,11 @@ class RankProcess:
                 role=f"rank {self.topology.rank}",
                 env=env,
                 streams=(nothing.fileno(), rank_stdout, rank_stderr),
-                files=(far_end.fileno(), far_questions.fileno(), self._crash_file.fileno()),
+                files=(far_end.fileno(), far_questions.fileno(), self._crash_file.fileno(), pen),
                 cores=placement.cores,
             )
-        os.close(rank_stdout)
-        os.close(rank_stderr)
+        for given_away in (rank_stdout, rank_stderr, pen):
+            os.close(given_away)
         tag = f"rank {self.topology.rank}"
         write_stderr = output.tagged(STDERR, tag)
 

@@ -218,6 +218,10 @@ class Supervisor:
                 current.go()
             case messages.Gathered() as gathered, NodeRound() as current:
                 current.end_gather(gathered)
+            case messages.Outspoken(speakers), NodeRound() as current:
+                current.speakers.update(speakers)
+            case messages.LoggedStored(), NodeRound() as current:
+                current.end_storing()
             case messages.Resume(), NodeRound() as current:
                 current.resume()
             case (FolderCall() | FolderReply()) as order, NodeRound() as current:

@@ -6,6 +6,7 @@ from typing import Any
 from metaflow.cards import Markdown, PythonCode, Table, VegaChart
 
 from ...gang.machine import memory
+from ...gang.metrics import ledger
 from ...gang.plain import Json
 
 BLUE, RED = "#2a6fbb", "#d1382f"
@@ -25,6 +26,8 @@ def components(journal: Json) -> dict[str, Json]:
     if "phases" in journal:
         rows, left_out = journal["rows"], journal["ranks"] - len(journal["rows"])
         parts |= {
+            "uses_title": Markdown("### Where the node-hours went"),
+            "uses": _uses(_spent(journal)),
             "timeline_title": Markdown("### Timeline"),
             "timeline": VegaChart(_timeline(journal)),
             "curves_title": Markdown("### Metrics of rank 0"),
@@ -40,6 +43,8 @@ def components(journal: Json) -> dict[str, Json]:
 def _summary(journal: Json) -> Any:
     facts = {"State": journal.get("state", "unknown")}
     if "phases" in journal:
+        spent = _spent(journal)
+        cost, goodput = spent["estimated_cost_usd"], spent["goodput"]
         facts = {
             "State": journal.get("state") or journal["phases"][-1][0],
             "Nodes": journal["nodes"],
@@ -48,8 +53,22 @@ def _summary(journal: Json) -> Any:
             "Restarts": journal["restarts"],
             "Node-hours": f"{journal['node_hours']:.3f}",
             "GPU-hours": f"{journal['gpu_hours']:.3f}",
+            "Goodput": NOTHING if goodput is None else f"{goodput:.1%}",
+            **({} if cost is None else {"Estimated cost": ledger.dollars(cost)}),
         }
     return Table([[str(value) for value in facts.values()]], headers=list(facts))
+
+
+def _spent(journal: Json) -> Json:
+    return ledger.account([journal], has_survived=journal.get("state") != "failed")
+
+
+def _uses(spent: Json) -> Any:
+    hours = (spent["node_hours_by_use"] or {}).items()
+    rows = [
+        [ledger.USES[use], f"{part:.3f}", f"{part / spent['node_hours']:.1%}"] for use, part in hours if part
+    ]
+    return Table(rows or [[NOTHING] * 3], headers=["Use", "Node-hours", "Share"])
 
 
 def _timeline(journal: Json) -> Json:

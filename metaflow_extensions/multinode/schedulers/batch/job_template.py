@@ -20,6 +20,7 @@ from ..instance_types import InstanceType
 from . import instances, step_preflight
 from .api import BatchApi
 from .definition import SCRATCH, Container, job_definition
+from .prices import price_of
 from .queues import Catalogue
 from .request import Choice, JobTemplate
 
@@ -61,7 +62,8 @@ def checked_choices(
             scratch = SCRATCH if asked.gets_scratch else None
             hardware = Hardware(asked.gpus, asked.efa_devices, asked.shared_memory_mib, scratch)
             share, block = catalogue.share(queue), catalogue.capacity_block(queue, asked.instance_type)
-            choices.append((Choice(queue, name, asked.instance_type, hardware, limits, share, block), asked))
+            choice = Choice(queue, name, asked.instance_type, hardware, limits, share, block)
+            choices.append((replace(choice, price=price_of(asked.instance_type)), asked))
     return choices
 
 

@@ -46,6 +46,7 @@ def batch_choices(
             "memory_mib": container.memory_mib,
             "shared_memory_mib": container.shared_memory_mib,
             "efa_devices": container.efa_devices,
+            "price": choices[index].price,
             "job_definition": job_definition(container),
             "request": submit_request(template, spec, index),
         }

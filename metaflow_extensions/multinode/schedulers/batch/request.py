@@ -55,6 +55,7 @@ class Choice:
     limits: list[Limit] = field(default_factory=list)  # those that could be read
     share: dict[str, Any] = field(default_factory=dict)  # SubmitJob's fields for a fair-share queue
     capacity_block: str | None = None
+    price: float | None = None  # dollars a node-hour
 
     @property
     def machines(self) -> str:

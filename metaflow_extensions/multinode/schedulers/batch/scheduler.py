@@ -169,7 +169,11 @@ class BatchScheduler(Scheduler):
         choice = self._template.choices[self._request.choice]
         leave_at = self._when_machines_leave(choice.capacity_block) if choice.capacity_block else None
         spec = replace(
-            self.spec, hardware=choice.hardware, submitted_at=time.time(), machines_leave_at=leave_at
+            self.spec,
+            hardware=choice.hardware,
+            submitted_at=time.time(),
+            machines_leave_at=leave_at,
+            price=choice.price,
         )
         instructions = {
             "spec": asdict(spec),

@@ -90,6 +90,7 @@ def _choice(
     hardware = Hardware(gpus, efa, int(attributes["shared_memory"]))
     machines = f"{instance_type or 'any node'} in namespace {attributes['namespace']}"
     return {
+        "price": settings.price(instance_type),
         "machines": machines,
         "hardware": asdict(hardware),
         "manifest": job,

@@ -77,6 +77,7 @@ class KubernetesScheduler(Scheduler):
             step=replace(self.spec.step, timeout=self._time_limit),
             hardware=Hardware(**self.config["choices"][request.choice]["hardware"]),
             submitted_at=self._api.now,
+            price=self.config["choices"][request.choice].get("price"),
         )
         records, job = Records(spec, name), copy.deepcopy(request.body)
         manifest.with_instructions(

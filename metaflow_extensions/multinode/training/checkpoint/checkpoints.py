@@ -67,7 +67,8 @@ class Checkpoints:
     that this one resumes, newest first, and are only read. `runs` names the run of `store` and of each
     fallback, for the line that a restore prints. `began` is the time at which the gang did. No process group
     is needed or created. Each save calls `alongside`, which starts what must be stored with it, and returns a
-    function that waits for that. `patience` is that of the stores' clients.
+    function that waits for that. `patience` is that of the stores' clients. `annotate` may add a file to a
+    checkpoint's directory before it counts, and `on_continued` gets the one that training goes on from.
     """
 
     def __init__(
@@ -79,6 +80,8 @@ class Checkpoints:
         *,
         runs: Sequence[str] = (),
         on_stored: Callable[[], None] = lambda: None,
+        annotate: Callable[[BlobStore, str], None] = lambda *_: None,
+        on_continued: Callable[[BlobStore, str], None] = lambda *_: None,
         began: float | None = None,
         alongside: Callable[[], Callable[[], None]] = lambda: lambda: None,
         fence: Fence = unfenced,
@@ -88,7 +91,7 @@ class Checkpoints:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
         self._topology = topology
         self._sources = (store, *fallbacks)
-        self._keep = keep
+        self._keep, self._annotate, self._on_continued = keep, annotate, on_continued
         self._runs, self._on_stored, self._alongside = runs, on_stored, alongside
         self._history, self._fence = History(self._sources, fence=fence), fence
         self._stocks: dict[str | None, Stock] = defaultdict(Stock)
@@ -136,7 +139,11 @@ class Checkpoints:
             for piece in saving.pieces if background else ():
                 piece.data = self._staging.copy(piece.data)  # which training cannot change
 
-        def finish(before_commit: Callable[[str], None]) -> None:
+        def finish(await_others: Callable[[str], None]) -> None:
+            def before_commit(folder: str) -> None:
+                self._annotate(history.stores[0], folder)
+                await_others(folder)
+
             try:
                 saving.finish(call, self._exchange, history, self._stocks[tag], keep, before_commit)
             finally:
@@ -242,6 +249,8 @@ class Checkpoints:
             self._exchange.together(call, apply)
             if objects:
                 self._pacing.note_restore(began, objects)
+            if history is self._history:
+                self._on_continued(history.stores[found[0][0]], found[0][1])
             if topology.is_main:
                 self._say_restored(history, found, urls)
         elif objects:

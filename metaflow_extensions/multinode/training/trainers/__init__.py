@@ -6,15 +6,15 @@ Neither library is imported here: that takes seconds, and most steps use neither
 import functools
 import importlib
 import os
-import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from importlib import machinery
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
 from ...gang.errors import GangError
+from ...gang.imports import after_import
 from ...gang.topology import Topology
 
 HUGGING_FACE = "transformers.trainer"
@@ -51,15 +51,18 @@ class GangLink:
     gather: Callable[[str, Any], list[Any]]
     should_stop: Callable[[], bool]
     offer_to_grow: Callable[[Callable[[], None]], None]
+    begin_work: Callable[[], None] = lambda: None
+    saving: Callable[[], AbstractContextManager[None]] = nullcontext
     pid: int = field(default_factory=os.getpid)
 
     def save(self, path: Any, write: Callable[[], Any]) -> Any:
         """A Trainer's save is in its folder whole, or not at all."""
-        for name in (names := self._holding([path])):
-            self.folders.begin_save(name)
-        result = write()
-        for name in self.gather("the Trainer's save", names)[0] if self.is_in_group() else names:
-            self.folders.save(name, fetches=False)
+        with self.saving():
+            for name in (names := self._holding([path])):
+                self.folders.begin_save(name)
+            result = write()
+            for name in self.gather("the Trainer's save", names)[0] if self.is_in_group() else names:
+                self.folders.save(name, fetches=False)
         return result
 
     def is_in_group(self) -> bool:
@@ -71,6 +74,7 @@ class GangLink:
     def compare(self, step: int, directories: list[str]) -> tuple[list[int], list[str]]:
         """Every rank's step, and the names of the folders that hold rank 0's checkpoint directories."""
         answers = self.gather(START, (step, self._holding(directories)))
+        self.begin_work()
         return [step for step, _ in answers], answers[0][1]
 
     def check_start(self, steps: list[int], unused: str | None, how_to_resume: str) -> None:
@@ -103,9 +107,7 @@ def connect(link: GangLink) -> None:
     """From now on, each new Trainer in this process has the gang's callback."""
     global _link
     _link = link
-    sys.meta_path.insert(0, _Finder())
-    for name in SAVES.keys() & sys.modules.keys():
-        _join(sys.modules[name])
+    after_import(dict.fromkeys(SAVES, _join))
 
 
 def gang_of(world_size: int) -> GangLink | None:
@@ -132,19 +134,3 @@ def _join(module: ModuleType) -> None:
     setattr(module.Trainer, method, save)
     library = "hugging_face" if module.__name__ == HUGGING_FACE else "lightning"
     importlib.import_module(f"{__name__}.{library}").add_callback(module)
-
-
-class _Finder:
-    """Follows the Trainers' imports."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> machinery.ModuleSpec | None:
-        spec = machinery.PathFinder.find_spec(name, path) if name in SAVES else None
-        if spec and spec.origin:
-            spec.loader = _Loader(name, spec.origin)
-        return spec
-
-
-class _Loader(machinery.SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _join(module)
