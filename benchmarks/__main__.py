@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from . import data, goodput, import_cost, launchers, scale
+from . import data, goodput, import_cost, large_checkpoint, launchers, scale
 from .contenders import CONTENDERS
 
 SUITES = {
@@ -22,7 +22,7 @@ SUITES = {
         *(launchers.start, launchers.steady, launchers.fault),
         *(goodput.goodput, goodput.step_calls),
         *(data.checkpoint, data.checkpoint_s3, data.folder, data.compression, data.artifacts, data.logs),
-        *(scale.control, scale.calls, import_cost.imports),
+        *(scale.control, scale.calls, large_checkpoint.checkpoint_scale, import_cost.imports),
     )
 }
 

@@ -73,6 +73,14 @@ def test_put_get_list_delete(store):
         read(store, "a/1")
 
 
+def test_names_do_not_reach_into_folders(store):
+    assert not store.names()
+    for key in "a/1", "a/b/2", "a/b/3", "ab", "c":
+        store.put(key, io.BytesIO())
+    expected = {"": ["a/", "ab", "c"], "a": ["a/", "ab"], "a/": ["a/1", "a/b/"], "x/": []}
+    assert {prefix: store.names(prefix) for prefix in expected} == expected
+
+
 def test_a_failed_put_leaves_the_old_blob(store):
     class Failing(io.BytesIO):
         def read(self, size=-1):
@@ -159,8 +167,8 @@ def save_to_s3(topology, endpoint, prefix):
 
 def test_a_sharded_checkpoint_in_s3(s3, endpoint, prefix):
     assert run_ranks(save_to_s3, endpoint, prefix) == [{"step": 2}] * 2
-    manifest, data, _, _ = s3.list()
-    assert manifest.startswith("00000002-")
+    manifest, data, *others = s3.list()
+    assert all(key.startswith("00000002-") for key in (manifest, *others))
     head = connect(endpoint).head_object(Bucket=BUCKET, Key=f"{prefix}/{data}")
     assert head["ServerSideEncryption"] == "AES256"
     assert head["ETag"].endswith('-2"'), "the upload should have had two parts"

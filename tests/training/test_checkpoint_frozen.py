@@ -71,9 +71,9 @@ def test_every_kept_checkpoint_stays_whole_whatever_changes(tmp_path):
         saved[kept[0]] = copy.deepcopy(dict(model.state_dict()))
         for folder in kept:
             assert_same(loaded(tmp_path, folder), saved[folder])
-        manifests = {folder: layout.read_manifest(store, folder) for folder in kept}
-        needed = {layout.file_of(c, folder) for folder in kept for _, c in layout.chunks(manifests[folder])}
-        assert {str(file.relative_to(tmp_path)) for file in data_sizes(tmp_path)} == needed
+        indexes = [layout.read_index(store, each, layout.read_manifest(store, each), 0) for each in kept]
+        borrowed = {chunk.file[:17] for index in indexes for chunk in index.values() if "/" in chunk.file}
+        assert {each.name for each in tmp_path.iterdir()} == {*kept, *borrowed}
 
 
 def test_one_changed_element_is_saved(tmp_path):
@@ -84,12 +84,13 @@ def test_one_changed_element_is_saved(tmp_path):
     assert_same(loaded(tmp_path), dict(model.state_dict()))
 
 
-def test_a_deleted_file_is_reported_and_the_next_save_does_without_it(tmp_path):
+@pytest.mark.parametrize("delete", [shutil.rmtree, lambda folder: (folder / "rank-00000.data").unlink()])
+def test_a_deleted_file_is_reported_and_the_next_save_does_without_it(tmp_path, delete):
     model, checkpoints = large_model(), Checkpoints(alone(), DirectoryStore(tmp_path))
     checkpoints.save(model=model)
     [first] = tmp_path.iterdir()
     checkpoints.save(model=model)
-    shutil.rmtree(first)
+    delete(first)
     with pytest.raises(GangError, match=f"damaged.*{first.name}/rank-00000.data is missing"):
         loaded(tmp_path)
     checkpoints.save(model=model)

@@ -33,14 +33,14 @@ class Trainer:
 
 
 class SlowReader(DirectoryStore):
-    """The gang saves twice before each of its first `slow` reads of data."""
+    """The gang saves twice before each of its first `slow` reads of an index."""
 
     def __init__(self, trainer, may_write, slow):
         super().__init__(str(trainer.store))
         self._trainer, self._may_write, self._slow = trainer, may_write, slow
 
     def get(self, key, *arguments):
-        if key.endswith(".data") and self._slow:
+        if key.endswith(".index") and self._slow:
             self._slow -= 1
             self._trainer.save(2)
         super().get(key, *arguments)

@@ -30,6 +30,7 @@ from metaflow_extensions.multinode.training.checkpoint import (
     DirectoryStore,
     exchange,
     load_checkpoint,
+    sharing,
 )
 from metaflow_extensions.multinode.training.loader import loader
 from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, mesh, shard
@@ -213,6 +214,7 @@ def test_ranks_get_their_own_values_back_and_equal_ones_are_stored_once(tmp_path
 
 
 def save_ddp(topology, path):
+    sharing._BYTES_PER_WRITER = 1 << 20
     model = ddp(topology, nn.Sequential(*(nn.Linear(200, 200, bias=False) for _ in range(4))))
     optimizer = adam(model)
     model(torch.ones(200)).sum().backward()
@@ -222,7 +224,7 @@ def save_ddp(topology, path):
 
 def test_ddp_ranks_share_the_writing(tmp_path):
     run_ranks(save_ddp, tmp_path)
-    sizes = [file.stat().st_size for file in tmp_path.glob("*/*.data")]
+    sizes = [file.stat().st_size for file in tmp_path.glob("*/team-*.data")]
     assert sizes == pytest.approx([3 * 4 * 200 * 200 * 4 / 2] * 2, rel=0.05)
 
 

@@ -10,7 +10,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ class Holds(ExitStack):
 
 @dataclass(frozen=True)
 class Format:
-    """Which keys are a format's own. Those of one commit have its `number`, and may have a `directory`."""
+    """Which keys are a format's own. Those of one commit have its `number`."""
 
     manifest: re.Pattern[str]
     owned: re.Pattern[str]
@@ -112,39 +112,25 @@ class Lineage:
 
     def prune(self, keys: Collection[str], needed: Collection[str]) -> None:
         """Delete those of the own store's `keys` that are not `needed`. No upload may be under way."""
-        owned = [found for found in map(self._format.owned.fullmatch, keys) if found]
-        in_use = {found.groupdict().get("directory") for found in owned if found[0] in needed} | {None}
-        garbage = {found[0]: found.groupdict().get("directory") for found in owned if found[0] not in needed}
-        manifests = self._format.manifests(garbage)
-        # A directory goes as a whole if it can, which also frees the uploads that a kill has left in it.
-        data = {key if directory in in_use else str(directory) for key, directory in garbage.items()}
+        garbage = {key for key in keys if self._format.owned.fullmatch(key) and key not in needed}
+        if garbage and self.discard(manifests := self._format.manifests(garbage)):
+            self.discard(garbage.difference(manifests))
 
-        def batches() -> Iterator[Collection[str]]:
-            yield manifests
-            # A reader may have come since the listing, and have read a manifest that is now gone.
-            held = (
-                self.held(self._stores[0].list() if manifests else keys) if any(garbage.values()) else set()
-            )
-            if held <= {key.partition("/")[0] for key in self._format.manifests(needed)}:
-                yield data.difference(manifests)
-
-        if garbage:
-            self._delete(batches(), self._stores[0])
-
-    def discard(self, keys: Collection[str], store: BlobStore | None = None) -> None:
-        self._delete([keys], store or self._stores[0])
-
-    def _delete(self, batches: Iterable[Collection[str]], store: BlobStore) -> None:
-        self._fence()
+    def discard(self, keys: Collection[str], store: BlobStore | None = None) -> bool:
+        """Whether they are gone."""
+        store = store or self._stores[0]
+        if keys:
+            self._fence()
         try:
             with ThreadPoolExecutor(THREADS) as pool:
-                for batch in batches:
-                    list(pool.map(store.delete, batch))
+                list(pool.map(store.delete, keys))
         except GangError:
             raise
         except Exception as error:
             # Wasted space is no reason to stop a gang, and the next commit tries again.
             self._warn(f"Warning: old files in {store} could not be deleted: {error}")
+            return False
+        return True
 
 
 def run_of(url: str) -> str:

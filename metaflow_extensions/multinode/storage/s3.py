@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import IO, Any
@@ -128,6 +128,12 @@ class S3Store:
     def list(self) -> list[str]:
         found = self._entries("list_objects_v2", "Contents", "")
         return [entry["Key"].removeprefix(self._prefix) for entry in found]
+
+    def names(self, prefix: str = "") -> Sequence[str]:
+        paginator = self._client.get_paginator("list_objects_v2")
+        pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix, Delimiter="/")
+        found = pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")
+        return sorted(name.removeprefix(self._prefix) for name in found if name)
 
     def delete(self, key: str) -> None:
         if not key.endswith("/"):

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,9 @@ class BlobStore(Protocol):
 
     def list(self) -> list[str]:
         """The keys of all finished puts."""
+
+    def names(self, prefix: str = "") -> Sequence[str]:
+        """The keys and folders that begin with `prefix`, without what is in a folder. That ends in "/"."""
 
     def delete(self, key: str) -> None:
         """Remove a blob, if it exists. A key that ends in "/" removes all below it, unfinished puts too."""
@@ -89,6 +92,12 @@ class DirectoryStore:
             if not name.endswith(_PARTIAL)
         )
 
+    def names(self, prefix: str = "") -> Sequence[str]:
+        folder = prefix[: prefix.rfind("/") + 1]
+        _, folders, files = next(os.walk(self.path_of(folder), onerror=_raise_unless_missing), ("", [], []))
+        found = (folder + name for name in (*files, *(f"{each}/" for each in folders)))
+        return sorted(name for name in found if name.startswith(prefix) and not name.endswith(_PARTIAL))
+
     def delete(self, key: str) -> None:
         path = self.path_of(key)
         if not key.endswith("/"):
@@ -115,6 +124,9 @@ class Below:
 
     def list(self) -> list[str]:
         return [key.removeprefix(self.prefix) for key in self.store.list() if key.startswith(self.prefix)]
+
+    def names(self, prefix: str = "") -> Sequence[str]:
+        return [name.removeprefix(self.prefix) for name in self.store.names(self.prefix + prefix)]
 
     def delete(self, key: str) -> None:
         self.store.delete(self.prefix + key)

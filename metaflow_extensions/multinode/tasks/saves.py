@@ -1,18 +1,13 @@
 """What a rank's saves mean for its figures: goodput, and metrics that are as safe as the checkpoint."""
 
-import io
-import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from ..gang.metrics.figures import Figures
 from ..gang.metrics.ledger import Times
 from ..gang.node.rank_link import RankLink
 from ..gang.node.rank_messages import StoreLogged
-from ..storage.store import BlobStore
-
-COUNT_FILE = "logged.json"  # in a checkpoint's directory
 
 
 class Saves:
@@ -20,7 +15,7 @@ class Saves:
         self._figures, self._link, self._is_main = figures, link, is_main
         self._began, self._times = time.monotonic(), Times()
         self._work: float | None = None  # when the last save was called for, unless it has a tag
-        self._storing: tuple[float | None, int | None] = None, None  # a checkpoint's work and counted steps
+        self._storing: float | None = None  # a checkpoint's work
         self._stored_calls = 0
 
     def begin_body(self) -> None:
@@ -49,7 +44,7 @@ class Saves:
 
     def begin_checkpoint(self, alongside: Callable[[], Callable[[], None]]) -> Callable[[], None]:
         """Adds the metrics to what is stored `alongside` it. The one before it has ended."""
-        self._storing, store_others = (self._work, self._figures.counted), alongside()
+        self._storing, store_others = self._work, alongside()
 
         def store() -> None:
             self._store_logged()
@@ -57,20 +52,9 @@ class Saves:
 
         return store
 
-    def annotate(self, store: BlobStore, directory: str) -> None:
-        """Without this, steps that `gang.log` counts would start at 1 again after a restore."""
-        if self._is_main and (counted := self._storing[1]):
-            record = {"version": 1, "step": counted}
-            store.put(f"{directory}/{COUNT_FILE}", io.BytesIO(json.dumps(record).encode()))
-
-    def continue_from(self, store: BlobStore, directory: str) -> None:
-        with suppress(FileNotFoundError):
-            store.get(f"{directory}/{COUNT_FILE}", found := io.BytesIO())
-            self._figures.count_on_from(json.loads(found.getvalue())["step"])
-
     def end_checkpoint(self) -> None:
         self._figures.note_checkpoint()
-        if (work := self._storing[0]) is not None:
+        if (work := self._storing) is not None:
             self._note(saved=work)
 
     def _store_logged(self) -> None:

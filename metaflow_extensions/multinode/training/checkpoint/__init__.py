@@ -1,7 +1,7 @@
-"""Sharded checkpoints in a blob store, planned by torch.distributed.checkpoint.
+"""Sharded checkpoints in a blob store.
 
-A value goes from `objects` (its state) through `packing` (named tensors) and `sharing` (who writes what) to
-`writing` (bytes). It comes back through `reading` and `restoring`. `pacing` says when one is due,
+A value goes from `objects` (its state) through `packing` (named tensors), `saving` and `sharing` (who has
+what) to `writing` (bytes). It comes back through `reading` and `restoring`. `pacing` says when one is due,
 `exchange` keeps the ranks in step, and `background` runs a save beside training. `catalog` and `export` serve
 one process, outside any gang. storage/checkpoints/ says where the bytes lie, and which to take and to keep.
 """

@@ -63,6 +63,12 @@ def in_host_memory(tensor: torch.Tensor) -> memoryview | None:
     return None
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """In row-major order, on the tensor's device. A copy only if they do not lie so."""
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
 class TensorFile(io.RawIOBase):
     """The bytes of tensors, end to end, as a seekable file. Only what is being read leaves the GPU."""
 
@@ -82,7 +88,7 @@ class TensorFile(io.RawIOBase):
         self._position = offset + (0, self._position, self._starts[-1])[whence]
         return self._position
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int = -1) -> Any:
         end = self._starts[-1] if size < 0 else min(self._position + size, self._starts[-1])
         blocks = []
         while self._position < end:
@@ -95,23 +101,10 @@ class TensorFile(io.RawIOBase):
                 blocks.append(memoryview(bytearray(len(part))))
                 torch.frombuffer(blocks[-1], dtype=torch.uint8).copy_(part)
             self._position += len(blocks[-1])
-        return b"".join(blocks)
+        return blocks[0] if len(blocks) == 1 else b"".join(blocks)
 
     def _bytes_of(self, index: int) -> torch.Tensor:
         # Remembered, because for a tensor that is not contiguous this is a copy.
         if self._current[0] != index:
-            tensor = self._tensors[index].resolve_conj().resolve_neg().contiguous()
-            self._current = (index, tensor.as_strided([tensor.numel()], [1]).view(torch.uint8))
+            self._current = (index, as_bytes(self._tensors[index]))
         return self._current[1]
-
-
-class Filling(io.RawIOBase):
-    """A file that is written into memory which is there already."""
-
-    def __init__(self, memory: memoryview) -> None:
-        self._memory, self.size = memory, 0
-
-    def write(self, data: Any) -> int:
-        self._memory[self.size : self.size + len(data)] = data
-        self.size += len(data)
-        return len(data)

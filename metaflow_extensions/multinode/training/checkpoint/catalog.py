@@ -1,18 +1,15 @@
 """Stored checkpoints as one process sees them, with no gang: list, load and read them."""
 
-import math
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from ...gang.errors import GangError
 from ...storage.checkpoints import layout
 from ...storage.checkpoints.history import History
 from ...storage.store import BlobStore
-from . import version_1
+from . import older
 from .matching import Namer
 from .restoring import Restoration, check_target
 
@@ -44,8 +41,9 @@ def list_checkpoints(store: BlobStore, run: str) -> list[StoredCheckpoint]:
             except layout.Damaged as error:
                 found.append(StoredCheckpoint(folder, tag, run, problem=str(error)))
                 continue
+            size = manifest["size"] or older.size_of(manifest)
             names = tuple(sorted(filter(str.isidentifier, manifest["objects"] + manifest["plain"])))
-            found.append(StoredCheckpoint(folder, tag, run, names, manifest["world_size"], _size(manifest)))
+            found.append(StoredCheckpoint(folder, tag, run, names, manifest["world_size"], size))
     return found
 
 
@@ -84,14 +82,5 @@ def restorations(history: History, wanted: Collection[str]) -> list[Restoration]
 
 def open_one(store: BlobStore, folder: str, rank: int = 0, world_size: int = 1) -> Restoration:
     manifest = layout.read_manifest(store, folder)
-    kind = version_1.Restoration if manifest["version"] == 1 else Restoration
+    kind = older.RESTORATIONS.get(manifest["version"], Restoration)
     return kind(kind.Reader(store, folder, manifest, rank, world_size))
-
-
-def _size(manifest: layout.Manifest) -> int:
-    sizes = {
-        (layout.file_of(chunk, ""), chunk["start"]): math.prod(chunk["sizes"])
-        * getattr(torch, tensor["dtype"]).itemsize
-        for tensor, chunk in layout.chunks(manifest)
-    }
-    return sum(sizes.values())

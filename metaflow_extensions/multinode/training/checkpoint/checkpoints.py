@@ -5,7 +5,6 @@ import os
 import sys
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -29,7 +28,7 @@ from .matching import Namer
 from .pacing import Pacing
 from .restoring import check_target, rehearse
 from .saving import Saving
-from .sharing import Stock
+from .writing import Writer
 
 
 class Elsewhere(NamedTuple):
@@ -65,10 +64,10 @@ class Checkpoints:
 
     The newest `keep` checkpoints of each set of names stay in `store`. `fallbacks` are the stores of the runs
     that this one resumes, newest first, and are only read. `runs` names the run of `store` and of each
-    fallback, for the line that a restore prints. `began` is the time at which the gang did. No process group
+    fallback, for the line that a restore prints. `logged` gives the step that gang.log has counted to, and
+    `on_continued` gets that back. `began` is the time at which the gang did. No process group
     is needed or created. Each save calls `alongside`, which starts what must be stored with it, and returns a
-    function that waits for that. `patience` is that of the stores' clients. `annotate` may add a file to a
-    checkpoint's directory before it counts, and `on_continued` gets the one that training goes on from.
+    function that waits for that. `patience` is that of the stores' clients.
     """
 
     def __init__(
@@ -80,8 +79,8 @@ class Checkpoints:
         *,
         runs: Sequence[str] = (),
         on_stored: Callable[[], None] = lambda: None,
-        annotate: Callable[[BlobStore, str], None] = lambda *_: None,
-        on_continued: Callable[[BlobStore, str], None] = lambda *_: None,
+        logged: Callable[[], int | None] = lambda: None,
+        on_continued: Callable[[int], None] = lambda _: None,
         began: float | None = None,
         alongside: Callable[[], Callable[[], None]] = lambda: lambda: None,
         fence: Fence = unfenced,
@@ -91,10 +90,10 @@ class Checkpoints:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
         self._topology = topology
         self._sources = (store, *fallbacks)
-        self._keep, self._annotate, self._on_continued = keep, annotate, on_continued
+        self._logged, self._on_continued = logged, on_continued
         self._runs, self._on_stored, self._alongside = runs, on_stored, alongside
         self._history, self._fence = History(self._sources, fence=fence), fence
-        self._stocks: dict[str | None, Stock] = defaultdict(Stock)
+        self._writers: dict[str | None, Writer] = {None: Writer(topology.rank, self._history, keep)}
         self._namer, self._staging = Namer(), Staging()
         self._awaited: set[str] = set()
         self._exchange = Exchange(topology)
@@ -116,12 +115,8 @@ class Checkpoints:
         In the `background`, this returns once the rank has copied what it holds to host memory. With a `tag`,
         it replaces only the checkpoint with that tag.
         """
-        history, keep = self._history, self._keep
-        if tag is not None:
-            history, keep = (
-                History([layout.tagged(each, tag) for each in self._sources], fence=self._fence),
-                1,
-            )
+        writer = self._writer(tag)
+        history = writer.history
         _check_values(background, values)
         self._background.wait(tag, values)
         began = time.time()
@@ -133,22 +128,20 @@ class Checkpoints:
                 self._require_same_objects(values)
                 self._saved.update({k: v for k, v in values.items() if isinstance(v, torch.nn.Module)})
             values[layout.RANDOMNESS] = self._randomness
-            saving = Saving(self._topology, values, self._namer, self._awaited)
+            saving = Saving(self._topology, values, self._namer, self._awaited, self._logged())
             await_alongside = self._alongside()
             self._settle_gpu()
             for piece in saving.pieces if background else ():
                 piece.data = self._staging.copy(piece.data)  # which training cannot change
 
-        def finish(await_others: Callable[[str], None]) -> None:
-            def before_commit(folder: str) -> None:
-                self._annotate(history.stores[0], folder)
-                await_others(folder)
-
+        def finish(before_commit: Callable[[str], None]) -> None:
             try:
-                saving.finish(call, self._exchange, history, self._stocks[tag], keep, before_commit)
+                writer.write(
+                    call, self._exchange, saving.compare(call, self._exchange, history), before_commit
+                )
             finally:
                 # Before wait() returns, or the next save's copies could be made beside these.
-                saving.pieces.clear()
+                saving.release()
                 if background:
                     self._staging.release()
             self._background.note_stored()
@@ -162,6 +155,12 @@ class Checkpoints:
         else:
             finish(lambda _: await_alongside())
         self._last_was_paced = tag is None and self._pacing.note_save(began, values)
+
+    def _writer(self, tag: str | None) -> Writer:
+        if tag is not None:
+            stores = [layout.tagged(each, tag) for each in self._sources]
+            self._writers.setdefault(tag, Writer(self._topology.rank, History(stores, fence=self._fence), 1))
+        return self._writers[tag]
 
     def _require_same_objects(self, saved: Mapping[str, object]) -> None:
         for name, restored in self._from_elsewhere:
@@ -203,6 +202,7 @@ class Checkpoints:
 
         def choose(names: list[list[str]]) -> tuple[list[str], list[tuple[int, str]]]:
             wanted, urls = set[str]().union(*names), []
+            history.forget()
             if history is not self._history and wanted:
                 chosen = history.require(wanted)
             else:
@@ -249,8 +249,8 @@ class Checkpoints:
             self._exchange.together(call, apply)
             if objects:
                 self._pacing.note_restore(began, objects)
-            if history is self._history:
-                self._on_continued(history.stores[found[0][0]], found[0][1])
+            if history is self._history and (step := restorations[0].manifest["logged"]):
+                self._on_continued(step)
             if topology.is_main:
                 self._say_restored(history, found, urls)
         elif objects:

@@ -22,6 +22,7 @@ from ..group import shared_store
 
 A = TypeVar("A")
 B = TypeVar("B")
+C = TypeVar("C")
 
 _SHOW_AFTER_S, _WARN_AFTER_S = 1.0, 60.0
 _ARRIVAL_TIMEOUT_S = 1800.0  # as long as a gloo collective waits
@@ -42,7 +43,7 @@ class Exchange:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._prefix = f"checkpoints/{next(_instances)}"
-        self._rounds = itertools.count()
+        self.next_round = 0
 
     @property
     def _store(self) -> Any:
@@ -55,21 +56,41 @@ class Exchange:
         call has a deadline: later ones wait for storage, however slow, and a dead rank is the supervisor's to
         notice.
         """
+        return self.deal(call, report, lambda reports: (decide(reports), list[None]()), opens=opens)[0]
+
+    def deal(
+        self,
+        call: str,
+        report: Callable[[], A],
+        decide: Callable[[list[A]], tuple[B, list[C]]],
+        *,
+        opens: bool,
+    ) -> tuple[B, C]:
+        """As `run`, where the decision has a part for all ranks, and one for each that only it gets."""
         store_calls.entered += opens
         with self.guard(call):
             message: dict[str, Any] = {"call": call, "value": report()}
-        number = next(self._rounds)
+        number = self._count()
         self._post(number, message)
+        own_key, own = f"{number}/{self._topology.rank}", None
         if self._topology.is_main:
             messages = self._collect(call, number, opens) if self._topology.world_size > 1 else [message]
             try:
-                verdict = _objection(messages) or {"value": decide([each["value"] for each in messages])}
+                if not (verdict := _objection(messages)):
+                    common, each = decide([each["value"] for each in messages])
+                    verdict, own = {"value": common, "is_dealt": bool(each)}, each[0] if each else None
+                    if each[1:]:  # in place of their reports
+                        keys = [f"{number}/{rank}" for rank in range(1, len(each))]
+                        self._store.multi_set(keys, list(map(_encode, each[1:])))
             except Exception as error:
                 raise self._announce(call, number, error) from error
             self._publish(number, verdict)
         else:
             self._wait(call, number, opens, lambda: self._store.check([f"{number}/verdict"]))
             verdict = _decode(self._store.get(f"{number}/verdict"))
+            own = _decode(self._store.get(own_key)) if verdict.get("is_dealt") else None
+        if self._topology.world_size > 1:
+            self._store.delete_key(own_key)
         if "kind" in verdict:
             raise _NOBODYS_FAULT[verdict["kind"]](verdict["error"])
         if "error" in verdict:
@@ -79,7 +100,20 @@ class Exchange:
                 if self._topology.rank in culprits
                 else PeerError(error_text, culprits[0])
             )
-        return cast(B, verdict["value"])
+        return cast(B, verdict["value"]), cast(C, own)
+
+    def leave(self, name: str, value: object) -> None:
+        """In a round's `report`, for other ranks to `take` in theirs. It replaces the last of that name."""
+        self._store.set(f"notes/{name}", _encode([self.next_round, value]))
+
+    def take(self, name: str) -> Any:
+        def find() -> Any:
+            return self._store.check([f"notes/{name}"]) and _decode(self._store.get(f"notes/{name}"))
+
+        began = time.monotonic()
+        while not (note := find()) or note[0] != self.next_round:
+            _pause(time.monotonic() - began)
+        return note[1]
 
     def together(self, call: str, work: Callable[[], None]) -> None:
         """Return once `work` has succeeded on every rank."""
@@ -91,7 +125,11 @@ class Exchange:
         try:
             yield
         except Exception as error:
-            raise self._announce(call, next(self._rounds), error) from error
+            raise self._announce(call, self._count(), error) from error
+
+    def _count(self) -> int:
+        self.next_round += 1
+        return self.next_round - 1
 
     def _announce(self, call: str, number: int, error: Exception) -> GangError:
         rank = self._topology.rank
@@ -114,9 +152,9 @@ class Exchange:
     def _collect(self, call: str, number: int, opens: bool) -> list[dict[str, Any]]:
         self._wait(call, number, opens, lambda: self._have_all_arrived(number))
         keys = [f"{number}/{rank}" for rank in range(self._topology.world_size)]
-        messages = [_decode(self._store.get(key)) for key in keys]
+        messages = list(map(_decode, self._store.multi_get(keys)))
         # Every rank is in this round, so none still needs the one before.
-        for key in (*keys, f"{number - 1}/count", f"{number - 1}/verdict"):
+        for key in f"{number - 1}/count", f"{number - 1}/verdict":
             self._store.delete_key(key)
         return messages
 
@@ -136,7 +174,7 @@ class Exchange:
                     warned = True
                     if absence := self._absence(call, number, waited):
                         _log.warning(absence)
-                time.sleep(min(0.001 + waited / 20, 0.5))
+                _pause(waited)
         finally:
             if is_shown:
                 store_calls.waits_in = None
@@ -155,6 +193,10 @@ class Exchange:
         )
 
 
+def _pause(waited: float) -> None:
+    time.sleep(min(0.0002 + waited / 10, 0.5))
+
+
 def _objection(messages: list[dict[str, Any]]) -> dict[str, Any] | None:
     if failure := next((message for message in messages if "error" in message), None):
         return failure
@@ -169,10 +211,10 @@ def _objection(messages: list[dict[str, Any]]) -> dict[str, Any] | None:
     return None
 
 
-def _encode(message: dict[str, Any]) -> Any:
-    # The store refuses values above 8 MB, which the list of a large model's chunks could reach.
+def _encode(message: object) -> Any:
+    # The store refuses values above 8 MB, which a large model's list of keys could reach.
     return zlib.compress(json.dumps(message).encode(), 1)
 
 
-def _decode(data: bytes) -> dict[str, Any]:
-    return cast(dict[str, Any], json.loads(zlib.decompress(data)))
+def _decode(data: bytes) -> Any:
+    return json.loads(zlib.decompress(data))

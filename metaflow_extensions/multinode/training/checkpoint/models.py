@@ -149,6 +149,8 @@ def is_buffer(model: object, key: str) -> bool:
 
 def plain_name(model: nn.Module, path: str) -> str:
     """The path of a module, parameter or buffer as it would be without wrappers."""
+    if "mod" not in path:  # Every wrapper's name has it, and a model may have 100,000 paths.
+        return path
     first, dot, rest = path.partition(".")
     if inner := _wrapped_child(model):
         return plain_name(getattr(model, inner), rest if first == inner else path)

@@ -27,6 +27,7 @@ class Contents:
     """One rank's checkpoint, as views of the live tensors."""
 
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    packs: dict[str, str] = field(default_factory=dict)  # by key, the part of a value that it came with
     weights: dict[str, bool] = field(default_factory=dict)  # by key, whether it is trained or frozen
     may_differ: set[str] = field(default_factory=set)  # the keys in which ranks need not agree
     forms: dict[str, str] = field(default_factory=dict)  # for each object, a digest of all but tensors' data
@@ -36,6 +37,8 @@ class Contents:
             name, state, models.copied_tensors(state).values() if isinstance(holder, nn.Module) else ()
         )
         self.tensors |= packer.tensors
+        self.packs |= {key: name for key in packer.tensors if key not in self.packs}
+        self.packs[outline_key(name)] = outline_key(name)  # whose length may differ between ranks
         self.may_differ.add(outline_key(name))
         if isinstance(holder, nn.Module):
             self.weights |= {f"{name}/{key}": is_trained for key, is_trained in models.weights(holder)}
@@ -119,7 +122,11 @@ def collect(values: Mapping[str, Any], namer: Namer) -> Contents:
 def _add_object(contents: Contents, name: str, value: object) -> None:
     state, own = optimizers.get_state(value) if isinstance(value, Optimizer) else (get_state(value), {})
     contents.add(Packer(), name, state, value)
-    contents.forms[name] = form_of(state) or os.urandom(8).hex()  # or else like no other
+    form = state
+    if isinstance(value, nn.Module):  # The same in effect, and ten times as fast.
+        others = {key: each for key, each in state.items() if not isinstance(each, torch.Tensor)}
+        form = list(state), others, repr(vars(state))
+    contents.forms[name] = form_of(form) or os.urandom(8).hex()  # or else like no other
     for position, part in own.items():
         contents.add(Packer(), state_part(name, position), part, value)
     if isinstance(value, nn.Module):

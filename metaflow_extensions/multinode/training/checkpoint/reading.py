@@ -1,39 +1,33 @@
 """Fetch and check the bytes of one complete checkpoint, and only those that this process needs."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
+from types import SimpleNamespace
 from typing import IO, NamedTuple, cast
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.tensor import DTensor
 
 from ...storage.checkpoints import layout
-from ...storage.store import BlobStore, local_file
-from . import buffers
+from ...storage.checkpoints.layout import CHECKED_BYTES, Chunk
+from ...storage.store import THREADS, BlobStore, local_file
+from . import buffers, checksums, pieces
 from .packing import Outlines, outline_key
 
-# Together they bound the memory that a load needs beyond its result.
-_SLAB_BYTES = 8 << 20
-_THREADS = 8
-# Below this, a call of torch takes longer than the copy.
-_SMALL_BYTES = 64 << 10
+_SLAB_BYTES = 8 << 20  # For each thread, this bounds the memory that a load needs beyond its result.
+_GAP_BYTES = 1 << 20  # Passing over so much is quicker than a new request to S3.
+_SMALL_BYTES = 64 << 10  # Below this, a call of torch takes longer than the copy.
+
+Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets and sizes
 
 
 class Span(NamedTuple):
     """`length` bytes of a stored chunk of `total` bytes, from `begin`."""
 
     key: str
-    chunk: layout.Chunk
+    chunk: Chunk
     total: int
     begin: int
     length: int
@@ -43,23 +37,25 @@ class Slab(NamedTuple):
     """Consecutive rows of a stored chunk, of which the part `crop` belongs in `target`."""
 
     span: Span
-    shape: list[int]
+    shape: Sequence[int]
     dtype: torch.dtype
     crop: tuple[slice, ...]
     target: torch.Tensor
 
 
-class _Stretch(NamedTuple):
-    """The whole checked blocks around the span of this `number`, and where they lie."""
+class _Batch(NamedTuple):
+    """Bytes of a file that are held at once, and in them the whole checked blocks around each span."""
 
     file: str
     start: int
     end: int
-    number: int
+    spans: list[tuple[int, int, int]]  # a start, an end and the span's number
 
 
 class Reader:
     """A checkpoint as `rank` saved it or, if the world size has changed, as rank 0 did."""
+
+    DIGITS, checksums = checksums.DIGITS, staticmethod(checksums.of_memory)
 
     def __init__(
         self, store: BlobStore, folder: str, manifest: layout.Manifest, rank: int, world_size: int
@@ -67,31 +63,73 @@ class Reader:
         self._store, self.folder, self.manifest = store, folder, manifest
         self.rank, self.world_size = rank, world_size
         self.same_size = world_size == self.manifest["world_size"]
-        self._rank = rank if self.same_size else 0
-        self._tables = self.manifest["tables"]
-        self.uneven_keys = {key for table, keys in self._tables.items() if table != "0" for key in keys}
+        self.home, self.uneven_keys = rank if self.same_size else 0, set(manifest["uneven"])
+        self._indexes: dict[int, dict[str, Chunk]] = {}
+        self._copies: dict[str, list[list[int]]] = {}
+        self._overlapping: dict[tuple[str, Box | None], list[int]] = {}
 
-    def table_of(self, key: str, rank: int) -> str:
-        """The table that lists this tensor as `rank` had it."""
-        entry = self._tables.get(str(rank), {}).get(key, 0)
-        return str(entry if isinstance(entry, int) else rank)
+    def damaged(self, reason: str) -> layout.Damaged:
+        return layout.damaged(self._store, self.folder, reason)
 
-    def find(self, key: str, rank: int | None = None) -> layout.StoredTensor:
-        try:
-            table = self._tables[self.table_of(key, self._rank if rank is None else rank)]
-            return cast(layout.StoredTensor, table[key])
-        except KeyError:
-            raise layout.damaged(self._store, self.folder, f"its manifest lacks '{key}'") from None
+    def keys(self, rank: int) -> Iterable[str]:
+        return self._index(rank)
+
+    def find(self, key: str, rank: int | None = None) -> Chunk:
+        """What `rank` had of the tensor, or failing that another rank."""
+        own = self._index(self.home if rank is None else rank).get(key)
+        if found := own or self._index(self.manifest["elsewhere"].get(key, 0)).get(key):
+            return found
+        raise self.damaged(f"no index has '{key}'")
+
+    def chunks(self, key: str, box: Box | None = None, rank: int | None = None) -> list[Chunk]:
+        """Those of one copy of the tensor, or at least all that reach into `box`."""
+        own = self.find(key, rank)
+        if not own.grid or box == (tuple(own.offsets), tuple(own.sizes)):
+            return [own]
+        if (own.grid, box) not in self._overlapping:
+            first, count = 2 + int(own.grid.partition(":")[2]), len(own.shape)
+            self._overlapping[own.grid, box] = ranks = [
+                row[0]
+                for row in self._copy_of(own)
+                if _overlap(row[first : first + count], row[first + count : first + 2 * count], box)
+            ]
+            with ThreadPoolExecutor(THREADS) as pool:
+                list(pool.map(self._index, ranks))
+        return [self._index(each)[key] for each in self._overlapping[own.grid, box]]
+
+    def had_one_copy(self, key: str, ranks: Sequence[int]) -> bool:
+        """Whether these ranks, this one among them, saved parts of the same copy of the tensor."""
+        own = self.find(key)
+        return set(ranks) <= ({row[0] for row in self._copy_of(own)} if own.grid else {self.home})
 
     def has(self, name: str) -> bool:
-        return outline_key(name) in self._tables["0"]
+        return outline_key(name) in self.keys(self.home)
 
     def outlines(self, names: Iterable[str]) -> Outlines:
         return Outlines(self.pickles(names))
 
     def pickles(self, names: Iterable[str]) -> list[bytes]:
-        spans = [span for key in map(outline_key, names) for span in _whole(key, self.find(key))]
+        spans = [_whole(key, chunk) for key in map(outline_key, names) for chunk in self.chunks(key)]
         return list(map(bytes, self.fetch(spans)))
+
+    def check_ends(self) -> None:
+        """The generators' states end the data files, so checking them shows a file that was cut short."""
+        keys = ((key, rank) for rank in self._ranks_read() for key in self.keys(rank))
+        ends = [(key, rank) for key, rank in keys if key.startswith(layout.RANDOMNESS)]
+        self.check([_whole(key, chunk) for key, rank in ends for chunk in self.chunks(key, rank=rank)])
+
+    def slabs(self, tensors: Mapping[str, torch.Tensor]) -> list[Slab]:
+        """The reads that fill these tensors, or this rank's shards of them."""
+        found, boxes = list[Slab](), pieces.Boxes()
+        for key, tensor in tensors.items():
+            if (offsets := boxes.offsets(tensor)) is None or not (target := pieces.local(tensor)).numel():
+                continue
+            box, before = (tuple(offsets), tuple(target.shape)), len(found)
+            for chunk in self.chunks(key, box):
+                found += _slabs(key, chunk, box, target)
+            if sum(slab.target.numel() for slab in found[before:]) != target.numel():
+                raise self.damaged(f"its parts of '{key}' do not make up one tensor")
+        return found
 
     def load(self, slabs: Sequence[Slab]) -> None:
         self._read([slab.span for slab in slabs], lambda index, data: copy(slabs[index], data))
@@ -101,60 +139,66 @@ class Reader:
         self._read(spans, lambda *_: None)
 
     def fetch(self, spans: Sequence[Span]) -> list[memoryview]:
-        found, maps = [memoryview(b"")] * len(spans), {}
-        for file in {layout.file_of(span.chunk, self.folder) for span in spans}:
-            if path := local_file(self._store, file):
-                with suppress(OSError, ValueError):  # It is then read, which says what is wrong with it.
-                    maps[file] = buffers.mapped(path)
-        self._read(spans, found.__setitem__, maps)
+        found = [memoryview(b"")] * len(spans)
+        self._read(spans, found.__setitem__, is_kept=True)
         return found
 
-    def spans_of(self, name: str, ranks: Iterable[int]) -> list[Span]:
-        """All the bytes of a small value, as these ranks had it."""
-        keys = [key for key in self._tables["0"] if layout.name_of(key) == name]
-        return [span for rank in ranks for key in keys for span in _whole(key, self.find(key, rank))]
+    def _ranks_read(self) -> Iterable[int]:
+        return list(self._indexes)
+
+    def _index(self, rank: int) -> dict[str, Chunk]:
+        if rank not in self._indexes:
+            self._indexes[rank] = layout.read_index(self._store, self.folder, self.manifest, rank)
+        return self._indexes[rank]
+
+    def _copy_of(self, chunk: Chunk) -> list[list[int]]:
+        """The grid's rows for the copy that this rank had a part of, or else for the first."""
+        if (grid := chunk.grid.partition(":")[0]) not in self._copies:
+            rows = layout.from_runs(self.manifest["grids"][grid])
+            copy = next((row for row in rows if row[0] == self.home), rows[0])[1]
+            self._copies[grid] = [row for row in rows if row[1] == copy]
+        return self._copies[grid]
+
+    def _mapped(self, file: str) -> memoryview | None:
+        if path := local_file(self._store, file):
+            with suppress(OSError, ValueError):  # It is then read, which says what is wrong with it.
+                return buffers.mapped(path)
+        return None
 
     def _read(
-        self,
-        spans: Sequence[Span],
-        take: Callable[[int, memoryview], None],
-        maps: Mapping[str, memoryview] = {},
+        self, spans: Sequence[Span], take: Callable[[int, memoryview], None], is_kept: bool = False
     ) -> None:
-        def read(request: list[_Stretch]) -> None:
-            file, start, stop = request[0].file, request[0].start, request[-1].end
-            data = maps[file][start:stop] if file in maps else self._get(file, start, stop - start)
-            if len(data) != stop - start:
-                raise layout.damaged(self._store, self.folder, f"{file} is too short")
-            for _, first, end, index in request:
-                take(index, self._checked(spans[index], file, first, data[first - start : end - start]))
+        def pass_on(batch: _Batch, data: memoryview) -> None:
+            if len(data) != batch.end - batch.start:
+                raise self.damaged(f"{batch.file} is too short")
+            for first, end, index in batch.spans:
+                blocks = data[first - batch.start : end - batch.start]
+                take(index, self._checked(spans[index], batch.file, first, blocks))
 
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(read, _requests(map(self._stretch, itertools.count(), spans))))
+        def read(request: list[_Batch]) -> None:
+            file, start = request[0].file, request[0].start
+            if (mapped := self._mapped(file)) is not None:
+                for batch in request:
+                    pass_on(batch, mapped[batch.start : batch.end])
+                return
+            next(filling := _fill(request, pass_on, is_kept))
+            try:
+                target = cast(IO[bytes], SimpleNamespace(write=filling.send))
+                self._store.get(file, target, start, request[-1].end - start)
+            except FileNotFoundError as error:
+                raise self.damaged(f"{file} is missing") from error
+            if not next(filling):
+                raise self.damaged(f"{file} is too short")
 
-    def _stretch(self, index: int, span: Span) -> _Stretch:
-        chunk = span.chunk
-        block = layout.CHECKED_BYTES if chunk.get("checksums") else 1
-        first = span.begin - span.begin % block
-        end = min(span.total, -(-(span.begin + span.length) // block) * block)
-        return _Stretch(
-            layout.file_of(chunk, self.folder), chunk["start"] + first, chunk["start"] + end, index
-        )
-
-    def _get(self, file: str, start: int, length: int) -> memoryview:
-        target = buffers.Filling(data := buffers.allocate(length))
-        try:
-            self._store.get(file, cast(IO[bytes], target), start, length)
-        except FileNotFoundError as error:
-            raise layout.damaged(self._store, self.folder, f"{file} is missing") from error
-        return data[: target.size]
+        requests = _requests(_batches(spans, self.folder))
+        with ThreadPoolExecutor(THREADS) as pool:
+            list((pool.map if len(requests) > 1 else map)(read, requests))
 
     def _checked(self, span: Span, file: str, start: int, blocks: memoryview) -> memoryview:
-        first, size = start - span.chunk["start"], layout.CHECKED_BYTES
-        if checksums := span.chunk.get("checksums"):
-            for at in range(0, len(blocks), size):
-                if layout.checksum(blocks[at : at + size]) != checksums[(first + at) // size]:
-                    reason = f"'{span.key}' in {file} does not match its checksum"
-                    raise layout.damaged(self._store, self.folder, reason)
+        first = start - span.chunk.start
+        stored, at = span.chunk.checksums, first // CHECKED_BYTES * self.DIGITS
+        if stored and not stored.startswith(self.checksums(blocks), at):
+            raise self.damaged(f"'{span.key}' in {file} does not match its checksum")
         return blocks[span.begin - first : span.begin - first + span.length]
 
 
@@ -171,57 +215,103 @@ def copy(slab: Slab, data: memoryview) -> None:
         slab.target.copy_(torch.frombuffer(data, dtype=slab.dtype).view(slab.shape)[slab.crop])
 
 
-def _requests(stretches: Iterable[_Stretch]) -> list[list[_Stretch]]:
-    """Neighbours are read together: a request to S3 takes longer than a small tensor's bytes."""
-    requests: list[list[_Stretch]] = []
-    for stretch in sorted(stretches):
+def length_of(chunk: Chunk) -> int:
+    return math.prod(chunk.sizes) * _dtype(chunk.dtype).itemsize
+
+
+@cache
+def _dtype(name: str) -> torch.dtype:
+    return cast(torch.dtype, getattr(torch, name))
+
+
+def _whole(key: str, chunk: Chunk) -> Span:
+    return Span(key, chunk, total := length_of(chunk), 0, total)
+
+
+def _overlap(offsets: Sequence[int], sizes: Sequence[int], box: Box | None) -> list[range] | None:
+    """For each dimension, and with a first one for a scalar. None if they have no element in common."""
+    ranges = [
+        range(max(offset, other), min(offset + size, other + other_size))
+        for offset, size, other, other_size in zip(offsets, sizes, *(box or (offsets, sizes)), strict=True)
+    ]
+    return ranges or [range(1)] if all(ranges) else None
+
+
+def _slabs(key: str, chunk: Chunk, box: Box, target: torch.Tensor) -> Iterator[Slab]:
+    dtype, whole = _dtype(chunk.dtype), _whole(key, chunk)
+    is_all = box == (tuple(chunk.offsets), tuple(chunk.sizes))
+    if is_all and whole.total <= _SLAB_BYTES:
+        yield Slab(whole, chunk.sizes, dtype, (), target)
+        return
+    if is_all and target.is_contiguous():  # Such slabs end where checked blocks do.
+        target, first_row, row_shape, crop = target.view(-1), 0, list[int](), list[slice]()
+    elif ranges := _overlap(chunk.offsets, chunk.sizes, box):
+        here, (rows, *crop) = (
+            [slice(each.start - at, each.stop - at) for each, at in zip(ranges, offsets or [0], strict=True)]
+            for offsets in (box[0], chunk.offsets)
+        )
+        target, first_row, row_shape = torch.atleast_1d(target)[tuple(here)], rows.start, [*chunk.sizes[1:]]
+    else:
+        return
+    row_bytes = math.prod(row_shape) * dtype.itemsize
+    step = max(1, _SLAB_BYTES // row_bytes)
+    for row in range(0, len(target), step):
+        part = target[row : row + step]
+        span = Span(key, chunk, whole.total, (first_row + row) * row_bytes, len(part) * row_bytes)
+        yield Slab(span, [len(part), *row_shape], dtype, (slice(None), *crop), part)
+
+
+def _batches(spans: Sequence[Span], folder: str) -> list[_Batch]:
+    stretches = []
+    for number, (_, chunk, total, begin, length) in enumerate(spans):
+        block = CHECKED_BYTES if chunk.checksums else 1
+        first, end = begin - begin % block, min(total, -(-(begin + length) // block) * block)
+        stretches.append((chunk.file, chunk.start + first, chunk.start + end, number))
+    found: list[list[tuple[int, int, int]]] = []
+    files, reach = list[str](), 0
+    for file, start, end, number in sorted(stretches):
+        if not (files[-1:] == [file] and start <= reach and end - found[-1][0][0] <= _SLAB_BYTES):
+            files.append(file)
+            found.append([])
+            reach = 0
+        found[-1].append((start, end, number))
+        reach = max(reach, end)
+    return [
+        _Batch(file if "/" in file else f"{folder}/{file}", own[0][0], max(each[1] for each in own), own)
+        for file, own in zip(files, found, strict=True)
+    ]
+
+
+def _requests(batches: Sequence[_Batch]) -> list[list[_Batch]]:
+    """Neighbours are read as one stream, as long as that leaves work for all threads."""
+    longest = max(_SLAB_BYTES, sum(batch.end - batch.start for batch in batches) // THREADS)
+    requests: list[list[_Batch]] = []
+    for batch in batches:
         last = requests[-1] if requests else None
-        follows = last and (last[-1].file, last[-1].end) == (stretch.file, stretch.start)
-        if last and follows and stretch.end - last[0].start <= _SLAB_BYTES:
-            last.append(stretch)
+        gap = min(_GAP_BYTES, max(_SMALL_BYTES, batch.end - batch.start))
+        follows = last and last[-1].file == batch.file and 0 <= batch.start - last[-1].end <= gap
+        if last and follows and batch.start - last[0].start < longest:
+            last.append(batch)
         else:
-            requests.append([stretch])
+            requests.append([batch])
     return requests
 
 
-def slabs(stored: Mapping[str, layout.StoredTensor], tensors: Mapping[str, torch.Tensor]) -> Iterator[Slab]:
-    """Let torch work out which stored chunks overlap the local shards, and cut those reads to size."""
-    wanted = {}
-    for key, tensor in tensors.items():
-        chunks, dtype = stored[key]["chunks"], getattr(torch, stored[key]["dtype"])
-        size = tensor.numel() * dtype.itemsize
-        if len(chunks) == 1 and 0 < size <= _SLAB_BYTES and not isinstance(tensor, DTensor):
-            yield Slab(Span(key, chunks[0], size, 0, size), chunks[0]["sizes"], dtype, (), tensor)
-        elif size:
-            wanted[key] = tensor
-    planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner(wanted, Metadata({key: _metadata(stored[key]) for key in wanted}))
-    for item in planner.create_local_plan().items:
-        key = item.storage_index.fqn
-        chunk = stored[key]["chunks"][item.storage_index.index or 0]
-        dtype = getattr(torch, stored[key]["dtype"])
-        target = torch.atleast_1d(planner.resolve_tensor(item).detach())
-        if not target.numel():
-            continue
-        first_row, *offsets = item.storage_offsets or [0]
-        crop = [slice(offset, offset + n) for offset, n in zip(offsets, target.shape[1:], strict=True)]
-        row_shape = chunk["sizes"][1:]
-        row_bytes, total = math.prod(row_shape) * dtype.itemsize, math.prod(chunk["sizes"]) * dtype.itemsize
-        step = max(1, _SLAB_BYTES // row_bytes)
-        for row in range(0, len(target), step):
-            rows = target[row : row + step]
-            span = Span(key, chunk, total, (first_row + row) * row_bytes, len(rows) * row_bytes)
-            yield Slab(span, [len(rows), *row_shape], dtype, (slice(None), *crop), rows)
-
-
-def _whole(key: str, entry: layout.StoredTensor) -> Iterator[Span]:
-    for chunk in entry["chunks"]:
-        total = math.prod(chunk["sizes"]) * getattr(torch, entry["dtype"]).itemsize
-        yield Span(key, chunk, total, 0, total)
-
-
-def _metadata(entry: layout.StoredTensor) -> TensorStorageMetadata:
-    chunks = [ChunkStorageMetadata(torch.Size(c["offsets"]), torch.Size(c["sizes"])) for c in entry["chunks"]]
-    return TensorStorageMetadata(
-        TensorProperties(getattr(torch, entry["dtype"])), torch.Size(entry["shape"]), chunks
-    )
+def _fill(
+    request: Sequence[_Batch], pass_on: Callable[[_Batch, memoryview], None], is_kept: bool
+) -> Generator[bool, bytes | None, None]:
+    """Is sent a request's bytes as they come, and says whether it has had them all."""
+    position, unread, room = request[0].start, memoryview(b""), memoryview(b"")
+    for batch in request:
+        if is_kept or len(room) < batch.end - batch.start:
+            room = buffers.allocate(batch.end - batch.start)
+        while position < batch.end:
+            unread = unread or memoryview((yield False) or b"")
+            at = position - batch.start
+            count = min(len(unread), -at if at < 0 else batch.end - position)
+            if at >= 0:
+                room[at : at + count] = unread[:count]
+            position, unread = position + count, unread[count:]
+        pass_on(batch, room[: batch.end - batch.start])
+    while True:
+        yield True

@@ -48,7 +48,7 @@ class Restoration:
     Reader: type[reading.Reader] = reading.Reader
 
     def __init__(self, reader: reading.Reader) -> None:
-        self._reader, self._manifest, self._device = reader, reader.manifest, "cpu"
+        self._reader, self.manifest, self._device = reader, reader.manifest, "cpu"
         self._states: dict[str, tuple[object, Any]] = {}
         # A model is loaded in place. Its checked bytes are held till then, or without room read twice.
         self._in_place: list[reading.Slab] = []
@@ -58,10 +58,10 @@ class Restoration:
         self._sharded: dict[str, torch.Tensor] = {}
         self._parameters: dict[str, torch.Tensor] = {}
         # By the storage of each tensor that stands in for a stored one: that one's key, and the stand-in.
-        self._stand_ins: dict[int, tuple[str, layout.StoredTensor, torch.Tensor]] = {}
+        self._stand_ins: dict[int, tuple[str, torch.Tensor]] = {}
         self.plain: dict[str, Any] = {}
-        self.objects = [name for name in self._manifest["objects"] if name.isidentifier()]
-        self.names = sorted(self.objects + self._manifest["plain"])
+        self.objects = [name for name in self.manifest["objects"] if name.isidentifier()]
+        self.names = sorted(self.objects + self.manifest["plain"])
 
     def prepare(
         self,
@@ -93,9 +93,7 @@ class Restoration:
             with _fitting(name):
                 state = self._rearrange(name, target, state, described[name], matches[name])
             self._states[name] = target, state
-        # The generators' states end the data files, so they are checked even where they are not loaded.
-        others = range(reader.rank, self._manifest["world_size"], reader.world_size)
-        reader.check(reader.spans_of(layout.RANDOMNESS, others))
+        reader.check_ends()
         spans = [slab.span for slab in self._in_place]
         if sum(span.length for span in spans) <= memory.to_spare(ranks_here):
             self._held = reader.fetch(spans)
@@ -132,9 +130,9 @@ class Restoration:
 
     def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
         """The data of a stand-in, or of a view of one."""
-        key, entry, stand_in = self._stand_ins[tensor.untyped_storage()._cdata]
+        key, stand_in = self._stand_ins[tensor.untyped_storage()._cdata]
         whole = torch.empty_strided(stand_in.shape, stand_in.stride(), dtype=stand_in.dtype)
-        self._reader.load(list(reading.slabs({key: entry}, {key: whole})))
+        self._reader.load(self._reader.slabs({key: whole}))
         view = whole.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
         data: torch.Tensor = torch.empty(0, dtype=tensor.dtype).set_(*view)
         return data.conj() if tensor.is_conj() else data
@@ -148,7 +146,7 @@ class Restoration:
         return self._load([layout.PLAIN_NAMES])
 
     def _require_whole(self, name: str) -> None:
-        if not self._reader.same_size and (where := self._manifest["differing"].get(name)):
+        if not self._reader.same_size and (where := self.manifest["differing"].get(name)):
             raise self._not_whole(name, where)
 
     def _fitting_part(self, name: str, target: models.Partly, targets: Mapping[str, object]) -> Any:
@@ -240,22 +238,22 @@ class Restoration:
             # Only if it has tensors, which it may want in shards: a loader's state_dict() asks other ranks.
             if not isinstance(targets[name], nn.Module | Optimizer):
                 self._look_into(name, targets[name])
-        stored, staged, live, unread = {}, {}, {}, {}
+        staged, live, unread = {}, {}, {}
         for key, reference in outlines.references.items():
-            entry = stored[key] = self._reader.find(key)
+            entry = self._reader.find(key)
             if wanted and not wanted(key):
                 like = _like(entry)
                 tensor = unread[key] = like.new_empty_strided(like.shape, reference.strides or like.stride())
-                self._stand_ins[tensor.untyped_storage()._cdata] = key, entry, tensor
-            elif key in self._live and list(self._live[key].shape) == entry["shape"] and not reference.viewed:
+                self._stand_ins[tensor.untyped_storage()._cdata] = key, tensor
+            elif key in self._live and self._live[key].shape == tuple(entry.shape) and not reference.viewed:
                 tensor = live[key] = self._live[key].detach()
             else:
                 tensor = staged[key] = self._allocate(key, _like(entry), reference)
             name = layout.name_of(key) if key in self._reader.uneven_keys else ""
             if name and self._would_mix(key, tensor, targets.get(name)):
                 raise self._not_whole(name, f"they had different '{key}'")
-        self._reader.load(list(reading.slabs(stored, staged)))
-        self._in_place += reading.slabs(stored, live)
+        self._reader.load(self._reader.slabs(staged))
+        self._in_place += self._reader.slabs(live)
         return outlines.fill(staged | live | unread)
 
     def _allocate(self, key: str, like: torch.Tensor, reference: Reference) -> torch.Tensor:
@@ -273,18 +271,17 @@ class Restoration:
     def _would_mix(self, key: str, tensor: torch.Tensor, target: object) -> bool:
         """The ranks had different copies of this tensor. Whether this would mix them, or take one for all."""
         if self._reader.same_size:
-            ranks = ranks_of_copy(tensor) if isinstance(tensor, DTensor) else []
-            return len({self._reader.table_of(key, rank) for rank in ranks}) > 1
+            return isinstance(tensor, DTensor) and not self._reader.had_one_copy(key, ranks_of_copy(tensor))
         if target is None or self._has_compared(layout.name_of(key)):
             return False  # A plain value is rank 0's.
         return not (objects.is_statistic(key) or models.is_buffer(target, key.partition("/")[2]))
 
     def _has_compared(self, name: str) -> bool:
         """Whether the manifest says if the ranks differed in it."""
-        return name in self._manifest["objects"]
+        return name in self.manifest["objects"]
 
     def _not_whole(self, name: str, where: str) -> GangError:
-        size = self._manifest["world_size"]
+        size = self.manifest["world_size"]
         return GangError(
             f"'{name}' differs between the {size} ranks that saved {self._reader.folder}: {where}. "
             f"No rank's part can stand for the whole. Leave '{name}' out, or restore it with {size} ranks, "
@@ -292,8 +289,8 @@ class Restoration:
         )
 
 
-def _like(entry: layout.StoredTensor) -> torch.Tensor:
-    return torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="meta")
+def _like(entry: layout.Chunk) -> torch.Tensor:
+    return torch.empty(entry.shape, dtype=getattr(torch, entry.dtype), device="meta")
 
 
 @contextmanager

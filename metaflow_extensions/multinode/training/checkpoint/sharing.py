@@ -1,145 +1,141 @@
-"""Rank 0's part in a save: compare what the ranks hold, and have each distinct piece written once."""
+"""Rank 0's part in a save: it compares a few digests from each rank, and never sees a rank's tensors.
 
-import math
+A rank sorts its pieces into groups, and claims each. Ranks whose claims name the same boxes of the same
+tensors are a team. If their contents differ too, each member holds its checksums against the leader's. What a
+whole team has alike, a few members write for all. The rest each rank writes itself.
+"""
+
+import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...gang.errors import GangError
 from ...storage.checkpoints import layout
 
-# A smaller data file is written anew each time, which leaves a small checkpoint whole in its own folder.
-_WORTH_BYTES = 1 << 20
+# A restore makes a request for each writer's file.
+_BYTES_PER_WRITER, _MOST_WRITERS = 8 << 20, 64
 
 
 class Claim(NamedTuple):
-    """A rank's word that it holds a box of the tensor `key`.
-
-    The ranks whose boxes make up one copy of a tensor give the same `copy`: the lowest of their ranks.
-    """
-
-    key: str
-    copy: int
-    dtype: str
-    shape: list[int]
-    offsets: list[int]
-    sizes: list[int]
+    keys: str  # a digest of the group's keys, types and shapes
+    content: str
     nbytes: int
-    digest: str
+    copy: int  # as of a piece
+    boxes: Sequence[int]  # of shards: offsets and sizes, for each distinct shape
+    elements: int
+    of_elements: int
+    first_key: str
 
 
-class Stock:
-    """What this process's earlier saves to a series have stored, so that frozen weights are written once."""
+class Order(NamedTuple):
+    """Rank 0's answer to a claim."""
 
-    def __init__(self) -> None:
-        self._files: dict[str, dict[tuple[str, object], tuple[int, layout.Chunk]]] = {}
-
-    def add(self, folder: str, claims: Sequence[Claim], chunks: dict[int, layout.Chunk]) -> None:
-        """One rank's data file, whose `chunks` go by the index of their claim."""
-        for index, chunk in chunks.items() if sum(claims[i].nbytes for i in chunks) >= _WORTH_BYTES else ():
-            held = self._files.setdefault(layout.file_of(chunk, folder), {})
-            held[claims[index].key, _content(claims[index])] = (
-                claims[index].nbytes,
-                chunk | {"folder": folder},
-            )
-
-    def find(
-        self, claims: Sequence[Sequence[Claim]], existing: Callable[[], Collection[str]]
-    ) -> dict[tuple[str, object], layout.Chunk]:
-        """The chunks of each file of which half is still wanted. Less would keep too much else alive."""
-        if not self._files:
-            return {}
-        present = set(existing())
-        self._files = {file: held for file, held in self._files.items() if file in present}
-        wanted = {(claim.key, _content(claim)) for own in claims for claim in own}
-        found: dict[tuple[str, object], layout.Chunk] = {}
-        for held in self._files.values():
-            same = [each for each in held if each in wanted and each not in found]
-            if 2 * sum(held[each][0] for each in same) >= sum(size for size, _ in held.values()):
-                found |= {each: held[each][1] for each in same}
-        return found
+    team: str  # empty for a rank that is alone
+    writers: int
+    place: int  # among the writers, or -1
+    leader: int  # -1 unless the team's contents differ
+    tells_keys: bool
 
 
-class Shares:
-    """The tables of a checkpoint, and for each rank the chunks that it writes, by the index of its claim."""
+class Answer(NamedTuple):
+    """A rank's answer to an order."""
 
-    def __init__(
-        self, claims: Sequence[Sequence[Claim]], stored: Mapping[tuple[str, object], layout.Chunk]
-    ) -> None:
-        self._stored = stored
-        self.tables: layout.Tables = {"0": {}}
-        self.chunks: list[dict[int, layout.Chunk]] = [{} for _ in claims]
-        self._load = [0] * len(claims)
-        by_key: dict[str, dict[int, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+    odd: str  # in hex: a bit for each piece that is not as the leader's
+    keys: Sequence[str]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+class Teams:
+    def __init__(self, claims: Sequence[Sequence[Claim]]) -> None:
+        self._claims = claims
+        self._holders: dict[str, list[tuple[int, Claim]]] = defaultdict(list)
+        self._teams: dict[object, list[tuple[int, int]]] = defaultdict(list)  # a rank, and which claim
         for rank, own in enumerate(claims):
             for index, claim in enumerate(own):
-                by_key[claim.key][claim.copy].append((rank, index))
-        self._claims = claims
-        for key, copies in by_key.items():
-            self._share(key, copies)
+                self._holders[claim.keys].append((rank, claim))
+                self._teams[claim.keys, tuple(claim.boxes)].append((rank, index))
+        self.grids: dict[str, list[list[int]]] = {}
+        self._cut_otherwise: dict[str, int] = {}  # by keys: a rank whose copy has other boxes than the first
+        for keys, holders in self._holders.items():
+            if holders[0][1].copy >= 0:
+                self._check_copies(keys, holders)
+                self.grids[keys] = layout.to_runs([[rank, each.copy, *each.boxes] for rank, each in holders])
 
-    def duties(self) -> list[str]:
-        """For each rank, a 1 for each of its pieces that it writes, and a 0 for the others."""
-        return [
-            "".join("01"[index in chunks] for index in range(len(own)))
-            for own, chunks in zip(self._claims, self.chunks, strict=True)
-        ]
+    def orders(self) -> list[list[Order]]:
+        # Teams of the same ranks share their files.
+        sizes: dict[tuple[int, ...], int] = defaultdict(int)
+        for members in self._teams.values():
+            sizes[tuple(rank for rank, _ in members)] += self._claim(members[0]).nbytes
+        found: list[dict[int, Order]] = [{} for _ in self._claims]
+        for members in self._teams.values():
+            ranks, keys = tuple(rank for rank, _ in members), self._claim(members[0]).keys
+            writers = min(len(ranks), _MOST_WRITERS, 1 + sizes[ranks] // _BYTES_PER_WRITER)
+            places = {ranks[place * len(ranks) // writers]: place for place in range(writers)}
+            team = digest(ranks)[:12] if len(ranks) > 1 else ""
+            leader = ranks[0] if len({self._claim(each).content for each in members}) > 1 else -1
+            for rank, index in members:
+                is_first = rank == self._holders[keys][0][0]
+                found[rank][index] = Order(team, writers, places.get(rank, -1), leader, is_first)
+        return [[own[index] for index in range(len(own))] for own in found]
 
-    def disagreements(self, forms: Sequence[dict[str, str]], may_differ: Collection[str]) -> dict[str, str]:
-        """For each object that is not the same on all ranks, a phrase that says where."""
-        found: dict[str, str] = {}
-        for table, tensors in self.tables.items():
-            for key in tensors:
-                if table != "0" and key not in may_differ:
-                    found.setdefault(layout.name_of(key), f"rank {table} has another '{key}'")
-        for rank, own in enumerate(forms):
-            for name, form in own.items():
-                if form != forms[0].get(name, form):
-                    found.setdefault(name, f"rank {rank} has another state than rank 0")
-        return {name: where for name, where in found.items() if name in forms[0] and name.isidentifier()}
+    def settle(self, answers: Sequence[Sequence[Answer]]) -> list[list[str]]:
+        """For each claim, the pieces in which any of its team is odd. Fills `uneven` and `elsewhere`."""
+        lists = {
+            claim.keys: answer.keys
+            for own, said in zip(self._claims, answers, strict=True)
+            for claim, answer in zip(own, said, strict=True)
+            if answer.keys
+        }
+        self.uneven: dict[str, int] = {}  # by key, a rank that has another copy than a lower one
+        homes: dict[str, int] = {}
+        for keys, holders in self._holders.items():
+            for key in lists[keys]:
+                if key in homes or keys in self._cut_otherwise:
+                    self.uneven.setdefault(key, self._cut_otherwise.get(keys, holders[0][0]))
+                homes.setdefault(key, holders[0][0])
+        self.elsewhere = {key: rank for key, rank in homes.items() if rank}
+        found = [["0"] * len(own) for own in self._claims]
+        for members in self._teams.values():
+            odd, names = 0, lists[self._claim(members[0]).keys]
+            for rank, index in members:
+                if new := int(answers[rank][index].odd, 16) & ~odd:
+                    odd |= new
+                    for bit in (bit for bit in range(new.bit_length()) if new >> bit & 1):
+                        self.uneven.setdefault(names[bit], rank)
+            for rank, index in members if odd else ():
+                found[rank][index] = f"{odd:x}"
+        return found
 
-    def _share(self, key: str, copies: dict[int, list[tuple[int, int]]]) -> None:
-        holders = defaultdict(list)
-        homes: dict[frozenset[object], int] = {}
-        distinct = []
-        for copy, members in sorted(copies.items()):
-            parts = [self._claims[rank][index] for rank, index in members]
-            _check_whole(parts)
-            for member, part in zip(members, parts, strict=True):
-                holders[_content(part)].append(member)
-            if (content := frozenset(map(_content, parts))) not in homes:
-                homes[content] = copy if homes else 0
-                distinct.append((homes[content], parts))
-            if home := homes[content]:
-                for rank, _ in members:
-                    self.tables.setdefault(str(rank), {})[key] = home
-        for home, parts in distinct:
-            chunks = [self._assign(part, holders[_content(part)]) for part in parts if part.nbytes]
-            whole = layout.StoredTensor(dtype=parts[0].dtype, shape=parts[0].shape, chunks=chunks)
-            self.tables[str(home)][key] = whole
+    def _claim(self, member: tuple[int, int]) -> Claim:
+        return self._claims[member[0]][member[1]]
 
-    def _assign(self, part: Claim, holders: list[tuple[int, int]]) -> layout.Chunk:
-        # The generators' states have to end each data file.
-        may_reuse = self._stored and not part.key.startswith(layout.RANDOMNESS)
-        if may_reuse and (stored := self._stored.get((part.key, _content(part)))):
-            return stored
-        rank, index = min(holders, key=lambda holder: self._load[holder[0]])
-        if index not in self.chunks[rank]:
-            self._load[rank] += part.nbytes
-            chunk = layout.Chunk(offsets=part.offsets, sizes=part.sizes, rank=rank, start=0, checksums=[])
-            self.chunks[rank][index] = chunk
-        return self.chunks[rank][index]
-
-
-def _content(part: Claim) -> object:
-    return part.dtype, *part.shape, *part.offsets, *part.sizes, part.digest
+    def _check_copies(self, keys: str, holders: list[tuple[int, Claim]]) -> None:
+        copies: dict[int, list[Claim]] = defaultdict(list)
+        for _, claim in holders:
+            copies[claim.copy].append(claim)
+        first = None
+        for copy, parts in copies.items():
+            if sum(part.elements for part in parts) != parts[0].of_elements:
+                raise GangError(
+                    f"The ranks' parts of '{parts[0].first_key}' do not make up one tensor. "
+                    "Every rank must pass the same model, sharded in the same way."
+                )
+            boxes = {tuple(part.boxes) for part in parts}
+            if boxes != (first := first or boxes):
+                self._cut_otherwise.setdefault(keys, copy)
 
 
-def _check_whole(parts: list[Claim]) -> None:
-    first = parts[0]
-    alike = all((part.dtype, part.shape) == (first.dtype, first.shape) for part in parts)
-    if not alike or sum(math.prod(part.sizes) for part in parts) != math.prod(first.shape):
-        raise GangError(
-            f"The ranks' parts of '{first.key}' do not make up one tensor. "
-            "Every rank must pass the same model, sharded in the same way."
-        )
+def disagreements(uneven: Mapping[str, int], forms: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """For each object that is not the same on all ranks, a phrase that says where."""
+    found: dict[str, str] = {}
+    for key, rank in uneven.items():
+        found.setdefault(layout.name_of(key), f"rank {rank} has another '{key}'")
+    for rank, own in enumerate(forms):
+        for name, form in own.items():
+            if form != forms[0].get(name, form):
+                found.setdefault(name, f"rank {rank} has another state than rank 0")
+    return {name: where for name, where in found.items() if name in forms[0] and name.isidentifier()}

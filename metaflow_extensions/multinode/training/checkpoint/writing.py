@@ -1,93 +1,148 @@
-"""Cut a rank's tensors into pieces, take their checksums, and stream those that it writes to the store."""
+"""Store a save that the ranks have compared. Each writes its share of the data, and its own index."""
 
-import hashlib
-import itertools
-import math
+import io
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import IO, TypeVar, cast
+from typing import IO, NamedTuple, cast
 
 import torch
-from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
-from torch.distributed.tensor import DTensor
 
-from ...gang.errors import GangError
 from ...storage.checkpoints import layout
-from ...storage.store import BlobStore
-from .buffers import TensorFile, in_host_memory
-from .packing import ranks_of_copy
-from .sharing import Claim
+from ...storage.checkpoints.history import History
+from ...storage.checkpoints.layout import Chunk
+from ...storage.store import THREADS
+from .buffers import TensorFile
+from .exchange import Exchange
 
-T = TypeVar("T")
-_THREADS = 4
-
-
-@dataclass
-class Piece:
-    """A box of the tensor `key`, in the copy of it whose lowest rank is `copy`."""
-
-    key: str
-    copy: int
-    shape: Sequence[int]
-    offsets: Sequence[int]
-    data: torch.Tensor
-
-    def has_nan(self) -> bool:
-        data = self.data
-        if data.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-            # NaN wins a maximum, which needs no mask as large as the tensor.
-            return bool(data.numel()) and math.isnan(data.amax().item())
-        return (data.is_complex() or "float8" in str(data.dtype)) and bool(data.isnan().any())
-
-    def claim(self) -> Claim:
-        digest = hashlib.sha256()
-        for block in self._blocks():
-            digest.update(block)
-        dtype = str(self.data.dtype).removeprefix("torch.")
-        box = list(self.shape), list(self.offsets), list(self.data.shape)
-        return Claim(self.key, self.copy, dtype, *box, self.data.nbytes, digest.hexdigest()[:32])
-
-    def checksums(self) -> list[str]:
-        return list(map(layout.checksum, self._blocks()))
-
-    def _blocks(self) -> Iterator[memoryview | bytes]:
-        starts = range(0, self.data.nbytes, layout.CHECKED_BYTES)
-        if (own := in_host_memory(self.data)) is not None:
-            return (own[start : start + layout.CHECKED_BYTES] for start in starts)
-        file = TensorFile([self.data])
-        return (file.read(layout.CHECKED_BYTES) for _ in starts)
+# Less is written anew each time, which leaves a small checkpoint whole in its own folder.
+_WORTH_BYTES = 1 << 20
 
 
-def cut(rank: int, tensors: Mapping[str, torch.Tensor]) -> Iterator[Piece]:
-    """All that this rank holds of `tensors`, as views."""
-    for key, tensor in tensors.items():
-        if not isinstance(tensor, DTensor):
-            yield Piece(key, rank, tensor.shape, [0] * tensor.ndim, tensor.detach())
-            continue
-        if any(placement.is_partial() for placement in tensor.placements):
-            raise GangError(
-                f"Each rank has only a term of '{key}', a partial DTensor. Save its full_tensor()."
+class Share(NamedTuple):
+    """The keys that all ranks of a team have alike, or with no `team` those of this rank alone."""
+
+    team: str
+    writers: int
+    place: int
+    keys: list[str]
+
+
+class Draft(NamedTuple):
+    """One rank's part of a checkpoint, with no place in the store yet."""
+
+    manifest: layout.Manifest
+    chunks: dict[str, Chunk]
+    shares: list[Share]
+    data: Mapping[str, torch.Tensor]
+
+
+class _Stored(NamedTuple):
+    file: str
+    start: int
+    own_bytes: int  # 0 if another rank wrote it
+
+
+_Content = tuple[str, str, str, int]  # a team, a key, its checksums and its length
+
+
+class Writer:
+    """For one series. It remembers where its saves put what, so that frozen weights are written once.
+
+    A team's members come to the same places without a word, since they have stored the same for that team.
+    """
+
+    def __init__(self, rank: int, history: History, keep: int) -> None:
+        self._rank, self.history, self._keep = rank, history, keep
+        self._stock: dict[str, dict[_Content, _Stored]] = {}  # by folder
+
+    def write(
+        self, call: str, exchange: Exchange, draft: Draft, before_commit: Callable[[str], None]
+    ) -> None:
+        history, contents = self.history, set(_contents(draft))
+        folder, usable, staying = exchange.run(call, lambda: self._wanted(contents), self._begin, opens=False)
+        self._stock = {each: held for each, held in self._stock.items() if each in staying}
+        earlier = {
+            content: stored._replace(file=f"{each}/{stored.file}")
+            for each in usable
+            for content, stored in self._stock[each].items()
+        }
+        placed: dict[_Content, _Stored] = {}
+        files: dict[str, IO[bytes]] = {}
+
+        def write() -> tuple[int, list[str]]:
+            chunks, size = {}, 0
+            for name, tensors in self._place(draft, earlier, placed).items():
+                files[name] = cast(IO[bytes], TensorFile(tensors))
+            for content in _contents(draft):
+                file, start, own_bytes = placed.get(content) or earlier[content]
+                chunks[content[1]], size = (*draft.chunks[content[1]][:-2], file, start), size + own_bytes
+            index = {"id": draft.manifest["id"], "rank": self._rank, "chunks": chunks}
+            files[layout.index_name(self._rank)] = io.BytesIO(layout.encode(index))
+            with ThreadPoolExecutor(THREADS) as pool:
+                list(pool.map(history.stores[0].put, [f"{folder}/{name}" for name in files], files.values()))
+            before_commit(folder)
+            return size, sorted({earlier[each].file.partition("/")[0] for each in contents - placed.keys()})
+
+        def commit(reports: list[tuple[int, list[str]]]) -> list[str]:
+            manifest, borrows = draft.manifest.copy(), {each for _, own in reports for each in own}
+            manifest.update({"size": sum(size for size, _ in reports), "borrows": sorted(borrows)})
+            return history.commit(folder, manifest, self._keep)
+
+        unused = exchange.run(call, write, commit, opens=False)
+        self._stock[folder] = placed
+        if unused:
+            # Most of their files have the names of today's. Rank 0 alone would take minutes over them all.
+            exchange.run(
+                call,
+                lambda: history.delete_files(unused, files),
+                lambda _: history.clear(unused),
+                opens=False,
             )
-        for item in create_default_local_save_plan({key: tensor}, is_coordinator=False).items:
-            if item.tensor_data:
-                local = tensor.detach().to_local()  # type: ignore[attr-defined]
-                yield Piece(
-                    key, min(ranks_of_copy(tensor)), tensor.shape, item.tensor_data.chunk.offsets, local
-                )
+
+    def _wanted(self, contents: set[_Content]) -> dict[str, tuple[int, int]]:
+        """For each earlier folder that still has this rank's files: their wanted bytes, and all."""
+        found = {}
+        for folder, held in self._stock.items():
+            wanted = [stored for content, stored in held.items() if stored.own_bytes and content in contents]
+            found[folder] = sum(each.own_bytes for each in wanted), sum(e.own_bytes for e in held.values())
+            files = {f"{folder}/{each.file}" for each in wanted}
+            if not all(layout.exists(self.history.stores[0], file) for file in files):
+                del found[folder]
+        return found
+
+    def _begin(self, reports: list[dict[str, tuple[int, int]]]) -> tuple[str, list[str], list[str]]:
+        """A folder is used if half of it is still wanted. Less would keep too much else alive."""
+        folder, staying = self.history.begin()
+        usable = []
+        for each in sorted(staying.intersection(*reports)):
+            wanted, total = map(sum, zip(*(report[each] for report in reports), strict=True))
+            usable += [each] if 2 * wanted >= total >= _WORTH_BYTES else []
+        return folder, usable, sorted(staying)
+
+    def _place(
+        self, draft: Draft, earlier: Mapping[_Content, _Stored], placed: dict[_Content, _Stored]
+    ) -> dict[str, list[torch.Tensor]]:
+        """Fills `placed`, and returns the data files that this rank writes."""
+        files, ends = defaultdict(list), defaultdict[str, int](int)
+        for share in draft.shares:
+            # The generators' states end a file, so that every restore notices if it is cut short.
+            new = [
+                c for c in _contents(draft, [share]) if c not in earlier or c[1].startswith(layout.RANDOMNESS)
+            ]
+            total, before = sum(content[3] for content in new) + 1, 0
+            for content in new:
+                size = content[3]
+                place, before = (before + size // 2) * share.writers // total, before + size
+                name = f"team-{share.team}-{place}.data" if share.team else f"rank-{self._rank:05d}.data"
+                placed[content] = _Stored(name, ends[name], size * (place == share.place))
+                ends[name] += size
+                if size and place == share.place:
+                    files[name].append(draft.data[content[1]])
+        return files
 
 
-def read_all(pieces: Sequence[Piece], read: Callable[[Piece], T]) -> list[T]:
-    """Large pieces are read in threads. Over small ones those would only fight for the interpreter."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        large = [pool.submit(read, p) if p.data.nbytes > layout.CHECKED_BYTES else None for p in pieces]
-        return [job.result() if job else read(piece) for piece, job in zip(pieces, large, strict=True)]
-
-
-def write(store: BlobStore, folder: str, rank: int, pieces: Sequence[Piece]) -> list[tuple[int, list[str]]]:
-    """Store `pieces` as the rank's data file, and return the start and the checksums of each."""
-    checksums = read_all(pieces, Piece.checksums)
-    if pieces:
-        store.put(layout.data_key(folder, rank), cast(IO[bytes], TensorFile([p.data for p in pieces])))
-    starts = itertools.accumulate((piece.data.nbytes for piece in pieces), initial=0)
-    return list(zip(starts, checksums, strict=False))
+def _contents(draft: Draft, shares: Sequence[Share] = ()) -> Iterator[_Content]:
+    for share in shares or draft.shares:
+        for key in share.keys:
+            yield share.team, key, draft.chunks[key].checksums, draft.data[key].nbytes

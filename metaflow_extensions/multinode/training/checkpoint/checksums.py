@@ -1,0 +1,63 @@
+"""The one hash of a tensor's bytes: it finds damage, ranks that differ and weights that have not changed.
+
+SHA-256 alone is eight times as slow as a copy, and needs the bytes on the host. So each row is first folded,
+where it lies, into two sums of its 64-bit words times fixed random factors. A sum is weak only for a change
+in the words' top bits, so the second is taken with the row turned by 32 bits. Two given rows that differ fold
+alike for at most one choice of factors in 2**32, and as a rule for far fewer.
+"""
+
+import hashlib
+from functools import cache
+
+import torch
+
+from ...storage.checkpoints.layout import CHECKED_BYTES
+from .buffers import as_bytes, in_host_memory
+
+DIGITS = 16
+_ROW_BYTES, _FOLDED_BYTES = 16 << 10, 16
+_LEAST_FOLDED = 128 << 10  # Below this, the calls of torch take longer than SHA-256.
+_AT_ONCE = {"cpu": 2 * CHECKED_BYTES}  # what stays in the cache
+
+
+def of_tensor(tensor: torch.Tensor) -> str:
+    """The checksums of its blocks, end to end."""
+    if tensor.nbytes < _LEAST_FOLDED and (own := in_host_memory(tensor)) is not None:
+        return of_memory(own)
+    data = as_bytes(tensor)
+    return "".join(map(_of_blocks, data.split(_AT_ONCE.get(data.device.type, 64 << 20))))
+
+
+def of_memory(data: memoryview) -> str:
+    if len(data) < _LEAST_FOLDED:
+        return hashlib.sha256(data).hexdigest()[:DIGITS] if data else ""
+    return of_tensor(torch.frombuffer(data, dtype=torch.uint8))
+
+
+def _of_blocks(data: torch.Tensor) -> str:
+    size = len(data)
+    last = size % CHECKED_BYTES
+    raw = last if last < _LEAST_FOLDED else last % _ROW_BYTES
+    folded, rest = _fold(data[: size - raw]), data[size - raw :].cpu()
+    sums, step = in_host_memory(folded) or b"", CHECKED_BYTES // _ROW_BYTES * _FOLDED_BYTES
+    digests = [hashlib.sha256(sums[n * step : (n + 1) * step]) for n in range(-(-size // CHECKED_BYTES))]
+    if raw:
+        digests[-1].update(in_host_memory(rest) or b"")
+    return "".join(digest.hexdigest()[:DIGITS] for digest in digests)
+
+
+def _fold(data: torch.Tensor) -> torch.Tensor:
+    if not len(data):
+        return data.cpu()
+    rows = (data.clone() if data.data_ptr() % 8 or data.storage_offset() % 8 else data).view(-1, _ROW_BYTES)
+    both = rows.view(torch.int64), rows.view(torch.int32).roll(1, 1).view(torch.int64)
+    pairs = zip(both, _factors(data.device), strict=True)
+    # Only the CPU multiplies matrices of integers.
+    sums = [words.mv(factors) if data.is_cpu else (words * factors).sum(1) for words, factors in pairs]
+    return torch.stack(sums, 1).cpu()
+
+
+@cache
+def _factors(device: torch.device) -> tuple[torch.Tensor, ...]:
+    noise = bytearray(hashlib.shake_128(b"metaflow-multinode").digest(2 * _ROW_BYTES))
+    return torch.frombuffer(noise, dtype=torch.int64).to(device).chunk(2)
