@@ -21,8 +21,9 @@ SUITES = {
     for suite in (
         *(launchers.start, launchers.steady, launchers.fault),
         *(goodput.goodput, goodput.step_calls),
-        *(data.checkpoint, data.checkpoint_s3, data.folder, data.compression, data.artifacts, data.logs),
-        *(scale.control, scale.calls, large_checkpoint.checkpoint_scale, import_cost.imports),
+        *(data.checkpoint, data.checkpoint_s3, data.checkpoint_pause, large_checkpoint.checkpoint_scale),
+        *(data.folder, data.compression, data.artifacts, data.logs),
+        *(scale.control, scale.calls, import_cost.imports),
     )
 }
 

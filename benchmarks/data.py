@@ -14,6 +14,13 @@ def checkpoint(repeats: int) -> Iterator[Sample]:
         yield from run.samples()
 
 
+def checkpoint_pause(repeats: int) -> Iterator[Sample]:
+    for ranks in 1, 2, 4:
+        with trial(repeats=repeats, kinds="pause", ranks=ranks) as run:
+            run.start(sys.executable, "checkpoint_flow.py", "--no-pylint", "run")
+            yield from run.samples()
+
+
 def checkpoint_s3(repeats: int) -> Iterator[Sample]:
     if network.has_s3():
         with network.flow_on_s3("checkpoint_flow.py", repeats=repeats) as run:

@@ -99,7 +99,7 @@ def simulate(ranks: int, layers: int, width: int, heads: int, hidden: int, words
     import torch
     from torch import nn
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from metaflow_extensions.multinode.gang.topology import Topology
@@ -111,8 +111,13 @@ def simulate(ranks: int, layers: int, width: int, heads: int, hidden: int, words
     with torch.device("meta"):
         linear = [nn.Linear(*each, bias=False) for each in (*block, (width, words), (width, words))]
         model = nn.Sequential(*linear, *(nn.RMSNorm(width) for _ in range(2 * layers + 1)))
-    fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
-    optimizer = torch.optim.AdamW(model.to_empty(device="cpu").parameters())
+    mesh = init_device_mesh("cpu", (ranks,))
+    for layer in model:  # as fully_shard leaves it, which takes minutes over so many ranks
+        whole: Any = layer.weight
+        rows = torch.empty(-(-len(whole) // ranks), *whole.shape[1:])
+        sharded = DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+        layer.weight = nn.Parameter(sharded)
+    optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         moments = {name: torch.empty_like(parameter.detach()) for name in ("exp_avg", "exp_avg_sq")}
         optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
@@ -134,7 +139,7 @@ def simulate(ranks: int, layers: int, width: int, heads: int, hidden: int, words
         mock.patch.object(saving, "collectives_of", lambda _: 0),  # The fake backend does not count them.
     ):
         store: Any = Counted(path)
-        checkpoints = Checkpoints(Topology(("127.0.0.1",) * ranks, 0, 0, 0, 1), store, keep=1)
+        checkpoints = Checkpoints(Topology(tuple(map(str, range(ranks))), 0, 0, 0, 1), store, keep=1)
         for step in 1, 2:  # The second also prunes.
             for shard in shards:
                 shard.fill_(step)

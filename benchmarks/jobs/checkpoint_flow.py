@@ -9,6 +9,8 @@ import work
 from metaflow import FlowSpec, current, multinode, step
 
 REPEATS = int(os.environ["BENCH_REPEATS"])
+RANKS = int(os.environ.get("BENCH_RANKS", 1))
+KINDS = os.environ.get("BENCH_KINDS", "ddp sharded small").split()
 
 
 def layers(count: int, width: int) -> Any:
@@ -55,6 +57,28 @@ def stall(model: Any, place: Any) -> None:
         gang.wait_for_checkpoint()
 
 
+def pause(model: Any) -> None:
+    """In CPU time, since the ranks may outnumber the cores. The first two saves take new memory."""
+    import psutil
+
+    gang, name = current.multinode, f"{RANKS} on a node"
+    for turn in range(REPEATS + 2):
+        change(model.parameters())
+        gang.barrier()
+        began, before = time.process_time(), psutil.Process().memory_full_info().pss
+        gang.checkpoint(model=model, background=True)
+        paused = time.process_time() - began
+        gang.wait_for_checkpoint()
+        taken = psutil.Process().memory_full_info().pss - before
+        figures = gang.gather((paused, time.process_time() - began, taken / 1e6))
+        paused, whole, taken = (sum(each) / len(each) for each in zip(*figures, strict=True))
+        if gang.is_main and turn == 0:
+            work.report("a rank's memory for a background save of 200 MB (MB)", name, taken)
+        if gang.is_main and turn >= 2:
+            work.report("its pause (CPU s a rank)", name, paused)
+            work.report("all of it (CPU s a rank)", name, whole)
+
+
 def save_frozen(model: Any, place: Any) -> None:
     gang, sizes = current.multinode, []
     for _ in range(2):
@@ -71,25 +95,26 @@ def save_frozen(model: Any, place: Any) -> None:
 class CheckpointFlow(FlowSpec):
     @step
     def start(self) -> None:
-        self.nodes = [0, 1]
+        self.nodes = [0] if KINDS == ["pause"] else [0, 1]
         self.next(self.train, foreach="nodes")
 
-    @multinode
+    @multinode(procs_per_node=RANKS, max_restarts=1)
     @step
     def train(self) -> None:
         import savers
         import torch
 
         gang, place = current.multinode, savers.S3() if "AWS_ENDPOINT_URL" in os.environ else savers.Disk()
-        kinds = os.environ.get("BENCH_KINDS", "ddp sharded small").split()
-        if "ddp" in kinds:
+        if "pause" in KINDS:
+            pause(gang.ddp(layers(20, 1581)))
+        if "ddp" in KINDS:
             race("1 GB DDP", model := gang.ddp(layers(100, 1581)), place)
             stall(model, place)
             save_frozen(model.module, place)
             del model
-        if "sharded" in kinds:
+        if "sharded" in KINDS:
             race("1 GB sharded", gang.shard(layers(100, 1581)), place)
-        for count in (5_000, 10_000) if "small" in kinds else ():
+        for count in (5_000, 10_000) if "small" in KINDS else ():
             # In blocks, since load_state_dict takes quadratic time over one module's children.
             blocks = torch.nn.Sequential(*(layers(50, 16) for _ in range(count // 100)))
             race(f"{count:,} small tensors", gang.ddp(blocks), place)

@@ -34,6 +34,7 @@ def tuning(on_terminal: bool = False) -> Tuning:
         start_method=setting("START_METHOD", "fork", partial(values.choice, choices=("fork", "spawn"))),
         backend=setting("BACKEND", None, partial(values.choice, choices=("nccl", "gloo"))),
         keep_checkpoints=setting("KEEP_CHECKPOINTS", Tuning.keep_checkpoints, values.whole_number),
+        checkpoint_memory=setting("CHECKPOINT_MEMORY", None, _size_or_zero),
         scratch_directory=setting("SCRATCH_DIRECTORY"),
         trainer_callbacks=setting("TRAINER_CALLBACKS", Tuning.trainer_callbacks, values.flag),
         progress_interval=setting("PROGRESS_INTERVAL", progress_interval, values.seconds),
@@ -75,6 +76,10 @@ def share() -> dict[str, Any]:
 
 def is_rehearsal() -> bool:
     return bool(setting("REHEARSAL", False, values.flag))
+
+
+def _size_or_zero(name: str, value: Any) -> int:
+    return 0 if re.fullmatch(r"0+(\.0*)?\s*[a-z]*", values.word(value)) else values.mebibytes(name, value)
 
 
 def _queues(name: str, value: Any) -> dict[str, list[str]]:

@@ -52,6 +52,8 @@ def test_option_as_typed_gives_what_a_clean_one_gives(name, clean, variants):
         ("HANG_WARNING", " 10m ", lambda: settings.tuning().hang_warning, 600),
         ("BACKEND", "", lambda: settings.tuning().backend, None),
         ("BACKEND", "GLOO ", lambda: settings.tuning().backend, "gloo"),
+        ("CHECKPOINT_MEMORY", "2 GiB", lambda: settings.tuning().checkpoint_memory, 2048),
+        ("CHECKPOINT_MEMORY", "0GB", lambda: settings.tuning().checkpoint_memory, 0),
         ("KEEP_CHECKPOINTS", "3.0", lambda: settings.tuning().keep_checkpoints, 3),
         ("REHEARSAL", "no", settings.is_rehearsal, False),
         ("REHEARSAL", "Off", settings.is_rehearsal, False),

@@ -20,6 +20,7 @@ class Tuning:
     start_method: str = "fork"
     backend: str | None = None
     keep_checkpoints: int = 2
+    checkpoint_memory: int | None = None  # MiB
     progress_interval: float = 20.0
     store_timeout: float = 600.0
     trainer_callbacks: bool = True

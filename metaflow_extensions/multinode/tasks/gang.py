@@ -74,7 +74,10 @@ class Gang:
         fence: Fence,
         items: Callable[[], list[Any]],
         saves: Saves,
+        keeper: tuple[int, str] | None = None,
+        folders_whole_since: int = 0,
     ) -> None:
+        self._keeper, self._folders_whole_since = keeper, folders_whole_since
         self._items, self._saves = items, saves
         self._topology, self._framework, self._spec = topology, framework, spec
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
@@ -96,7 +99,7 @@ class Gang:
         self.backend: str = topology.backend
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_items": None}
+        return vars(self) | {"_keeper": None, "_items": None}
 
     def __repr__(self) -> str:
         return f"<Gang: rank {self.rank} of {self.world_size}, on node {self.node_rank} of {self.num_nodes}>"
@@ -288,7 +291,7 @@ class Gang:
             return checkpoints.restore(start, which, **objects)
 
     def wait_for_checkpoint(self) -> None:
-        """Return once a background checkpoint is complete. The end of the step does this too."""
+        """Return once the last background checkpoint is stored. The end of the step does this too."""
         if self._checkpoints:
             self._checkpoints.wait()
 
@@ -314,11 +317,20 @@ class Gang:
         if self._checkpoints is None:
             topology = self._for_torch(member)
             from ..training.checkpoint import Checkpoints
+            from ..training.checkpoint.holding import Shelter
             from .checkpoint_places import open_store, patience
 
             own, *resumed = map(open_store, self._checkpoint_urls)
             runs = list(map(run_of, self._checkpoint_urls))
             keep = self._spec.step.tuning.keep_checkpoints
+            shelter = self._keeper and Shelter(
+                *self._keeper,
+                may_restart=self.restart_count < self._spec.step.options.max_restarts,
+                has_spares=self._spec.has_substitutes,
+                on_kept=partial(self._saves.keep_checkpoint, outlives_main=self._spec.may_be_replaced(0)),
+                uses_folders=self._folders.paths.__len__,
+                folders_whole_since=self._folders_whole_since,
+            )
             self._checkpoints = Checkpoints(
                 topology,
                 own,
@@ -332,6 +344,7 @@ class Gang:
                 fence=self._fence,
                 patience=patience,
                 alongside=partial(self._saves.begin_checkpoint, self._folders.alongside_checkpoint),
+                shelter=shelter,
             )
         return self._checkpoints
 

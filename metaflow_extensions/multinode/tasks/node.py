@@ -141,6 +141,7 @@ class NodeRole(Role):
             rank_arguments={
                 "spec": asdict(spec),
                 "scratch": self._arguments["scratch"],
+                "keeper": self._arguments["keeper"],
                 "began": time.time(),
                 "launch_id": self._arguments["launch_id"],
                 "machine": self._arguments["machine"],

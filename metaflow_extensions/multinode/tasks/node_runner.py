@@ -23,6 +23,7 @@ from ..gang.control.messages import Assignment, Dismissed, Failed, GivenUp
 from ..gang.control.wire import Message, parse
 from ..gang.errors import GangError, OutageError
 from ..gang.failure import OUTAGE_STATUS, Failure, describe_exit, from_setup_error, outage
+from ..gang.machine import memory
 from ..gang.machine.devices import discover_machine
 from ..gang.machine.placement import NodePlacement, place_node
 from ..gang.membership.generation import Generation
@@ -32,6 +33,7 @@ from ..gang.node.output import STDERR, STDOUT
 from ..gang.processes import reaping
 from ..gang.processes.spawner import Child, ForkServer
 from ..gang.spec import GangSpec, StepSpec
+from ..storage.checkpoints.keeper import Keeper
 from ..storage.folders.disk import Claim
 from ..storage.outages import Patience
 from .logs.console import Console
@@ -121,6 +123,7 @@ class NodeRunner:
         self._children: dict[int, Child] = {}  # by machine
         self._spares: dict[int, Child] = {}
         self._logs: dict[int, NodeLog] = {}
+        self._keepers: dict[int, Keeper] = {}
         self.nodes: dict[int, int] = {}
         self._mains: dict[int, int] = {}  # the main machine under which each became its node
         self._statuses: dict[int, int] = {}
@@ -210,6 +213,8 @@ class NodeRunner:
     def _clean_up(self, fork_server: ForkServer) -> None:
         self._is_over.set()
         fork_server.close()
+        for keeper in self._keepers.values():
+            keeper.close()
         reaping.kill_descendants()
         for machine, log in self._logs.items():
             log.wait_for_end()
@@ -229,6 +234,17 @@ class NodeRunner:
             "bind_address": site.bind_address,
             "task_metadata": dict(site.task_metadata),
         }
+
+    def _keeper_of(self, machine: int) -> tuple[int, str] | None:
+        """It outlives the machine's supervisors, as it does their ranks."""
+        step = self._spec.step
+        limit = step.tuning.checkpoint_memory
+        limit = memory.limit() // 4 // len(self._placed) if limit is None else limit << 20
+        if not (limit and step.options.framework == "torch" and sys.platform == "linux"):
+            return None
+        if machine not in self._keepers:
+            self._keepers[machine] = Keeper(self.site.bind_address, limit)
+        return self._keepers[machine].contact
 
     def _start_spare(self, machine: int) -> None:
         messages, tell = os.pipe()
@@ -255,6 +271,7 @@ class NodeRunner:
         self, machine: int, node: int, generation: Generation, replacement: str | None = None
     ) -> None:
         site, arguments = self.site, self._arguments(machine, node) | {"generation": asdict(generation)}
+        arguments["keeper"] = self._keeper_of(machine)
         is_back = machine in self.nodes
         has_log = generation.replacements or is_back
         earlier = self._take_over_log(node, machine) if has_log else dict.fromkeys(STREAM_NAMES, b"")
@@ -345,6 +362,8 @@ class NodeRunner:
         else:
             status = STATUS_OF_SPARE.get(type(event), 1)
             failure = event.failure if isinstance(event, Failed | GivenUp) else None
+        if keeper := self._keepers.get(machine):
+            keeper.close()
         if spare := self._spares.get(machine):
             spare.send_signal(signal.SIGKILL)  # or the gang would go on waiting for its node to check in
         if status and not is_stopping:

@@ -56,6 +56,7 @@ class RankRole(Role):
         self._link = RankLink(files[:-1], self._framework, self._figures, HIDDEN)
         self._framework.meet = self._link.meet
         self._scratch, self._job = arguments["scratch"], f"{self.spec.attempt}-{arguments['launch_id']}"
+        self._keeper, self._whole_since = arguments["keeper"], arguments["folders_whole_since"]
         self._began: float = arguments["began"]
         self._fence = Fence(self.spec, arguments["launch_id"], arguments["machine"], self.topology.node_rank)
         checkpoint_places.patience = self._patience()
@@ -105,6 +106,8 @@ class RankRole(Role):
             fence=self._fence,
             items=self._items,
             saves=saves,
+            keeper=self._keeper,
+            folders_whole_since=self._whole_since,
         )
         if topology.sizes:
             type(self._flow).input = type(self._flow).index = property(_refuse_input)

@@ -54,6 +54,12 @@ class Saves:
 
     def end_checkpoint(self) -> None:
         self._figures.note_checkpoint()
+        self.keep_checkpoint(outlives_main=False)
+
+    def keep_checkpoint(self, outlives_main: bool) -> None:
+        """It is complete, if only in memory."""
+        if outlives_main:
+            self._store_logged()
         if (work := self._storing) is not None:
             self._note(saved=work)
 

@@ -70,6 +70,7 @@ class Coordinator:
         self._new_snapshots = partial(
             Snapshots, spec, roster, open_history, say, self._until, self._changed.set, journal.note_snapshot
         )
+        self._folders_whole_since = self.journal.round
         self._forget_round()
 
     def _forget_round(self) -> None:
@@ -284,6 +285,8 @@ class Coordinator:
                     f"Restarting all ranks {place} (restart {restarts} of {self._step.options.max_restarts})."
                 )
             self.journal.begin_restart(restarts)
+            if not self._snapshots.have_kept_all:
+                self._folders_whole_since = self.journal.round
             self._forget_round()
             if unassembled := await self._assemble(self._spec.patience_for_machine):
                 return unassembled
@@ -294,6 +297,7 @@ class Coordinator:
             return False
         ports = [port for node in sorted(ready) for port in ready[node].ports]
         start = messages.Start(restart_count, tuple(self._roster.node_ips), ready[0].main_port or 0, ports)
+        start.folders_whole_since = self._folders_whole_since
         if not await self._supervise_until(self._roster.ask(start)):
             return False
         self._roster.broadcast(messages.Go())

@@ -59,6 +59,7 @@ class Start(Request[Reply]):
     node_ips: tuple[str, ...]
     main_port: int
     ports: list[int]
+    folders_whole_since: int = 0  # the first round of whose writes no folder has lost any
 
 
 class Go(Message):

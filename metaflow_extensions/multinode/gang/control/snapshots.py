@@ -84,10 +84,16 @@ class Snapshots:
         self._is_stopped = False
         self._last: asyncio.Future[Any] | None = None
         self.failure: Failure | None = None
+        self._whole: set[str] = set()
 
     @property
     def are_used(self) -> bool:
         return bool(self._folders)
+
+    @property
+    def have_kept_all(self) -> bool:
+        """Whether the folders' last snapshots have all that the round wrote."""
+        return all(name in self._whole for name, folder in self._folders.items() if folder.is_open)
 
     @property
     def unstored_since(self) -> float | None:
@@ -253,6 +259,8 @@ class Snapshots:
         ]
         if taken_back:
             self._say(f"Folder {name!r} keeps what was written, but takes back {'; '.join(taken_back)}.")
+        elif not _named(results, "changing"):
+            self._whole.add(name)
 
     async def _take(
         self, folder: _Folder, how: Capture, is_last: bool = False, may_wait: bool = False

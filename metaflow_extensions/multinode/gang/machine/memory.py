@@ -22,6 +22,21 @@ def limit() -> int:
     return min(limits)
 
 
+def available() -> int:
+    """What can be had without ending a process, on the machine and in its container."""
+    free = _field("/proc/meminfo", "MemAvailable:") * 1024 or limit()
+    taken = sum(_field("/sys/fs/cgroup/memory.stat", name) for name in ("anon", "shmem"))
+    taken += sum(_field("/sys/fs/cgroup/memory/memory.stat", name) for name in ("total_rss", "total_shmem"))
+    return max(min(free, limit() - taken), 0)
+
+
+def _field(path: str, name: str) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        words = Path(path).read_text().split()
+        return int(words[words.index(name) + 1])
+    return 0
+
+
 def to_spare(processes: int) -> int:
     """What each of so many like this one may take for a moment: a quarter of the rest of its share."""
     return (limit() // processes - (resident() or 0)) // 4

@@ -112,6 +112,7 @@ class NodeRound:
                 max_restarts=node.spec.step.options.max_restarts,
             )
             arguments = {**node.rank_arguments, "topology": asdict(topology), "placement": asdict(placement)}
+            arguments["folders_whole_since"] = start.folders_whole_since
             env = {**os.environ, **interfaces, **placement.env, **injected, **self._credentials}
             # The flow file may have set this since the ranks were placed.
             if threads := os.environ.get("OMP_NUM_THREADS"):

@@ -181,7 +181,11 @@ def _upgraded(manifest: Any, folder: str) -> Any:
     borrows = {chunk["folder"] for tensor in tensors for chunk in tensor["chunks"] if "folder" in chunk}
     uneven = {key for table, keys in tables.items() if table != "0" for key in keys}
     lacking = {"differing": {}, "nan": [], "awaited": [], "size": 0, "elsewhere": {}, "grids": {}}
-    return lacking | manifest | {"id": folder, "logged": None, "borrows": sorted(borrows), "uneven": sorted(uneven)}
+    return (
+        lacking
+        | manifest
+        | {"id": folder, "logged": None, "borrows": sorted(borrows), "uneven": sorted(uneven)}
+    )
 
 
 def _unreadable(error: Exception) -> str:

@@ -2,8 +2,9 @@
 
 A value goes from `objects` (its state) through `packing` (named tensors), `saving` and `sharing` (who has
 what) to `writing` (bytes). It comes back through `reading` and `restoring`. `pacing` says when one is due,
-`exchange` keeps the ranks in step, and `background` runs a save beside training. `catalog` and `export` serve
-one process, outside any gang. storage/checkpoints/ says where the bytes lie, and which to take and to keep.
+`exchange` keeps the ranks in step, `background` runs a save beside training, and `holding` keeps it in
+memory. `catalog` and `export` serve one process, outside any gang. storage/checkpoints/ says where the bytes
+lie, and which to take and to keep.
 """
 
 from ...storage.s3 import S3Store

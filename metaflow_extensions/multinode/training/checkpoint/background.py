@@ -32,7 +32,7 @@ class Background:
         return self._pending is not None and not self._pending.done()
 
     def start(self, tag: str | None, names: Collection[str], work: Callable[[], None]) -> None:
-        self._tag, self._names, self._pending = tag, set(names), _in_thread(work)
+        self._tag, self._names, self._pending = tag, set(names), in_thread(work)
 
     def note_stored(self) -> None:
         self._stored_at, self._behind_since = time.monotonic(), 0.0
@@ -53,7 +53,7 @@ class Background:
 
     def await_others(self, work: Callable[[], None], probe: Callable[[], None]) -> None:
         """For what another process stores. Only our own `probe` shows if that waits for the datastore."""
-        done = _in_thread(work)
+        done = in_thread(work)
         while futures.wait([done], timeout=1.0).not_done:
             if self._is_outdated:
                 probe()
@@ -75,7 +75,7 @@ class Background:
             self._told_at = now
 
 
-def _in_thread(work: Callable[[], None]) -> "futures.Future[None]":
+def in_thread(work: Callable[[], None]) -> "futures.Future[None]":
     done = futures.Future[None]()
 
     def run() -> None:

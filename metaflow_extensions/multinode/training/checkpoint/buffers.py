@@ -44,7 +44,7 @@ class Staging:
             return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         idle = self._idle.get(tensor.nbytes)
         self._taken.append(memory := idle.pop() if idle else allocate(tensor.nbytes))
-        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+        return as_tensor(memory, tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def release(self) -> None:
         """The copies are not needed any more. The kernel may take their pages whenever it runs short."""
@@ -63,8 +63,23 @@ def in_host_memory(tensor: torch.Tensor) -> memoryview | None:
     return None
 
 
+def as_tensor(memory: memoryview, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=dtype) if memory else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def copy_into(memory: memoryview, tensor: torch.Tensor) -> None:
+    """torch is faster only with its threads."""
+    is_single = tensor.nbytes < _HUGE_PAGE_BYTES or torch.get_num_threads() == 1
+    if is_single and (own := in_host_memory(tensor)) is not None:
+        memory[:] = own
+    else:
+        as_tensor(memory, tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """In row-major order, on the tensor's device. A copy only if they do not lie so."""
+    if type(tensor) is not torch.Tensor:  # a wrapper, which has no memory of its own
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
     tensor = tensor.resolve_conj().resolve_neg().contiguous()
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 

@@ -6,6 +6,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,14 +22,15 @@ from ...storage.outages import Patience
 from ...storage.store import BlobStore
 from ..randomness import GlobalRandomness
 from . import catalog, models
-from .background import Background
+from .background import Background, in_thread
 from .buffers import Staging
-from .exchange import Exchange
+from .exchange import Exchange, Vote
+from .holding import Holding, Shelter
 from .matching import Namer
 from .pacing import Pacing
 from .restoring import check_target, rehearse
 from .saving import Saving
-from .writing import Writer
+from .writing import Draft, Writer
 
 
 class Elsewhere(NamedTuple):
@@ -37,6 +39,13 @@ class Elsewhere(NamedTuple):
     find_urls: Callable[[], list[str]]
     open_store: Callable[[str], BlobStore]
     hold: Hold = unheld
+
+
+class _Unstored(NamedTuple):
+    """A checkpoint that is only in memory."""
+
+    draft: Draft
+    await_alongside: Callable[[], None]
 
 
 _collector_is_paused = False
@@ -67,7 +76,7 @@ class Checkpoints:
     fallback, for the line that a restore prints. `logged` gives the step that gang.log has counted to, and
     `on_continued` gets that back. `began` is the time at which the gang did. No process group
     is needed or created. Each save calls `alongside`, which starts what must be stored with it, and returns a
-    function that waits for that. `patience` is that of the stores' clients.
+    function that waits for that. `patience` is that of the stores' clients. `shelter` is the agent's memory.
     """
 
     def __init__(
@@ -85,6 +94,7 @@ class Checkpoints:
         alongside: Callable[[], Callable[[], None]] = lambda: lambda: None,
         fence: Fence = unfenced,
         patience: Patience | None = None,
+        shelter: Shelter | None = None,
     ) -> None:
         if type(keep) is not int or keep < 1:
             raise GangError(f"Cannot keep {keep!r} checkpoints. Give a whole number, 1 or more.")
@@ -100,6 +110,10 @@ class Checkpoints:
         self._randomness = GlobalRandomness(topology.device)
         self._background = Background(patience or Patience(0), topology.is_main)
         self._pacing, self._last_was_paced = Pacing(topology, began or time.time()), False
+        self._holding = shelter and Holding(topology, self._exchange, self._pacing, shelter)
+        self._may_adopt = topology.restart_count > 0
+        self._unstored: _Unstored | None = None
+        self._lingering: tuple[Vote, Future[None]] | None = None
         # What restore() was given together with a source, and the models that were last saved.
         self._from_elsewhere: list[tuple[str, Callable[[], object]]] = []
         self._saved = weakref.WeakValueDictionary[str, torch.nn.Module]()
@@ -116,10 +130,16 @@ class Checkpoints:
         it replaces only the checkpoint with that tag.
         """
         writer = self._writer(tag)
-        history = writer.history
         _check_values(background, values)
         self._background.wait(tag, values)
-        began = time.time()
+        # Stored after this save, what is in memory would pass for the newer of the two.
+        is_replaced = self._unstored and _names_of(self._unstored.draft) <= values.keys()
+        self._end_lingering(stores=tag is None and not is_replaced)
+        self._may_adopt &= tag is not None
+        began, holding, is_prompted = time.time(), self._holding, self._pacing.has_prompted
+        is_kept = False
+        if background and tag is None and holding and holding.may_keep:
+            is_kept = is_prompted or not holding.kept or _names_of(holding.kept.draft) <= values.keys()
         values = {name: models.whole(values[name]) for name in sorted(values)}
         names = list(values)
         call = f"checkpoint({f'{tag!r}, ' if tag else ''}{', '.join(values)})"
@@ -131,30 +151,65 @@ class Checkpoints:
             saving = Saving(self._topology, values, self._namer, self._awaited, self._logged())
             await_alongside = self._alongside()
             self._settle_gpu()
-            for piece in saving.pieces if background else ():
-                piece.data = self._staging.copy(piece.data)  # which training cannot change
+            if background and not (holding and holding.copy(saving.pieces)):
+                for piece in saving.pieces:
+                    piece.data = self._staging.copy(piece.data)  # which training cannot change
 
         def finish(before_commit: Callable[[str], None]) -> None:
             try:
-                writer.write(
-                    call, self._exchange, saving.compare(call, self._exchange, history), before_commit
-                )
+                draft = saving.compare(call, self._exchange, writer.history)
+                self._unstored = None if tag is None else self._unstored
+                if is_kept and holding and holding.keep(call, draft, writer.history, is_prompted):
+                    self._unstored = _Unstored(draft, await_alongside)
+                else:
+                    self._store(call, writer, draft, before_commit, is_paced=is_kept)
             finally:
                 # Before wait() returns, or the next save's copies could be made beside these.
                 saving.release()
                 if background:
                     self._staging.release()
-            self._background.note_stored()
-            self._on_stored()
+            self._linger()
 
         def before_commit(folder: str) -> None:
-            self._background.await_others(await_alongside, partial(history.mark, folder))
+            self._background.await_others(await_alongside, partial(writer.history.mark, folder))
 
-        if background:
-            self._background.start(tag, names, partial(finish, before_commit))
-        else:
+        if not background:
             finish(lambda _: await_alongside())
         self._last_was_paced = tag is None and self._pacing.note_save(began, values)
+        if background:
+            self._background.start(tag, names, partial(finish, before_commit))
+
+    def _store(
+        self, call: str, writer: Writer, draft: Draft, before_commit: Callable[[str], None], is_paced: bool
+    ) -> None:
+        began = time.time()
+        writer.write(call, self._exchange, draft, before_commit)
+        if is_paced:
+            self._pacing.note_stored(began)
+        self._background.note_stored()
+        self._on_stored()
+
+    def _linger(self) -> None:
+        """Stand by to store what is only in memory. So one rank alone can have that done."""
+        if not (unstored := self._unstored) or self._lingering:
+            return
+        vote, call = self._exchange.open_vote(), "storing the last checkpoint"
+
+        def store_if_wanted() -> None:
+            if vote.result():
+                self._unstored = None
+                self._store(
+                    call, self._writers[None], unstored.draft, lambda _: unstored.await_alongside(), True
+                )
+
+        self._lingering = vote, in_thread(store_if_wanted)
+
+    def _end_lingering(self, stores: bool) -> None:
+        self._linger()  # in case the last call has failed
+        if self._lingering:
+            (vote, done), self._lingering = self._lingering, None
+            vote.cast(stores)
+            done.result()
 
     def _writer(self, tag: str | None) -> Writer:
         if tag is not None:
@@ -172,8 +227,9 @@ class Checkpoints:
                 )
 
     def wait(self) -> None:
-        """Return once the background save, if any, is complete for the whole gang, or raise its error."""
+        """Return once the last background save is stored for the whole gang, or raise its error."""
         self._background.wait()
+        self._end_lingering(stores=True)
 
     @_collector_paused()
     def restore(
@@ -185,11 +241,22 @@ class Checkpoints:
         Without a checkpoint of its own the gang takes one from `start`, or else changes nothing and gets {}.
         `which` is a tag or an id: among the checkpoints of `start`, if there is one.
         """
-        self.wait()
-        call, topology, began = "restore()", self._topology, time.time()
+        self._background.wait()
+        self._end_lingering(stores=False)
+        call, topology, began, holding = "restore()", self._topology, time.time(), self._holding
+        given = objects
         history = History(self._sources, which) if which is not None and not start else self._history
         whole = {name: models.whole(each) for name, each in objects.items()}
         is_partly = any(whole[name] is not each for name, each in objects.items())
+
+        self._history.forget()
+        if holding and self._may_adopt and history is self._history:
+            self._may_adopt = False
+            if holding.adopt(call, history) and holding.kept:
+                self._unstored = _Unstored(holding.kept.draft, self._alongside())
+        kept = holding and holding.kept
+        # The ids of the stored checkpoints in whose place it is taken.
+        in_memory = {kept.about.id, self._unstored and kept.about.base} if kept else set()
 
         def report() -> list[str]:
             for name, target in objects.items():
@@ -200,9 +267,8 @@ class Checkpoints:
             self._require_same_objects(self._saved)
             return list(objects)
 
-        def choose(names: list[list[str]]) -> tuple[list[str], list[tuple[int, str]]]:
+        def choose(names: list[list[str]]) -> tuple[list[str], list[tuple[int, str, bool]]]:
             wanted, urls = set[str]().union(*names), []
-            history.forget()
             if history is not self._history and wanted:
                 chosen = history.require(wanted)
             else:
@@ -216,7 +282,8 @@ class Checkpoints:
                 chosen = theirs.require(wanted)
                 if not is_partly:
                     theirs.require_values(chosen, lambda other: other.objects == chosen[0].objects)
-            return urls, [(each.source, each.folder) for each in chosen]
+            is_own = history is self._history and not urls
+            return urls, [(each.source, each.folder, is_own and each.id in in_memory) for each in chosen]
 
         # One rank chooses, so that all read the same checkpoint whatever each would have listed.
         urls, found = self._exchange.run(call, report, choose, opens=True)
@@ -232,10 +299,12 @@ class Checkpoints:
             self._settle_gpu()
             nodes_here = topology.node_ips.count(topology.node_ips[topology.node_rank])
             ranks_here = nodes_here * topology.local_world_size
-            for source, folder in found:
-                restoration = catalog.open_one(
-                    history.stores[source], folder, topology.rank, topology.world_size
-                )
+            for source, folder, is_held in found:
+                store = history.stores[source]
+                if holding and is_held:
+                    restoration = holding.open(store, folder)
+                else:
+                    restoration = catalog.open_one(store, folder, topology.rank, topology.world_size)
                 restoration.prepare(objects, self._namer, randomness, ranks_here, topology.device)
                 restorations.append(restoration)
 
@@ -245,7 +314,15 @@ class Checkpoints:
             self._settle_gpu()
 
         if found:
-            self._exchange.together(call, prepare)
+            try:
+                self._exchange.together(call, prepare)
+            except GangError:
+                if not (holding and any(is_held for _, _, is_held in found)):
+                    raise
+                # Such as other shards than were saved. Nothing has changed yet, and the store has all.
+                self._end_lingering(stores=True)
+                holding.kept = None
+                return self.restore(start, which, **given)
             self._exchange.together(call, apply)
             if objects:
                 self._pacing.note_restore(began, objects)
@@ -255,18 +332,20 @@ class Checkpoints:
                 self._say_restored(history, found, urls)
         elif objects:
             self._exchange.together(call, lambda: rehearse(whole, self._namer))
+        self._linger()
         return {name: value for restoration in restorations for name, value in restoration.plain.items()}
 
-    def _say_restored(self, history: History, found: list[tuple[int, str]], urls: list[str]) -> None:
+    def _say_restored(self, history: History, found: list[tuple[int, str, bool]], urls: list[str]) -> None:
         runs = list(map(run_of, urls)) or self._runs
         taken = " and ".join(
-            f"{folder} of run {runs[source]}" if runs else f"{folder} in {history.stores[source]}"
-            for source, folder in found
+            (f"in memory, {'newer than' if self._unstored else 'a copy of'} " if is_held else "")
+            + (f"{folder} of run {runs[source]}" if runs else f"{folder} in {history.stores[source]}")
+            for source, folder, is_held in found
         )
         advice = ""
         if urls:
             advice = "The gang has none of its own yet. To start afresh, give restore() no source."
-        elif history is self._history and any(source for source, _ in found):
+        elif history is self._history and any(source for source, *_ in found):
             advice = "To start afresh, use `run` instead of `resume`."
         print(f"Restored checkpoint {taken}. {advice}".strip(), flush=True)
 
@@ -274,6 +353,10 @@ class Checkpoints:
         """Threads copy the tensors on the default stream, which does not wait for the caller's own."""
         if self._topology.device != "cpu":
             torch.cuda.synchronize(self._topology.device)
+
+
+def _names_of(draft: Draft) -> set[str]:
+    return {*draft.manifest["objects"], *draft.manifest["plain"]}
 
 
 def _check_values(background: object, values: Mapping[str, object]) -> None:

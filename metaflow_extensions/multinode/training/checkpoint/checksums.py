@@ -17,7 +17,8 @@ from .buffers import as_bytes, in_host_memory
 DIGITS = 16
 _ROW_BYTES, _FOLDED_BYTES = 16 << 10, 16
 _LEAST_FOLDED = 128 << 10  # Below this, the calls of torch take longer than SHA-256.
-_AT_ONCE = {"cpu": 2 * CHECKED_BYTES}  # what stays in the cache
+# What stays in a CPU's cache, and a third of what a save borrows of a GPU's memory.
+_AT_ONCE_ON_CPU, _AT_ONCE_ON_GPU = 2 * CHECKED_BYTES, 16 * CHECKED_BYTES
 
 
 def of_tensor(tensor: torch.Tensor) -> str:
@@ -25,7 +26,7 @@ def of_tensor(tensor: torch.Tensor) -> str:
     if tensor.nbytes < _LEAST_FOLDED and (own := in_host_memory(tensor)) is not None:
         return of_memory(own)
     data = as_bytes(tensor)
-    return "".join(map(_of_blocks, data.split(_AT_ONCE.get(data.device.type, 64 << 20))))
+    return "".join(map(_of_blocks, data.split(_AT_ONCE_ON_CPU if data.is_cpu else _AT_ONCE_ON_GPU)))
 
 
 def of_memory(data: memoryview) -> str:

@@ -26,6 +26,7 @@ C = TypeVar("C")
 
 _SHOW_AFTER_S, _WARN_AFTER_S = 1.0, 60.0
 _ARRIVAL_TIMEOUT_S = 1800.0  # as long as a gloo collective waits
+_VOTE_POLL_S = 2.0
 _instances = itertools.count()
 _log = logging.getLogger(__name__)
 
@@ -119,6 +120,10 @@ class Exchange:
         """Return once `work` has succeeded on every rank."""
         self.run(call, work, lambda _: None, opens=False)
 
+    def open_vote(self) -> "Vote":
+        """Between two rounds."""
+        return Vote(self._store if self._topology.world_size > 1 else None, f"{self.next_round}/vote")
+
     @contextmanager
     def guard(self, call: str) -> Iterator[None]:
         """A failure inside is this rank's report for the next round, so that the others hear of it."""
@@ -154,7 +159,7 @@ class Exchange:
         keys = [f"{number}/{rank}" for rank in range(self._topology.world_size)]
         messages = list(map(_decode, self._store.multi_get(keys)))
         # Every rank is in this round, so none still needs the one before.
-        for key in f"{number - 1}/count", f"{number - 1}/verdict":
+        for key in f"{number - 1}/count", f"{number - 1}/verdict", f"{number}/vote":
             self._store.delete_key(key)
         return messages
 
@@ -191,6 +196,26 @@ class Exchange:
             f"{call} has waited {waited:.0f} s for other ranks, among them "
             f"{list(itertools.islice(missing, 8))}. Every rank must call it, not the main rank alone."
         )
+
+
+class Vote:
+    """A yes or no for all ranks, in which the first to speak decides. The others need not be there."""
+
+    def __init__(self, store: Any, key: str) -> None:
+        self._store, self._key = store, key
+        self._known, self._is_yes = threading.Event(), False
+
+    def cast(self, is_yes: bool) -> None:
+        if not self._known.is_set():
+            first = self._store.compare_set(self._key, "", str(is_yes)) if self._store else None
+            self._is_yes = is_yes if first is None else first == b"True"
+            self._known.set()
+
+    def result(self) -> bool:
+        while not self._known.wait(_VOTE_POLL_S):
+            if self._store and self._store.check([self._key]):
+                self.cast(False)
+        return self._is_yes
 
 
 def _pause(waited: float) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from ...gang.topology import Topology
 from .exchange import Exchange
@@ -11,6 +11,8 @@ from .exchange import Exchange
 LEAST_WORK_PER_SAVE = 10
 # The ranks confer at least this often, in case their steps have become slower.
 _LONGEST_SILENCE_S, _LONGEST_STRIDE = 30.0, 100
+# Memory is of no use to @retry and `resume`, which lose no more than this on its account.
+LONGEST_UNSTORED_S = 600.0
 
 
 def interval(cost: float, age: float, restarts: int) -> float:
@@ -26,8 +28,29 @@ class Pacing:
         self._restarts, self._began, self._clock = topology.restart_count, began, clock
         self._exchange = Exchange(topology)  # not the one that a background save is using
         self._cost, self._safe_at, self._has_saved = 0.0, clock(), False
+        self._store_cost, self._stored_at, self._has_resumed = 0.0, -math.inf, False
         self._conferred_at, self._stride, self._calls_left = clock(), 1, 0
         self._is_due, self._names = False, set[str]()  # what it takes to continue training
+
+    @property
+    def has_prompted(self) -> bool:
+        return self._is_due
+
+    def is_time_to_store(self) -> bool:
+        """The same rule, for all that storing takes, and for the failures that memory has not mended."""
+        now, restarts = self._clock(), 0 if self._has_resumed else self._restarts
+        wait = interval(self._store_cost, max(now - self._began, 0), restarts)
+        return not 0 <= now - self._stored_at < min(wait, LONGEST_UNSTORED_S)
+
+    def note_stored(self, began: float) -> None:
+        self._store_cost, self._stored_at = self._clock() - began, began
+
+    def export(self, is_stored: bool) -> Sequence[float]:
+        """For the next round, or a gang that often restarts would never store."""
+        return self._cost, self._store_cost, self._clock() if is_stored else self._stored_at
+
+    def resume(self, exported: Sequence[float]) -> None:
+        (self._cost, self._store_cost, self._stored_at), self._has_resumed = exported, True
 
     def note_save(self, began: float, names: Collection[str]) -> bool:
         """Whether it puts off the next one. A save of other things, such as the best model, does not."""
@@ -40,8 +63,8 @@ class Pacing:
     def note_restore(self, began: float, names: Collection[str]) -> None:
         """Until there has been a save, this is the best guess at its cost and its names."""
         if not self._has_saved:
-            self._names = set(names)
-            self._cost, self._safe_at = self._clock() - began, self._clock()
+            self._names, self._safe_at = set(names), self._clock()
+            self._cost = self._cost if self._has_resumed else self._clock() - began
 
     def is_due(self, is_saving: bool) -> bool:
         self._calls_left -= 1

@@ -87,6 +87,7 @@ def cut(tensors: Mapping[str, torch.Tensor]) -> Iterator[Piece]:
 def for_all(pieces: Sequence[Piece], work: Callable[[Piece], None]) -> None:
     """Large pieces go to threads. Over small ones those would only fight for the interpreter."""
     with ThreadPoolExecutor(min(_THREADS, torch.get_num_threads())) as pool:
-        large = [pool.submit(work, p) if p.data.nbytes > layout.CHECKED_BYTES else None for p in pieces]
+        is_large = (piece.data.is_cpu and piece.data.nbytes > layout.CHECKED_BYTES for piece in pieces)
+        large = [pool.submit(work, piece) if next(is_large) else None for piece in pieces]
         for piece, job in zip(pieces, large, strict=True):
             job.result() if job else work(piece)

@@ -288,7 +288,7 @@ def _requests(batches: Sequence[_Batch]) -> list[list[_Batch]]:
     requests: list[list[_Batch]] = []
     for batch in batches:
         last = requests[-1] if requests else None
-        gap = min(_GAP_BYTES, max(_SMALL_BYTES, batch.end - batch.start))
+        gap = min(_GAP_BYTES, max(4096, batch.end - batch.start))
         follows = last and last[-1].file == batch.file and 0 <= batch.start - last[-1].end <= gap
         if last and follows and batch.start - last[0].start < longest:
             last.append(batch)

@@ -39,7 +39,12 @@ class Saving:
     """Made when checkpoint() is called, without a word to other ranks. `compare` may run in a thread."""
 
     def __init__(
-        self, topology: Topology, values: Mapping[str, Any], namer: Namer, awaited: set[str], logged: int | None
+        self,
+        topology: Topology,
+        values: Mapping[str, Any],
+        namer: Namer,
+        awaited: set[str],
+        logged: int | None,
     ) -> None:
         self._topology, self._awaited, self._logged = topology, sorted(awaited), logged
         contents = objects.collect(values, namer)
