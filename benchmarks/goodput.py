@@ -1,5 +1,8 @@
 """What a long training loses: to faults and saves together, and to calls in each step."""
 
+import itertools
+import math
+import statistics
 import sys
 import time
 import traceback
@@ -13,9 +16,9 @@ from .trial import OURS, Sample, Stuck, Trial, trial
 
 WINDOW_S, MEGABYTES = 120, 200
 # The steps from WARM to CALM have no fault and no save, and give a contender's own pace.
-WARM, CALM = 100, 500
+WARM, CALM, STRETCH = 100, 500, 50
 PATIENCE = 90
-GOODPUT = "goodput: Goodput, %"
+GOODPUT = "contender: Goodput, %"
 PHASES = {
     "began": "Until the step's body runs",
     "built": "Building the model and the group",
@@ -87,22 +90,25 @@ def _measure(run: Trial, name: str, plan: dict[int, bool], seconds: int) -> Iter
 def account(steps: list[Step], faults: list[Fault], held: float, seconds: int) -> Iterator[tuple[str, float]]:
     """The window's time, in shares that add up to 100%."""
     warm, calm = (next(step for step in steps if step.done >= done) for done in (WARM, CALM))
-    pace, end = (calm.at - warm.at) / (calm.done - warm.done), calm.at + seconds
+    end = calm.at + seconds
     made = [step for step in steps if calm.at < step.at <= end]
+    # A contender gets faster as its reserves are used up, since they poll on the same cores.
+    stretches = [(last.at - first.at) / STRETCH for first, last in itertools.pairwise(made[::STRETCH])]
+    pace = min((calm.at - warm.at) / (calm.done - warm.done), statistics.median(stretches or [math.inf]))
     # Steps that a fault has taken back do not count, even if the window ends before they are made again.
     kept = min(step.done - 1 for step in steps if step.at > end) - calm.done
     recoveries = [(fault, _first_after(steps, fault).at) for fault in faults]
     shares = {
         GOODPUT: kept * pace,
-        "goodput: Lost to recovery": sum(min(at, end) - fault.at for fault, at in recoveries),
-        "goodput: To steps made twice": max(len(made) - kept, 0) * pace,
-        "goodput: To waits for saves": held,
+        "contender: Lost to recovery": sum(min(at, end) - fault.at for fault, at in recoveries),
+        "contender: To steps made twice": max(len(made) - kept, 0) * pace,
+        "contender: To waits for saves": held,
     }
-    shares["goodput: To slower steps"] = seconds - sum(shares.values())
+    shares["contender: To slower steps"] = seconds - sum(shares.values())
     yield from ((measure, round(100 * share / seconds, 1)) for measure, share in shares.items())
-    yield "goodput: Steps kept", kept
-    yield "goodput: Calm step, ms", 1000 * pace
-    yield "goodput: Faults", len(faults)
+    yield "contender: Steps kept", kept
+    yield "contender: Own pace, ms", 1000 * pace
+    yield "contender: Faults", len(faults)
     yield from ((f"fault to the next step: {_kind(fault)}, s", at - fault.at) for fault, at in recoveries)
 
 
