@@ -249,9 +249,11 @@ def test_what_is_imported_here_from_the_files_is_imported_there_and_nothing_else
     package = write(tmp_path / "package", texts)
     image = write(tmp_path / "image", {"mine/__init__.py": "stale", "space/b.py": ""})
     code = """if True:
-        import importlib.metadata, json, runpy
+        import importlib.metadata, importlib.resources, json, runpy
         runpy.run_module("mine")
-        import lone, space.a, space.b, flat
+        assert runpy.run_module("lone", run_name="__main__")["__spec__"].name == "lone"
+        import space.a, space.b, flat
+        assert importlib.resources.files("mine").joinpath("__main__.py").is_file()
         assert importlib.metadata.version("my-project") == "1.2"
     """
     env = {"PYTHONPATH": f"{package / internals.IMPORTED_FOLDER}:{image}"}

@@ -6,7 +6,7 @@ import shutil
 import threading
 import traceback
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,10 +15,16 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from storage.moto_s3 import BUCKET, connect, patient_client
 
-from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode import internals
+from metaflow_extensions.multinode.gang.errors import GangError, OutageError
+from metaflow_extensions.multinode.gang.framework import Framework
 from metaflow_extensions.multinode.storage.download import Pins, disk, source_of, web
 from metaflow_extensions.multinode.storage.outages import Patience
 from metaflow_extensions.multinode.storage.store import DirectoryStore
+from metaflow_extensions.multinode.tasks import checkpoint_places
+from metaflow_extensions.multinode.tasks.preparation import Preparations
+from metaflow_multinode_sandbox import account
+from metaflow_multinode_sandbox.clients import ClientFactory
 
 
 def fetch(url, target, client=None, pins=None):
@@ -129,6 +135,23 @@ def test_object_that_is_replaced_under_a_download_is_refused(endpoint, prefix, t
     client = patient_client(endpoint, Patience(0), replace_the_first_before_the_listing_is_repeated)
     with pytest.raises(GangError, match="changed while it was fetched"):
         fetch(f"s3://{BUCKET}/{prefix}", tmp_path / "got", client)
+
+
+def test_gangs_download_waits_for_s3_and_keeps_nothing_of_one_that_gave_up(aws, tmp_path, monkeypatch):
+    aws.client("s3").put_object(Bucket=account.BUCKET, Key="rows/a", Body=b"a")
+    monkeypatch.setattr(
+        internals,
+        "s3_client",
+        lambda *_, **__: ClientFactory(aws.endpoint).client("s3", aws.env["AWS_ACCESS_KEY_ID"], retries=0),
+    )
+    link, scratch = SimpleNamespace(preparing=nullcontext), {"path": str(tmp_path), "slot": "0"}
+    node = Preparations(scratch, None, link, Framework(), {}, [f"{tmp_path}/checkpoints/1/train/gang"], "0")
+    aws.faults.throttle("s3:GetObject", times=3)
+    monkeypatch.setattr(checkpoint_places, "patience", Patience(0))
+    with pytest.raises(OutageError):
+        node.download(f"s3://{account.BUCKET}/rows/")
+    monkeypatch.setattr(checkpoint_places, "patience", Patience(600))
+    assert tree(node.download(f"s3://{account.BUCKET}/rows/")) == {"a": b"a"}
 
 
 @pytest.fixture

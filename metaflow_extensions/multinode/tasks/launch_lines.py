@@ -114,4 +114,7 @@ def accelerate_launch(arguments: Sequence[str]) -> tuple[list[str], dict[str, st
     with patch.multiple(launch, **in_place_of_starting):
         launch.launch_command(given)
     variables.pop("OMP_NUM_THREADS", None)
+    is_on_cpu = variables.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    if is_on_cpu and (given.use_fsdp or given.use_deepspeed) and os.environ.get("RANK") == "0":
+        print("Warning: on the CPU, Accelerate uses DDP in place of FSDP or DeepSpeed.", file=sys.stderr)
     return ["-m"] * bool(given.module) + [given.training_script, *given.training_script_args], variables

@@ -15,12 +15,14 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 STUB = """\
-# Stands for a module that `files` sent.
-import importlib.util, os, sys
-path = os.path.normpath(os.path.join(os.path.dirname(os.path.abspath(__file__)), {path!r}))
-spec = importlib.util.spec_from_file_location(__name__, path)
-sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(module)
+# Turns into a module that `files` sent.
+def _become():
+    import importlib.util, os
+    path = os.path.normpath(os.path.join(os.path.dirname(os.path.abspath(__file__)), {path!r}))
+    vars(__spec__).update(vars(importlib.util.spec_from_file_location(__spec__.name, path)))
+    globals().update(vars(importlib.util.module_from_spec(__spec__)), __name__=__name__)
+    return __loader__.get_code(__spec__.name)
+exec(globals().pop("_become")())
 """
 
 
