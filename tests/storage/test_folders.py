@@ -13,6 +13,7 @@ from storage.played_folders import Gang, Store, files_in
 
 from metaflow_extensions.multinode.gang.control.folder_messages import BeginSave
 from metaflow_extensions.multinode.gang.errors import GangError
+from metaflow_extensions.multinode.gang.spec import Tuning
 from metaflow_extensions.multinode.storage.folders import history, layout, reading
 from metaflow_extensions.multinode.storage.folders.layout import Entry, Snapshot
 from metaflow_extensions.multinode.storage.folders.transfer import PIECE_BYTES
@@ -138,6 +139,16 @@ def test_background_snapshot_is_taken_of_a_folder_that_is_never_quiet(new_gang):
     gang.until(lambda: gang.stores, meanwhile=lambda: gang.write(0, {os.urandom(8).hex(): "sample"}))
     gang.end(lost=1)
     assert gang.files()["checkpoint"] == "weights"
+
+
+def test_log_that_keeps_growing_is_stored_for_a_follower(new_gang, monkeypatch):
+    monkeypatch.setattr(Tuning, "folder_patience", float("inf"))
+    gang = new_gang(settle=0.05)
+    gang.snapshots._is_followed = lambda: True
+    gang.append(0, "log", ".")
+    with (gang.paths[0] / "log").open("a", buffering=1) as log:
+        gang.until(lambda: gang.stores >= 2, meanwhile=lambda: log.write("step\n"))
+    assert "step" in gang.files()["log"]
 
 
 def test_background_snapshots_that_never_work_fail_the_gang(new_gang):

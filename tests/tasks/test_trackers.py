@@ -75,7 +75,9 @@ def seen(shared_local):
 
         def live():
             return [
-                path for path in local.folder.glob("copy/events/*") if path.read_bytes().count(b"loss") == 2
+                path
+                for path in local.folder.glob("copy/events/*tfevents*")
+                if path.read_bytes().count(b"loss") == 2
             ]
 
         # The writer is still open, and has not been asked to flush.
@@ -86,7 +88,7 @@ def seen(shared_local):
         (local.folder / "synced").touch()
         first.finish(ok=False)
         sync.finish()
-        followed, after_failure = sorted(local.folder.glob("copy/*/*")), statuses(address)
+        followed, after_failure = sorted(local.folder.glob("copy/*/*tfevents*")), statuses(address)
         resumed = local.run(flow, "resume", env=env)
         local.run(flow, "multinode", "sync", resumed.run_id, "copy")
         found = local.ask("from tracked_training import *; answer = what_trackers_have('copy')", env=env)

@@ -1,5 +1,6 @@
 """`multinode sync`: a gang's folder in a directory on this machine."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import internals
-from ..gang.control.reporter import PROGRESS
+from ..gang.control.reporter import FOLLOWER, FOLLOWER_SECONDS, PROGRESS
 from ..gang.errors import GangError
 from ..gang.failure import describe_error
 from ..storage.folders.following import Follower
@@ -23,9 +24,13 @@ class _Copy:
         self._root, self._name, self._takes_all = root, name, takes_all
         self._follower: Follower | None = None
         self._seen: object = None
-        self._left_out = 0
+        self._left_out, self._speak_at = 0, 0.0
 
     def update(self, datastore: Any, gang: ListedGang, may_wait: bool) -> Iterator[str]:
+        if may_wait and time.monotonic() >= self._speak_at:
+            self._speak_at = time.monotonic() + FOLLOWER_SECONDS / 3
+            with suppress(Exception):  # Who may not write gets the gang's usual snapshots.
+                gang.records.put(FOLLOWER, os.urandom(8).hex())
         # Listing a large folder takes many requests, so it waits for the gang's word.
         news = gang.state, gang.entry.attempt, (gang.records.get(PROGRESS) or {}).get("snapshot_at")
         if news == self._seen:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import unquote
 
 from metaflow import FlowSpec, Run, Step, Task
 from metaflow.exception import MetaflowNotFound
@@ -105,6 +106,8 @@ def checkpoint_urls_of(source: Any) -> list[str]:
             f"Cannot find a gang from {source!r}. Give an input of its join, a Task, a Step or a Run."
         )
     found = set(filter(None, map(_recorded_urls, tasks)))
+    if not found and _gangs_listed(*source.pathspec.split("/")):  # Its nodes' metadata comes home at its end.
+        return _urls_without_metadata(source.pathspec)
     if len(found) != 1:
         problem = "had several gangs. Give one of its tasks" if found else "is not a gang's"
         raise GangError(f"{source.pathspec} {problem}.")
@@ -133,14 +136,31 @@ def _reading(source: Any, which: str | None, read: Callable[[History], T]) -> T:
 
 def _urls_without_metadata(path: str) -> list[str]:
     """With no metadata service, a node on Batch knows of no other run, and a laptop of no scheduled one."""
-    root = internals.configured("DATASTORE_SYSROOT_S3", None)
-    if path.count("/") < 2 or not root or internals.configured("DEFAULT_DATASTORE", "local") != "s3":
+    flow, run, *steps = path.split("/")
+    gangs = _gangs_listed(flow, run, *steps[:1])
+    if len(gangs) > 1:
+        raise GangError(
+            f"{path} had several gangs, and without Metaflow's metadata only a step's one is found."
+        )
+    if not (steps := steps or [step for step, _ in gangs]) or not (datastore := _s3_datastore(flow)):
         raise GangError(
             f"Metaflow does not find {path!r}. Give it as FLOW/RUN/STEP, and work in the folder or with "
             "the profile that the run had."
         )
-    flow, run, step = path.split("/")[:3]
-    return checkpoint_urls(internals.open_datastore(flow, "s3", root), run, step, [])
+    return checkpoint_urls(datastore, run, steps[0], [])
+
+
+def _gangs_listed(flow: str, run: str, *below: str) -> set[tuple[str, ...]]:
+    """The step and main task of each. schedulers/listing.py writes these names."""
+    names = internals.list_files(datastore, "multinode/gangs") if (datastore := _s3_datastore(flow)) else []
+    listed = (tuple(map(unquote, name.split(",")[1:])) for name in names)
+    return {ids[1:] for ids in listed if ids[: 1 + len(below)] == (run, *below)}
+
+
+def _s3_datastore(flow: str) -> Any:
+    root = internals.configured("DATASTORE_SYSROOT_S3", None)
+    is_default = root and internals.configured("DEFAULT_DATASTORE", "local") == "s3"
+    return internals.open_datastore(flow, "s3", root) if is_default else None
 
 
 def _recorded_urls(task: Any) -> str | None:

@@ -68,7 +68,15 @@ class Coordinator:
         self._next_survey = 0.0
         self._verdict: messages.Verdict | None = None
         self._new_snapshots = partial(
-            Snapshots, spec, roster, open_history, say, self._until, self._changed.set, journal.note_snapshot
+            Snapshots,
+            spec,
+            roster,
+            open_history,
+            say,
+            self._until,
+            self._changed.set,
+            journal.note_snapshot,
+            self._reporter.is_followed,
         )
         self._folders_whole_since = self.journal.round
         self._forget_round()

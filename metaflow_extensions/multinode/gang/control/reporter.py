@@ -18,7 +18,8 @@ from .board import Noticeboard
 CARD_SECONDS = (5.0, 60.0)
 POLL_SECONDS = 2.0
 # The names of records.
-PROGRESS, QUESTION, STACKS = "progress", "question", "stacks"
+PROGRESS, QUESTION, STACKS, FOLLOWER = "progress", "question", "stacks", "follower"
+FOLLOWER_SECONDS = 30.0  # after its last word, `multinode sync --follow` counts as gone
 
 
 class Reporter:
@@ -35,10 +36,14 @@ class Reporter:
         self._unstored_since = unstored_since
         self._answered: str | None = None
         self._has_warned, self._probed_at = False, 0.0
+        self._follower: tuple[object, float] = None, 0.0  # its last word, and until when that counts
 
     def start(self, stacks: Callable[[], Awaitable[str]], stop: Callable[[Failure], None]) -> None:
         duties = self._tell_progress(), self._update_card(), self._serve_commands(stacks, stop)
         self._tasks = set(map(asyncio.create_task, duties))
+
+    def is_followed(self) -> bool:
+        return time.monotonic() < self._follower[1]
 
     async def carry_on(self) -> None:
         async def read() -> None:
@@ -94,6 +99,8 @@ class Reporter:
                 answer = {"question": question, "text": await stacks()}
                 await asyncio.to_thread(self._board.put, STACKS, answer)
                 self._answered = question
+            if (word := await asyncio.to_thread(self._board.get, FOLLOWER)) != self._follower[0]:
+                self._follower = word, time.monotonic() + FOLLOWER_SECONDS
             await self._post_progress()
 
         while True:

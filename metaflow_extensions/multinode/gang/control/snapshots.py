@@ -75,8 +75,9 @@ class Snapshots:
         until: Callable[[Callable[[], object], float | None], Awaitable[bool]],
         wake: Callable[[], None],
         on_stored: Callable[[], None],
+        is_followed: Callable[[], bool] = bool,
     ) -> None:
-        self._tuning, self._roster = spec.step.tuning, roster
+        self._tuning, self._roster, self._is_followed = spec.step.tuning, roster, is_followed
         self._open_history, self._until, self._wake, self._on_stored = open_history, until, wake, on_stored
         self._say, self._say_once = say, cache(say)
         self._folders: dict[str, _Folder] = {}
@@ -202,8 +203,9 @@ class Snapshots:
             states = folder.states.values()
             if folder.is_in_save or len(states) < self._roster.num_nodes:
                 return False
-            is_quiet = all(state.is_quiet for state in states) and any(state.has_news for state in states)
-            return is_quiet or age() >= patience
+            # Logs that keep growing are no news, unless somebody is watching them.
+            has_news = any(state.has_news for state in states) or (self._is_followed() and age() >= settle)
+            return (has_news and all(state.is_quiet for state in states)) or age() >= patience
 
         while not self._is_stopped:
             await self._until(lambda: self._is_stopped or is_due(), settle)
