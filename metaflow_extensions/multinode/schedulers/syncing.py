@@ -13,7 +13,7 @@ from ..gang.errors import GangError
 from ..gang.failure import describe_error
 from ..storage.folders.following import Follower
 from ..tasks.checkpoint_places import checkpoint_urls
-from ..tasks.stored_folders import existing_folder, folder_name, folder_names
+from ..tasks.stored_folders import existing_folder, folder_name, folder_names, stored_folder
 from .inside import ENDED, ListedGang, find_gangs
 
 POLL_SECONDS = 2.0
@@ -41,7 +41,7 @@ class _Copy:
             places = places or checkpoint_urls(datastore, gang.entry.run_id, gang.entry.step, [])
             names = folder_names(places)
             name = self._name or (min(names) if len(names) == 1 else "output")
-            if name in names or not may_wait:
+            if not may_wait or stored_folder(places, name).newest():
                 self._follower = Follower(existing_folder(places, name), self._root, self._takes_all)
         if self._follower:
             changed, left_out = self._follower.update()
