@@ -11,7 +11,14 @@ LONGEST = {
     f"test_{name}.py": place
     for place, name in enumerate(
         [
-            *("kubernetes_cluster", "terraform_apply", "trainers", "dependencies", "terraform_flows"),
+            *(
+                "kubernetes_cluster",
+                "slurm_cluster",
+                "terraform_apply",
+                "trainers",
+                "dependencies",
+                "terraform_flows",
+            ),
             *("clusters", "terraform_options", "sfn_endings", "batch_endings", "tutorial"),
             *("terraform_upgrade", "sfn_shapes", "sfn_spares", "hangs", "terraform_static"),
             *("batch_spares", "trainer_sizes", "tensorflow", "terraform_messages", "batch_joining"),

@@ -3,7 +3,7 @@
 from metaflow_extensions.multinode.api import current_gang, multinode
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, TypeVar, overload
 
@@ -64,6 +64,9 @@ def multinode(
     gpu_memory: float | str | None = None,
     pin_cores: bool = False,
     files: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
+    scheduler: str | None = None,
+    sbatch: Mapping[str, Any] | str | None = None,
+    hosts: str | Sequence[str] | None = None,
 ) -> Callable[[Step], Step]: ...
 
 
@@ -85,6 +88,9 @@ def multinode(*step: Any, **options: Any) -> Any:
         gpu_memory: A cap for each rank: a fraction of its GPU, or a size such as "10GiB".
         pin_cores: Give each rank CPU cores of its own.
         files: Paths or globs, relative to the flow file, of what remote nodes get beside the flow's code.
+        scheduler: "slurm", "ssh", "local", or the "package.module:Class" of your own Scheduler.
+        sbatch: On Slurm: sbatch's options, such as {"partition": "gpu", "gpu_type": "a100"}.
+        hosts: Over ssh: the machines. Those beyond the foreach's items are spares.
     """
     return vars(metaflow)["multinode"](*step, **options)
 

@@ -48,6 +48,10 @@ def max_local_ranks() -> int:
     return int(setting("MAX_LOCAL_RANKS", 64, values.whole_number))
 
 
+def scheduler() -> str:
+    return str(setting("SCHEDULER", "", values.name_or_class))
+
+
 def launcher_cpu() -> float:
     return float(setting("LAUNCHER_CPU", 1.0, values.number))
 

@@ -15,6 +15,7 @@ def drive(instructions, scenario):
     from metaflow_extensions.multinode.schedulers.interrupts import StopRequest
     from metaflow_extensions.multinode.tasks.logs.console import Console
 
+    sys.path.append(instructions["flow_directory"])
     spec, stop = revive(GangSpec, instructions["spec"]), StopRequest()
     scheduler = scheduler_class(instructions["scheduler"])(spec, instructions["config"], Console(), stop)
 

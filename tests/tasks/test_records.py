@@ -39,6 +39,6 @@ def test_a_main_node_that_was_replaced_commits_and_prunes_no_snapshot(tmp_path):
     history(machine=2).commit([None, None], 1.0)
     stored = sorted(tmp_path.rglob("*"))
     for work in lambda: old.commit([None, None], 2.0), lambda: history(machine=0):
-        with pytest.raises(GangError, match="another machine has become node 0"):
+        with pytest.raises(GangError, match="no longer node 0"):
             work()
     assert sorted(tmp_path.rglob("*")) == stored

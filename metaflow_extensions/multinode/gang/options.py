@@ -28,11 +28,15 @@ class Options:
     spare_nodes: int = 0
     min_nodes: int | None = None
     files: tuple[str, ...] = ()
+    scheduler: str | None = None
+    sbatch: tuple[str, ...] = ()  # as `values.long_options` gives them
+    hosts: tuple[str, ...] = ()
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
 LIMITS = ("queue_timeout", "hang_timeout", "gpu_memory")  # which are off unless given
 SCHEDULER_OPTIONS = ("image", "queue", "cpu", "gpu", "memory", "shared_memory", "efa", "iam_role")
+SBATCH_OPTIONS = ("partition", "account", "qos", "constraint", "gpu_type", "gres", "time", "slurm")
 NODE_COUNT_OPTIONS = ("num_nodes", "nodes", "nnodes", "num_parallel", "world_size")
 
 
@@ -57,6 +61,8 @@ def parse_options(given: Mapping[str, Any]) -> Options:
 def _fix_for_unknown(name: str) -> str:
     if name in SCHEDULER_OPTIONS:
         return f"Set it on the decorator that runs the step, as in @batch({name}=...)."
+    if name in SBATCH_OPTIONS:
+        return "Give Slurm's options together, as in sbatch={'partition': 'gpu', 'gpu_type': 'a100'}."
     if name in NODE_COUNT_OPTIONS:
         return "The gang has one node for each item of the foreach before it."
     if close := difflib.get_close_matches(name, OPTION_NAMES, n=1):
@@ -87,13 +93,6 @@ def _files(name: str, value: Any) -> tuple[str, ...]:
     return tuple(os.fsdecode(each).strip() for each in given)
 
 
-def _framework(name: str, value: Any) -> str:
-    """`frameworks/` checks the name. That of a user's own class keeps its letter case."""
-    if isinstance(value, type):
-        raise values.refusal(name, value, f"a name, such as '{value.__module__}:{value.__name__}'")
-    return ":".join(map(str.strip, str(value).split(":"))) if ":" in str(value) else values.word(value)
-
-
 def _gpu_memory(name: str, value: Any) -> float | str:
     from .machine.placement import parse_gpu_memory
 
@@ -104,7 +103,7 @@ def _gpu_memory(name: str, value: Any) -> float | str:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "procs_per_node": values.whole_number,
     "instance_type": _instance_types,
-    "framework": _framework,
+    "framework": values.name_or_class,
     "max_restarts": partial(values.whole_number, least=0),
     "spare_nodes": partial(values.whole_number, least=0),
     "min_nodes": values.whole_number,
@@ -114,4 +113,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "gpu_memory": _gpu_memory,
     "pin_cores": values.flag,
     "files": _files,
+    "scheduler": values.name_or_class,
+    "sbatch": values.long_options,
+    "hosts": values.hosts,
 }

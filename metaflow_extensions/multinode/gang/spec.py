@@ -67,6 +67,7 @@ class Hardware:
     efa_devices: int = 0
     shared_memory_mib: int = 0
     scratch: str | None = None  # where the node sees its host's own disks
+    has_own_disk: bool = True  # No other node can have the same scratch directory.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,21 @@ class Supply:
 
     outlives_main: bool = True  # The job goes on without its first machine.
     brings_new: bool = False  # It starts another machine in the lost one's place.
+    leaves_strays: bool = False  # A machine that is cut off runs on after its job has ended.
+    requeues: bool = False  # It takes machines back with SIGTERM to every process, and runs the job again.
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a gang has done in the earlier laps of a job that was queued again."""
+
+    laps: int = 0
+    idle_laps: int = 0  # how many of the last ones made no progress
+    seconds: float = 0.0
+    reported_at: float = 0.0
+    checkpoint_at: float = 0.0
+    snapshot_at: float = 0.0
+    best_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,8 @@ class GangSpec:
     machines_leave_at: float | None = None
     supply: Supply = Supply()
     price: float | None = None  # dollars a node-hour, if the scheduler knows better than `Tuning.price`
+    absent: tuple[int, ...] = ()  # the machines that the job did not get
+    past: Past = Past()
 
     @property
     def can_resize(self) -> bool:

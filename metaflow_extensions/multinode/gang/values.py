@@ -3,9 +3,12 @@
 Each reader takes the name to blame and the value. All go through its text, which also serves NumPy's types.
 """
 
+import json
 import re
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Mapping, Set
 from datetime import timedelta
+from typing import cast
 
 from .errors import GangError
 
@@ -76,6 +79,59 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if word(value) not in choices:
         raise refusal(name, value, f"one of {', '.join(map(repr, choices))}")
     return word(value)
+
+
+def name_or_class(name: str, value: object) -> str:
+    """The caller checks the name. That of a user's own class keeps its letter case."""
+    if isinstance(value, type):
+        raise refusal(name, value, f"a name, such as '{value.__module__}:{value.__name__}'")
+    return ":".join(map(str.strip, str(value).split(":"))) if ":" in str(value) else word(value)
+
+
+def hosts(name: str, value: object) -> tuple[str, ...]:
+    given = _from_json(value)
+    is_list = isinstance(given, Collection) and not isinstance(given, str | Set | Mapping)
+    found = (
+        [str(each).strip() for each in cast(list[object], given)]
+        if is_list
+        else str(given).replace(",", " ").split()
+    )
+    if not found or not all(re.fullmatch(r"\w[\w.@:/%+-]*", host) for host in found):
+        raise refusal(name, value, "a list of hosts as ssh takes them, such as ['box1', 'me@box2']")
+    return tuple(found)
+
+
+def long_options(name: str, value: object) -> tuple[str, ...]:
+    """From a dict or a command line: `option=value`, `option` for a flag, and `option=` for one left out."""
+    given, found = _from_json(value), []
+    expected = "long options, such as {'partition': 'gpu'} or '--partition=gpu --exclusive'"
+    if isinstance(given, Mapping):
+        for option, each in given.items():
+            text = ",".join(map(str, each)) if isinstance(each, list | tuple) else str(each).strip()
+            ending = "" if each is True else "=" if each is False or each is None else f"={text}"
+            found.append(f"{str(option).strip().removeprefix('--')}{ending}")
+    else:
+        try:
+            words = [*map(str, given)] if isinstance(given, list | tuple) else shlex.split(str(given))
+        except ValueError:
+            raise refusal(name, value, expected) from None
+        for before, each in zip(["", *words], words, strict=False):
+            if before.startswith("--") and "=" not in before and not each.startswith("-"):
+                found[-1] += f"={each}"
+            else:
+                found.append(each.removeprefix("--"))
+    parts = [each.partition("=") for each in found]
+    if not all(re.fullmatch(r"[a-zA-Z][\w-]+", option) and text.isprintable() for option, _, text in parts):
+        raise refusal(name, value, expected)
+    return tuple(f"{option.lower().replace('_', '-')}{sign}{text}" for option, sign, text in parts)
+
+
+def _from_json(value: object) -> object:
+    """A variable can hold a list or a dict only as text."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in "[{" else value
+    except ValueError:
+        return value
 
 
 def _number(text: str) -> float | None:

@@ -32,6 +32,20 @@ def uploaded_package(decorator: Any) -> CodePackage:
     return CodePackage(decorator.package_url, decorator.package_sha, decorator.package_metadata)
 
 
+def upload_package() -> CodePackage:
+    """That of the run, as @batch uploads it."""
+    state = command_state()
+    ((url, sha),) = state.flow_datastore.save_data([state.package.blob], len_hint=1)
+    return CodePackage(url, sha, state.package.package_metadata)
+
+
+def variables_once_unpacked(package: CodePackage, directory: str) -> dict[str, str]:
+    """A name that ends in a colon is set, and any other gets its value put in front."""
+    from metaflow.package import MetaflowPackage
+
+    return dict(MetaflowPackage.get_post_extract_env_vars(package.metadata, dest_dir=directory))
+
+
 def aws_client(service: str, **config: Any) -> Any:
     from botocore.config import Config
     from metaflow.plugins.aws.aws_client import get_aws_client

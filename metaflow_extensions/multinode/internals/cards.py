@@ -1,5 +1,7 @@
 """Cards that ranks fill and their supervisor renders."""
 
+import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,14 @@ def refresh_cards(card_type: str, data: Any) -> None:
 
 def card_ids() -> list[str]:
     return list(current.card._cards_meta) if "card" in current else []
+
+
+def name_cards_after(text: str) -> None:
+    """So a supervisor's cards replace those of an earlier one of the same task and attempt."""
+    from metaflow.plugins.cards.component_serializer import CardComponentCollector
+
+    ids = (hashlib.sha256(f"{text} {number}".encode()).hexdigest()[:32] for number in itertools.count())
+    CardComponentCollector.create_uuid = staticmethod(ids.__next__)
 
 
 def share_cards(ids: Sequence[str], *, may_render: bool) -> None:

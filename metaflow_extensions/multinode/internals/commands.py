@@ -1,5 +1,6 @@
 """Metaflow's configuration and command line."""
 
+import json
 import os
 import re
 import sys
@@ -22,6 +23,18 @@ def configuration_for_containers() -> dict[str, str]:
     from metaflow.metaflow_config_funcs import config_values
 
     return {k: v for k, v in config_values() if k.startswith(("METAFLOW_CONDA_", "METAFLOW_DEBUG_"))}
+
+
+def whole_configuration() -> dict[str, str]:
+    """The profile's settings and those of the environment, as variables."""
+    from metaflow.metaflow_config_funcs import init_config, init_local_config
+
+    found = init_config() | init_local_config() | dict(os.environ)
+    return {
+        name: value if isinstance(value, str) else json.dumps(value)
+        for name, value in found.items()
+        if name.startswith("METAFLOW_") and value is not None
+    }
 
 
 def command_line() -> list[str]:

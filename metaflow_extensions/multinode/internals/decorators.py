@@ -76,5 +76,10 @@ def drop_user_decorators(step: Any) -> None:
     step.wrappers.clear()
 
 
+def own_interpreter(step: Any) -> str | None:
+    """That of @conda or @pypi, once the step has a task."""
+    return getattr(find_decorator(step.decorators, "conda"), "interpreter", None)
+
+
 def timeout_seconds(timeout_decorator: Any) -> int:
     return int(timeout_decorator.secs)

@@ -44,6 +44,12 @@ class MultinodeDecorator(StepDecorator):
         Give each rank CPU cores of its own.
     files : Union[str, List[str]], optional, default None
         Paths or globs, relative to the flow file, of what remote nodes get beside the flow's code.
+    scheduler : str, optional, default None
+        'slurm', 'ssh', 'local', or the 'package.module:Class' of your own Scheduler.
+    sbatch : Union[Dict[str, Any], str], optional, default None
+        On Slurm: sbatch's options, such as {'partition': 'gpu', 'gpu_type': 'a100'}.
+    hosts : Union[str, List[str]], optional, default None
+        Over ssh: the machines. Those beyond the foreach's items are spares.
     """
 
     name = "multinode"
@@ -60,6 +66,9 @@ class MultinodeDecorator(StepDecorator):
         "gpu_memory": None,
         "pin_cores": False,
         "files": None,
+        "scheduler": None,
+        "sbatch": None,
+        "hosts": None,
     }
 
     def __init__(self, attributes: dict[str, Any] | None = None, *args: Any, **kwargs: Any) -> None:

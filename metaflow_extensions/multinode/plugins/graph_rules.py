@@ -5,6 +5,7 @@ from typing import Any
 
 from .. import internals
 from ..gang.errors import GangError
+from ..gang.options import Options
 from ..internals import find_decorator
 from ..schedulers.interface import scheduler_class, scheduler_name
 from ..schedulers.steps import blaming
@@ -40,7 +41,12 @@ def refuse_other_datastore(step: Any, datastore_type: str) -> None:
         )
 
 
-def refuse_unsupported_scheduler(command: list[str]) -> None:
+def refuse_unsupported_scheduler(command: list[str], options: Options) -> None:
+    if options.scheduler and command[:1] == ["step-functions"] and "create" in command:
+        raise GangError(
+            f"a deployed gang runs on Batch, and this one has scheduler={options.scheduler!r}. Remove that, "
+            "or put it in the setting METAFLOW_MULTINODE_SCHEDULER, which a deployment ignores"
+        )
     if command and command[0] in UNSUPPORTED_SCHEDULERS and "create" in command:
         raise GangError(
             f"a gang cannot be deployed to {UNSUPPORTED_SCHEDULERS[command[0]]}. "

@@ -140,7 +140,8 @@ class GangStep:
                 self._become_latest()
         assert self._directory
         with tempfile.NamedTemporaryFile("w", dir=self._directory.name, suffix=".json", delete=False) as file:
-            json.dump({"scheduler": scheduler_name(self._step), "spec": asdict(spec), "config": config}, file)
+            instructions = {"scheduler": scheduler_name(self._step), "spec": asdict(spec), "config": config}
+            json.dump(instructions | {"flow_directory": os.path.dirname(os.path.realpath(sys.argv[0]))}, file)
         return [python, "-m", launcher.__name__, file.name]
 
     def _describe(self, task: Any, script: str, top_level_options: dict[str, Any]) -> GangSpec:

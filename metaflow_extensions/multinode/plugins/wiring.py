@@ -41,9 +41,10 @@ def wire_step(decorator: Any, flow: Any, graph: Any, step_name: str) -> GangStep
         # A user's own framework may be missing where the flow's other steps run.
         if _launches_gangs(command) or ":" not in options.framework:
             refuse_what_has_no_effect(options)
-        graph_rules.refuse_unsupported_scheduler(command)
+        graph_rules.refuse_unsupported_scheduler(command, options)
         step = getattr(flow, step_name)
-        graph_rules.refuse_other_datastore(step, internals.command_state().flow_datastore.TYPE)
+        if command[:1] != ["step"]:  # A task may lack a user's own scheduler.
+            graph_rules.refuse_other_datastore(step, internals.command_state().flow_datastore.TYPE)
         prepare_command(command, step)
         (parent_name,) = graph[step_name].in_funcs
         parent_decorators = getattr(flow, parent_name).decorators

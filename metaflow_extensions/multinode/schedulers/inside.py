@@ -45,6 +45,8 @@ class ListedGang:
             return "succeeded", f"Nobody was watching it. {resume} takes its result"
         if self.records.has_ended():
             return "failed", f"Nobody was watching it. Its log says why, and {resume} carries on"
+        if (self.records.get(PROGRESS) or {}).get("phase") == "queued":
+            return "waiting", f"Its job was queued again, and nobody is watching it. {resume} joins it"
         if is_heard_from(self.records):
             return "running", f"Nobody is watching it. {resume} joins it"
         state = entry.state if is_new and not self.records.get(PROGRESS) else "unknown"

@@ -1,8 +1,9 @@
 """What a scheduler has to do, and which one runs a step."""
 
+import os
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +12,7 @@ from ..gang.failure import Failure
 from ..gang.options import Options
 from ..gang.spec import GangSpec, Supply
 from ..tasks.logs.console import Console
+from .findings import Finding, ok
 from .interrupts import StopRequest
 
 Json = dict[str, Any]
@@ -18,6 +20,11 @@ Json = dict[str, Any]
 Configure = Callable[[GangSpec, Mapping[str, str]], Json]
 
 LOCAL = f"{__package__}.local:LocalScheduler"
+BY_NAME = {
+    "local": LOCAL,
+    "slurm": f"{__package__}.slurm.scheduler:SlurmScheduler",
+    "ssh": f"{__package__}.ssh:SshScheduler",
+}
 BY_DECORATOR = {
     "batch": f"{__package__}.batch.scheduler:BatchScheduler",
     "kubernetes": f"{__package__}.kubernetes.scheduler:KubernetesScheduler",
@@ -52,6 +59,7 @@ class Status:
     queued_for: float = 0.0
     is_ending: bool = False  # It has been told to, and its ranks may still be saving.
     failed_machines: tuple[int, ...] = ()  # in the order in which they were seen to fail
+    launch_id: str = ""  # that of its nodes, in a later lap of a job that was queued again
     # Of a failed job.
     interruption: Failure | None = None  # what ended it as a whole, unless one of its nodes did
     found_no_capacity: bool = False
@@ -73,9 +81,9 @@ class Scheduler(ABC):
     needs_s3: ClassVar[bool] = False
     supply: ClassVar[Supply] = Supply()
     how_to_stop_by_hand: ClassVar[str] = ""
-    # Of a remote one, for a flow's `plan` and `doctor`. They are names, since a launcher needs neither.
-    planner: ClassVar[str]  # a module with `plan_step` and `render`
-    doctor: ClassVar[str]  # a `module:function` that examines steps
+    # For a flow's `plan` and `doctor`. They are names, since a launcher needs neither.
+    planner: ClassVar[str] = f"{__package__}.previews"  # a module with `plan_step` and `render`
+    doctor: ClassVar[str] = f"{__package__}.previews:examine"  # a `module:function` that examines steps
 
     def __init__(self, spec: GangSpec, config: Json, console: Console, stop: StopRequest) -> None:
         if not spec.sizes:
@@ -97,6 +105,17 @@ class Scheduler(ABC):
     @abstractmethod
     def preflight(step: Any, options: Options, say: Callable[[str], None]) -> Configure:
         """Runs in the flow's own process, before its first step. Refuses what is sure to fail."""
+
+    @classmethod
+    def preview(cls, step: Any, spec: GangSpec, say: Callable[[str], None]) -> Json:
+        """For the default `planner`: the `config` of a gang that will not run."""
+        return cls.preflight(step, spec.step.options, say)(spec, os.environ)
+
+    @classmethod
+    def examine(cls, step: Any, options: Options, nodes: int | None) -> Iterator[Finding]:
+        """For the default `doctor`. Raises GangError at what is sure to fail."""
+        cls.preflight(step, options, print)
+        yield ok(f"nothing speaks against running it on {cls.name}", "preflight")
 
     @staticmethod  # noqa: B027
     def before_resume(command: list[str]) -> None:
@@ -134,12 +153,38 @@ class Scheduler(ABC):
 
 
 def scheduler_name(step: Any, default: str = LOCAL) -> str:
-    """The `module:Class` of the scheduler that the step's decorators choose."""
-    return next((BY_DECORATOR[each.name] for each in step.decorators if each.name in BY_DECORATOR), default)
+    """The `module:Class` that the step's decorators choose, or else the setting, if the step is a gang."""
+    from .. import settings
+
+    decorators = {each.name: each for each in step.decorators}
+    options = getattr(decorators.get("multinode"), "options", None)
+    if compute := next((name for name in BY_DECORATOR if name in decorators), None):
+        if options and options.scheduler:
+            raise GangError(
+                f"it has both @{compute} and scheduler={options.scheduler!r}. Remove one. "
+                "`--with multinode:scheduler=` removes the second for one run"
+            )
+        return BY_DECORATOR[compute]
+    chosen = options and (options.scheduler or settings.scheduler())
+    if chosen and chosen not in BY_NAME and ":" not in chosen:
+        raise GangError(
+            f"there is no scheduler {chosen!r}. Give {', '.join(map(repr, BY_NAME))} or the "
+            f"'package.module:Class' of your own, or use {' or '.join(f'@{name}' for name in BY_DECORATOR)}"
+        )
+    return BY_NAME.get(chosen, chosen) if chosen else default
 
 
 def scheduler_class(name: str) -> type[Scheduler]:
-    found: type[Scheduler] = pkgutil.resolve_name(name)
+    if name.startswith("__main__:"):
+        raise GangError("a launcher never runs the flow file. Put your scheduler in a module beside it")
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise GangError(f"scheduler {name!r} cannot be imported: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Scheduler)):
+        raise GangError(f"scheduler {name!r} is no subclass of {__name__}.Scheduler")
+    if missing := [*sorted(found.__abstractmethods__), *(() if hasattr(found, "name") else ["name"])]:
+        raise GangError(f"scheduler {name!r} lacks {', '.join(missing)}")
     return found
 
 

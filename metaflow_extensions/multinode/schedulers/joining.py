@@ -66,7 +66,7 @@ def last_job(spec: GangSpec) -> Job | None:
 
 def successor(ended: Records) -> str | None:
     """The run that carries on from the job."""
-    found: str | None = ended.get(f"successor_{ended.launch_id}")
+    found: str | None = ended.get(f"successor_{ended.job_id}")
     return found
 
 
@@ -80,7 +80,7 @@ def give_way(ended: Records, spec: GangSpec, console: Console, insists: bool = F
     Two runs may have watched it. If both went on, the older one would prune what the newer one builds on.
     """
     if insists or (other := successor(ended)) in (None, spec.run_id):
-        ended.put(f"successor_{ended.launch_id}", spec.run_id)
+        ended.put(f"successor_{ended.job_id}", spec.run_id)
         return None
     failure = carried_on_by(str(other))
     console.say(f"The gang of step {spec.step.name} stopped: {failure.summary}.")

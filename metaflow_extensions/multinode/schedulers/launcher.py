@@ -111,6 +111,7 @@ def _run(file: Path, instructions: Json, spec: GangSpec, console: Console) -> "R
 def main(file: Path) -> int:
     show_role("launcher")
     instructions = json.loads(file.read_text())
+    sys.path.append(instructions["flow_directory"])  # A user's own scheduler may lie there.
     spec, console = revive(GangSpec, instructions["spec"]), RuntimeConsole()
     try:
         if spec.attempt > spec.step.retries:

@@ -46,7 +46,8 @@ class LogTail:
                 is_last_pass = self._is_last_pass.is_set()
                 with suppress(Exception):
                     # Metaflow's adaptive retries would hold the logs back long after an outage.
-                    self._s3 = self._s3 or internals.s3_client(retries={"mode": "standard"})
+                    if self._s3 is None and self._records.datastore.TYPE == "s3":
+                        self._s3 = internals.s3_client(retries={"mode": "standard"})
                 contents = pool.map(partial(self._read, self._s3), self._offsets)
                 for (node, stream), content in zip(self._offsets, contents, strict=True):
                     shown = (log_format.for_console(line + b"\n", node) for line in content.split(b"\n")[:-1])
@@ -58,15 +59,22 @@ class LogTail:
 
     def _read(self, s3: Any, log: tuple[int, int]) -> bytes:
         node, stream = log
-        bucket, key = split_s3_url(
-            self._records.task(node, "w").get_log_location("task", STREAM_NAMES[stream])
-        )
+        url = self._records.task(node, "w").get_log_location("task", STREAM_NAMES[stream])
         try:
-            reply = s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={self._offsets[log]}-")
-            content: bytes = reply["Body"].read()
+            content = _read_from(s3, url, self._offsets[log])
         except Exception as error:  # The next pass makes up for it.
             if (getattr(error, "response", None) or {}).get("Error", {}).get("Code") not in NOTHING_NEW:
                 self._s3 = None
             return b""
         self._offsets[log] += len(content)
         return content
+
+
+def _read_from(s3: Any, url: str, offset: int) -> bytes:
+    if url.startswith("s3://"):
+        bucket, key = split_s3_url(url)
+        return bytes(s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={offset}-")["Body"].read())
+    with open(url, "rb") as file:
+        file.seek(offset)
+        content = file.read()
+    return content[: content.rfind(b"\n") + 1]  # A line may be half written.

@@ -68,13 +68,15 @@ class Watch:
     def observe(self) -> Status:
         """The datastore has the last word on a job that was ended from outside, or is forgotten."""
         status, records = self._scheduler.observe(), self.records
+        if status.launch_id not in ("", records.launch_id):
+            records.move_to(status.launch_id)
         if (status.is_forgotten or status.interruption) and status.has_ended:
             if records.has_succeeded():
                 return Status("succeeded")
             if status.is_forgotten and is_heard_from(records) and not records.failure():
                 raise Unavailable(
-                    f"{self._scheduler.name} does not know job {records.launch_id}, whose gang still "
-                    "reports. Check your region, or your kubeconfig's context"
+                    f"{self._scheduler.name} does not know job {records.job_id}, whose gang still "
+                    "reports. Check your region, cluster or kubeconfig's context"
                 )
         return status
 
@@ -129,7 +131,7 @@ class Watch:
             self._reason = f"node {node} failed"
             self._stop_at = now + (WIND_UP_SECONDS if self._first_end is None else 0)
         if status.has_ended:
-            if status.state == "failed" and (gave_up := records.get(f"gave_up_{records.launch_id}")):
+            if status.state == "failed" and (gave_up := records.get(f"gave_up_{records.job_id}")):
                 return Status("failed", interruption=revive(Failure, gave_up), found_no_capacity=True)
             return status
         if status.state == "running":
@@ -152,7 +154,7 @@ class Watch:
         reason = f"no capacity within queue_timeout, {limit:g} s. {status.reason}".strip()
         failure = Failure("setup", f"no capacity was found for {self._machines}: {reason}", status.advice)
         # Stored, since it may be another launcher that sees the job end.
-        self.records.put(f"gave_up_{self.records.launch_id}", asdict(failure))
+        self.records.put(f"gave_up_{self.records.job_id}", asdict(failure))
         return reason
 
     def _stranded_node(self, status: Status) -> int | None:

@@ -74,6 +74,7 @@ class NodeRole(Role):
             internals.mute(decorator, MUTED_HOOKS.get(decorator.name, ()))
             if internals.is_card(decorator, CARD_TYPE):
                 internals.render_on_failure_too(decorator)
+        internals.name_cards_after(f"{self.spec.task_paths[self.node_rank]} {self.spec.attempt}")
         internals.replace_body(step.decorators, self._supervise)
         internals.drop_user_decorators(step)  # They wrap the body, so they run in the ranks.
         super().take_over(flow, step)
@@ -166,8 +167,8 @@ class NodeRole(Role):
         outcome = supervisor.run()
         if outcome.failure and outcome.failure.kind == "outage":
             self._leave_for_outage(outcome.failure.summary)
-        self._may_store = outcome.may_store
-        if self.node_rank == 0 and outcome.may_store:
+        self._may_store = outcome.may_store and not (outcome.failure and self._is_attempt_left_to_others())
+        if self.node_rank == 0 and self._may_store:
             for_mlflow.close(self._checkpoint_urls, spec.attempt, outcome.failure, self._output.say)
         if spec.step.has_card:
             cause = outcome.failure and outcome.failure.report()
@@ -189,6 +190,11 @@ class NodeRole(Role):
             self._output.say(rank_values.announcement(differing))
         internals.import_cards(outcome.stored[0].cards, except_type=CARD_TYPE)
         vars(self._flow).update(internals.transition_to(spec.step.next_step))
+
+    def _is_attempt_left_to_others(self) -> bool:
+        if self.spec.supply.requeues:
+            self._output.wait_until_stored()  # Before it answers, the agent looks at what befell the job.
+        return bool(self._records.why_paused()) or self._records.is_closed()
 
     def _introduce(self, node: Node) -> None:
         first, ranks = node.placement.ranks[0], len(node.placement.ranks)

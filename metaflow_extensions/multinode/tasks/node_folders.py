@@ -89,7 +89,7 @@ class NodeFolders:
         name = (
             f"{step.flow_name[:60]}-{step.name[:60]}-{hashlib.sha256(first_place.encode()).hexdigest()[:12]}"
         )
-        if self._spec.hardware is None:  # The nodes share this computer's disk.
+        if not (self._spec.hardware and self._spec.hardware.has_own_disk):
             name += f"-node-{self._node}"
         claim = Claim(step.tuning.scratch_directory, name)
         # Within one run, a stored path at worst leads to another node's copy of the same folder.

@@ -67,6 +67,7 @@ class Site:
     ignore_gpus: bool = False
     task_metadata: Mapping[str, str] = field(default_factory=dict)
     log_beginning: bytes = b""
+    before_storing: Callable[[], object] = lambda: None  # called while a node waits to store its task
 
 
 def place_nodes(
@@ -196,7 +197,9 @@ class NodeRunner:
                 if machine and self._spec.has_substitutes:
                     self._start_spare(machine)
                 else:
-                    self._start_node(machine, machine, Generation.first(self._spec.num_nodes))
+                    self._start_node(
+                        machine, machine, Generation.first(self._spec.num_nodes, self._spec.absent)
+                    )
             _ = self.records  # Here, since two threads must not import Metaflow at once.
             threading.Thread(target=self._store_logs_periodically, daemon=True).start()
             threading.Thread(target=self._finish, args=(stack.pop_all(), succeeded)).start()
@@ -273,7 +276,7 @@ class NodeRunner:
         site, arguments = self.site, self._arguments(machine, node) | {"generation": asdict(generation)}
         arguments["keeper"] = self._keeper_of(machine)
         is_back = machine in self.nodes
-        has_log = generation.replacements or is_back
+        has_log = generation.replacements or is_back or self._spec.past.laps
         earlier = self._take_over_log(node, machine) if has_log else dict.fromkeys(STREAM_NAMES, b"")
         if node == 0:
             self._speaker = machine
@@ -296,7 +299,9 @@ class NodeRunner:
         def flush() -> None:
             try:
                 self._store_log(machine)
-                if site.in_container and self._spec.step.metadata_type == "local":
+                site.before_storing()
+                step = self._spec.step
+                if site.in_container and step.metadata_type == "local" and step.datastore_type != "local":
                     self.records.upload_local_metadata(node)
             finally:
                 write_all(answer, b".")

@@ -131,7 +131,7 @@ class RankRole(Role):
         )
         if self.spec.step.tuning.trackers:  # Only now, or a cluster's workers would inherit one run's id.
             hooks.connect(Runs(self.spec, topology, self._checkpoint_urls), self._link.has_stopped)
-        self._link.begin_body()
+        self._link.begin_body(shield=self.spec.supply.requeues)
         saves.begin_body()
         if isinstance(self._framework, Torch):
             launch_lines.refuse_launchers()

@@ -84,10 +84,15 @@ class Records(TaskRecords):
     def __init__(self, spec: GangSpec, launch_id: str = "") -> None:
         """`launch_id` tells apart the jobs of one attempt, when the first found no capacity."""
         self.spec, step = spec, spec.step
-        self.launch_id, self._generation = launch_id, Generation.first(spec.num_nodes)
+        self.move_to(launch_id)
         datastore = internals.open_datastore(step.flow_name, step.datastore_type, step.datastore_root)
         checkpoint_places.outlast_outages(datastore, checkpoint_places.patience)
         super().__init__(datastore, spec.run_id, step.name, spec.control_task_id, spec.attempt)
+
+    def move_to(self, launch_id: str) -> None:
+        """Each later lap of a job that is queued again has records of its own, as `JOB+LAP`."""
+        self.launch_id, self.job_id = launch_id, launch_id.partition("+")[0]
+        self._generation = Generation.first(self.spec.num_nodes, self.spec.absent)
 
     @cached_property
     def metadata(self) -> Any:
@@ -137,7 +142,7 @@ class Records(TaskRecords):
     def propose(self, generation: Generation) -> bool:
         """Whether this is what stands under its number."""
         return (
-            revive(Generation, self._claim(self._generation_name(generation.number), asdict(generation)))
+            revive(Generation, self.claim(self._generation_name(generation.number), asdict(generation)))
             == generation
         )
 
@@ -147,13 +152,27 @@ class Records(TaskRecords):
         return machines[node] if node < len(machines) else -1
 
     def holds(self, machine: int, node: int) -> bool:
-        """False once another machine has the node, after which this one must write nothing."""
-        return not self.spec.may_be_replaced(node) or self.machine(node) == machine
+        """False once another machine has the node or the job is over. This one must then write nothing."""
+        return not self.is_closed() and (not self.spec.may_be_replaced(node) or self.machine(node) == machine)
+
+    def close(self) -> None:
+        """For whoever is about to carry on from the job, or from this lap of it."""
+        self.put(f"closed_{self.launch_id}", True)
+
+    def is_closed(self) -> bool:
+        return self.spec.supply.leaves_strays and bool(self.get(f"closed_{self.launch_id}"))
+
+    def pause(self, reason: str) -> None:
+        """The job is to run again. Its nodes store no task, since the attempt goes on."""
+        self.put(f"pause_{self.launch_id}", reason)
+
+    def why_paused(self) -> str | None:
+        return self.get(f"pause_{self.launch_id}") if self.spec.supply.requeues else None
 
     def enlist(self, place: int, identity: str) -> int:
         """The number of a machine whose scheduler may have started others in its place before it."""
         numbers = itertools.count(place, self.spec.num_machines)
-        return next(each for each in numbers if self._claim(self._machine_name(each), identity) == identity)
+        return next(each for each in numbers if self.claim(self._machine_name(each), identity) == identity)
 
     def machine_of(self, place: int, identity: str) -> tuple[int, bool]:
         """The number that it has enlisted under or would have, and whether it has."""
@@ -175,7 +194,7 @@ class Records(TaskRecords):
     def _machine_name(self, machine: int) -> str:
         return f"machine_{self.launch_id}_{machine}"
 
-    def _claim(self, name: str, value: Any) -> Any:
+    def claim(self, name: str, value: Any) -> Any:
         """Write the record unless it exists. Returns the value that stands."""
         content = json.dumps({"version": VERSION, "value": value}).encode()
         while (found := self.get(name)) is None:
@@ -224,8 +243,9 @@ class Fence:
         self._spec, self._launch_id, self._machine, self._node = spec, launch_id, machine, node
 
     def __call__(self) -> None:
-        if self._spec.may_be_replaced(self._node) and not self._records.holds(self._machine, self._node):
-            raise GangError(f"another machine has become node {self._node}, so this one stores nothing more")
+        may_lose_node = self._spec.may_be_replaced(self._node) or self._spec.supply.leaves_strays
+        if may_lose_node and not self._records.holds(self._machine, self._node):
+            raise GangError(f"this machine is no longer node {self._node}, so it stores nothing more")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fence, (self._spec, self._launch_id, self._machine, self._node)

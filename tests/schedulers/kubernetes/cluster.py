@@ -14,6 +14,7 @@ import pytest
 from gang_flow import gang_flow
 from harness import PATIENCE, ROOT, Workspace, local_environment
 from schedulers.kubernetes import private_cluster
+from schedulers.namespaces import ISOLATED
 
 TYPE_LABEL = "node.kubernetes.io/instance-type"
 ZONE_LABEL = "topology.kubernetes.io/zone"
@@ -71,7 +72,7 @@ def any_cluster(folder):
     if OWN_IMAGE:
         yield Cluster(os.environ | {"METAFLOW_KUBERNETES_CONTAINER_IMAGE": OWN_IMAGE})
         return
-    if subprocess.run([*private_cluster.ISOLATED, "true"], capture_output=True).returncode:
+    if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("a private cluster needs the privilege to make namespaces")
     if not private_cluster.KUBECTL.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("run .ci/install-cluster first")

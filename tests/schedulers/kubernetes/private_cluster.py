@@ -5,42 +5,37 @@ programs come from .ci/install-cluster. Without cgroups, the cluster enforces no
 """
 
 import hashlib
-import inspect
 import json
 import os
 import platform
 import secrets
-import shutil
 import subprocess
 import sys
 import sysconfig
 import tarfile
-import time
 import venv
 from contextlib import contextmanager
 from pathlib import Path
 
-from metaflow_multinode_sandbox.containers import quick_start
+from schedulers.namespaces import (
+    HUB,
+    boot,
+    first_process,
+    make_hub,
+    plug_in,
+    quicken,
+    run,
+    start,
+    until_it_works,
+)
 
 PROGRAMS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metaflow-multinode/cluster"
 KUBECTL = PROGRAMS / "conda/bin/kubectl"
-NODES = ("node1", "node2")
-HUB = "10.77.0.254"  # Node n is 10.77.0.n, and has its pods in 10.77.n.0/24.
+NODES = ("node1", "node2")  # Node n has its pods in 10.77.n.0/24.
 S3_ENDPOINT = f"http://{HUB}:9000"
 IMAGE = "tests.local/python:1"
 # A pod gets these from the code package, or must do without.
 NOT_IN_THE_IMAGE = ("kubernetes", "metaflow", "__editable__")
-ISOLATED = [
-    "unshare",
-    "--net",
-    "--mount",
-    "--uts",
-    "--ipc",
-    "--pid",
-    "--fork",
-    "--mount-proc",
-    "--kill-child",
-]
 # A kubelet sets these for the whole machine, unless it reads that they are so already.
 KUBELET_SYSCTLS = {"vm/overcommit_memory": 1, "kernel/panic": 10, "kernel/panic_on_oops": 1}
 
@@ -52,11 +47,7 @@ def running(folder):
     path = [folder / "bin", PROGRAMS / "conda/bin", PROGRAMS / "debian/usr/bin", os.environ["PATH"]]
     env = {"PATH": ":".join(map(str, path)), "KUBECONFIG": str(folder / "kubeconfig")}
     env |= {"HOME": str(folder), "XDG_CACHE_HOME": str(PROGRAMS.parents[1])}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*ISOLATED, sys.executable, __file__], cwd=folder, env=env, **pipes) as cluster:
-        assert cluster.stdout.readline() == b"ready\n", (
-            f"The cluster did not start. See the logs in {folder}."
-        )
+    with first_process(__file__, folder, env) as cluster:
         yield ["nsenter", f"--net=/proc/{cluster.pid}/ns/net"]
 
 
@@ -67,12 +58,7 @@ def _build_image(folder):
     for entry in packages.iterdir():
         if not entry.name.startswith(NOT_IN_THE_IMAGE):
             (python / packages.relative_to(sys.prefix) / entry.name).symlink_to(entry)
-    # As in the sandbox's containers, or each pod would compile Metaflow anew.
-    site = python / packages.relative_to(sys.prefix)
-    (site / "quick_start.py").write_text(inspect.getsource(quick_start))
-    (site / "quick_start.pth").write_text("import quick_start; quick_start.install()\n")
-    shutil.copy(Path(__file__).parents[2] / "quick/sitecustomize.py", site)
-    (bytecode := python / "bytecode").mkdir()
+    bytecode = quicken(python)
     for name in ("etc", "root", "tmp", "usr", "var/tmp"):
         (root / name).mkdir(parents=True)
     for name in ("bin", "lib", "lib64", "sbin"):
@@ -120,37 +106,9 @@ def _write(path, **content):
     Path(path).write_text(json.dumps(content))
 
 
-def _run(*lines):
-    for line in lines:
-        done = subprocess.run(line.split(), capture_output=True, text=True)
-        assert done.returncode == 0, f"{line}: {done.stderr}"
-
-
-def _start(name, line):
-    with open(f"{name}.log", "w") as log:
-        return subprocess.Popen(line.split(), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-
-
-def _until_it_works(line):
-    deadline = time.monotonic() + 300
-    while (tried := subprocess.run(line.split(), capture_output=True)).returncode:
-        assert time.monotonic() < deadline, f"{line}: {tried.stderr.decode()}"
-        time.sleep(0.3)
-
-
-def _keep_sysctls_read_only():
-    """Except for those of the network, which are the namespace's own."""
-    _run("mount --bind /proc/sys/net /proc/sys/net", "mount --rbind /proc/sys /proc/sys")
-    _run("mount -o remount,bind,ro /proc/sys")
-    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
-
-
 def _control_plane():
-    mounts = subprocess.check_output(["findmnt", "--submounts", "--list", "-no", "TARGET", "/sys"], text=True)
-    _run(*(f"mount -o remount,bind,ro {path}" for path in mounts.split()), "mount -t tmpfs tmpfs /run")
-    _keep_sysctls_read_only()
-    _run("ip link set lo up", "ip link add hub up type bridge", f"ip address add {HUB}/24 dev hub")
-    _run(
+    make_hub()
+    run(
         "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=tests -batch "
         f"-addext subjectAltName=IP:{HUB}"
     )
@@ -163,47 +121,42 @@ def _control_plane():
         contexts=[{"name": "tests", "context": {"cluster": "tests", "user": "admin"}}],
         **{"current-context": "tests"},
     )
-    _start("s3", f"{sys.executable} -m moto.server --host {HUB} --port 9000")
-    _start("etcd", "etcd --data-dir /run/etcd")
-    _start(
+    start("s3", f"{sys.executable} -m moto.server --host {HUB} --port 9000")
+    start("etcd", "etcd --data-dir /run/etcd")
+    start(
         "api-server",
         f"kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address={HUB} --secure-port=443 "
         "--authorization-mode=RBAC --token-auth-file=tokens.csv --service-cluster-ip-range=10.77.255.0/24 "
         "--tls-cert-file=cert.pem --tls-private-key-file=key.pem --service-account-issuer=tests "
         "--service-account-key-file=cert.pem --service-account-signing-key-file=key.pem",
     )
-    _until_it_works("kubectl get --raw /readyz")
+    until_it_works("kubectl get --raw /readyz")
     shared = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0"
-    _start("scheduler", f"kube-scheduler {shared}")
-    _start(
+    start("scheduler", f"kube-scheduler {shared}")
+    start(
         "controllers",
         f"kube-controller-manager {shared} --root-ca-file=cert.pem "
         "--service-account-private-key-file=key.pem --node-monitor-grace-period=25s "
         "--flex-volume-plugin-dir=/run/plugins",
     )
     for number, name in enumerate(NODES, 1):
-        node = _start(name, f"{' '.join(ISOLATED)} {sys.executable} {__file__} {number}")
-        _until_it_works(f"test ! /proc/{node.pid}/ns/net -ef /proc/1/ns/net")
-        _run(f"ip link add {name} up master hub type veth peer name eth0 netns {node.pid}")
-        _run(f"ip route add 10.77.{number}.0/24 via 10.77.0.{number}")
-    _until_it_works(f"kubectl wait --for=condition=Ready --timeout=5s node {' '.join(NODES)}")
-    _until_it_works(f"bash -c :>/dev/tcp/{HUB}/9000")
+        boot(name, __file__, number)
+        run(f"ip route add 10.77.{number}.0/24 via 10.77.0.{number}")
+    until_it_works(f"kubectl wait --for=condition=Ready --timeout=5s node {' '.join(NODES)}")
+    until_it_works(f"bash -c :>/dev/tcp/{HUB}/9000")
     print("ready", flush=True)
     sys.stdin.read()  # However the tests end, this does, and with process 1 all the rest.
 
 
 def _node(number):
     name, folder = NODES[number - 1], Path.cwd()
-    _run(f"hostname {name}")
-    _keep_sysctls_read_only()
+    plug_in(name, number)
     for path in ("/run", "/var/lib", "/var/log"):
-        _run(f"mount -t tmpfs -o size=500G tmpfs {path}")  # The size is what the node offers as its disk.
+        run(f"mount -t tmpfs -o size=500G tmpfs {path}")  # The size is what the node offers as its disk.
     for setting, value in KUBELET_SYSCTLS.items():
         (own := Path("/run", Path(setting).name)).write_text(f"{value}\n")
-        _run(f"mount --bind {own} /proc/sys/{setting}")
-    _until_it_works("ip link set eth0 up")
-    _run("ip link set lo up", f"ip address add 10.77.0.{number}/24 dev eth0")
-    _run(f"ip route add 10.77.0.0/16 via {HUB}", "mkdir /run/cni")
+        run(f"mount --bind {own} /proc/sys/{setting}")
+    run(f"ip route add 10.77.0.0/16 via {HUB}", "mkdir /run/cni")
     addresses = {"type": "host-local", "subnet": f"10.77.{number}.0/24", "routes": [{"dst": "10.77.0.0/16"}]}
     bridge = {"type": "bridge", "isGateway": True, "ipam": addresses}
     _write("/run/cni/pods.conflist", cniVersion="0.4.0", name="pods", plugins=[bridge])
@@ -221,8 +174,8 @@ def _node(number):
         containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
         containerd.runtimes.runc.base_runtime_spec = "{folder}/container.json"
     """)
-    _start(f"{name}-containerd", "containerd --config /run/containerd.toml")
-    _until_it_works("ctr --namespace k8s.io images import --snapshotter native image.tar")
+    start(f"{name}-containerd", "containerd --config /run/containerd.toml")
+    until_it_works("ctr --namespace k8s.io images import --snapshotter native image.tar")
     # There is no DNS, and no limit that cgroups would have to keep.
     _write(
         "/run/kubelet.json",
@@ -241,7 +194,7 @@ def _node(number):
         resolvConf="",
         volumePluginDir="/run/plugins",
     )
-    _start(
+    start(
         f"{name}-kubelet",
         f"kubelet --config=/run/kubelet.json --kubeconfig=kubeconfig --node-ip=10.77.0.{number}",
     )

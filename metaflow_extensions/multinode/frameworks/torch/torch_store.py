@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import socket
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,7 @@ _renewals = itertools.count()
 
 def serve(arguments: dict[str, Any], files: list[int]) -> None:
     """The process that hosts the store, and a further one each time that the ranks ask."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ranks that were sent it too may need the store to save.
     listener = socket.socket(fileno=files[0])
     address = listener.getsockname()[0]
     stores = [host(listener)]

@@ -88,7 +88,7 @@ class Coordinator:
 
     async def run(self, listener: socket.socket) -> Failure | None:
         """Returns when every other node has stored its task or is gone, so that the main node is last."""
-        if self._seats.generation.began_at:
+        if self._seats.generation.began_at or self._spec.past.laps:
             await self._reporter.carry_on()
         await self._roster.serve(listener, self._seats.attend)
         self._reporter.start(self._stacks, self._ask_to_stop)

@@ -160,8 +160,11 @@ class StopAt(Message):
     call: int
 
 
+@dataclass
 class SignalHandlers(Message):
     """Ranks that handle SIGTERM get it."""
+
+    is_sent: bool = False  # by the scheduler, to every process. A second one would interrupt the handler.
 
 
 @dataclass

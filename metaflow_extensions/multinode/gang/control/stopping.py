@@ -19,6 +19,7 @@ from .roster import Replies, Roster
 
 # The most of a short time limit that is set aside for saving.
 SHARE_FOR_SAVING = 0.25
+OUT_OF_TIME = Failure("stopped", "the job is about to reach its time limit")
 SAVED = "The ranks returned because gang.should_stop() was true. `resume` carries on from what they saved."
 
 
@@ -41,20 +42,21 @@ class Stopping:
         """`began_at` is when the gang began under an earlier main node."""
         spec, step, now = self._spec, self._spec.step, time.monotonic()
         if step.timeout:
-            used = time.time() - began_at if began_at else 0
+            used = spec.past.seconds + (time.time() - began_at if began_at else 0)
             self._times_out_at = now + step.timeout - used
             self._give_notice_of_timeout(step.timeout, self._times_out_at)
         if spec.job_time_limit:
             began, limit = spec.job_time_limit
-            self._give_notice_of_timeout(limit, now + began + limit - time.time())
+            why = OUT_OF_TIME if spec.supply.requeues else None
+            self._give_notice_of_timeout(limit, now + began + limit - time.time(), why)
         if spec.machines_leave_at:
             when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(spec.machines_leave_at))
             failure = Failure("stopped", f"the Capacity Block's instances are taken away at {when}")
             self._notices.append((now + spec.machines_leave_at - time.time() - self._grace, failure))
 
-    def _give_notice_of_timeout(self, limit: float, at: float) -> None:
+    def _give_notice_of_timeout(self, limit: float, at: float, why: Failure | None = None) -> None:
         summary = f"step {self._spec.step.name} would have timed out after {limit:g} s (@timeout)"
-        failure = Failure("timeout", summary, exception_type=TIMEOUT_EXCEPTION)
+        failure = why or Failure("timeout", summary, exception_type=TIMEOUT_EXCEPTION)
         self._notices.append((at - min(self._grace, limit * SHARE_FOR_SAVING), failure))
 
     def postpone(self, seconds: float) -> None:
@@ -145,7 +147,8 @@ class Stopping:
         if self._is_running and not self._saving:
             self._saving = dict.fromkeys(self._roster.present)
             self._signalled_for, self._signalled_at = reason, time.monotonic()
-            self._roster.broadcast(SignalHandlers())
+            is_sent = self._spec.supply.requeues and reason.node is not None
+            self._roster.broadcast(SignalHandlers(is_sent=is_sent))
 
     def _hold(self) -> None:
         if self._reason and self.is_heeded and self._counts is None:

@@ -15,10 +15,10 @@ LIBRARY_FOLDERS = ("usr/lib", "usr/lib64", "usr/lib/*-linux-gnu", "usr/local/lib
 
 
 def require_gpus(asked: Hardware, placement: NodePlacement, environ: Mapping[str, str]) -> None:
-    # No scheduler sets this variable, so the user has hidden GPUs on purpose.
-    if placement.gpu_count >= asked.gpus or "CUDA_VISIBLE_DEVICES" in environ:
-        return
     notes = "".join(f" {note.rstrip('.')}." for note in placement.notes if "nvidia-smi" in note)
+    # Whoever set this variable has chosen the GPUs. A driver that fails is nobody's choice.
+    if placement.gpu_count >= asked.gpus or ("CUDA_VISIBLE_DEVICES" in environ and not notes):
+        return
     raise GangError(
         f"the job asked for {asked.gpus} GPUs a node, and nvidia-smi shows {placement.gpu_count}.{notes} "
         "Give the nodes a GPU machine image (on Batch, ECS_AL2023_NVIDIA), and keep 'utility' in the "

@@ -4,7 +4,7 @@ A machine's number is its own for the whole job. A gang that can do without no m
 which is never stored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from ..failure import Failure
@@ -23,8 +23,10 @@ class Generation:
     is_over: bool = False  # There is a verdict, so a lost main node is not replaced any more.
 
     @classmethod
-    def first(cls, num_nodes: int) -> "Generation":
-        return cls(0, tuple(range(num_nodes)))
+    def first(cls, num_nodes: int, absent: Collection[int] = ()) -> "Generation":
+        why = "the job did not get a machine for it"
+        gone = {each: Failure("lost", why, node=each if each < num_nodes else None) for each in absent}
+        return cls(0, tuple(range(num_nodes)), gone)
 
     @property
     def main(self) -> int:

@@ -60,11 +60,13 @@ class Figures:
         self._has_warned = False
         self.logged_at: float | None = None  # the step's last sign of life
         self._checkpoint_at = 0.0
+        self._is_numbered = False  # whether the step has given a step of its own
 
     def log(self, step: int | None, values: Mapping[str, Any]) -> None:
         # A monitor's thread would go on logging beside a step that is stuck.
         if threading.current_thread() is threading.main_thread():
             self.logged_at = time.monotonic()
+        self._is_numbered |= step is not None
         previous = self._last[0] if self._last else 0
         self._counts_steps |= step is None
         step, numbers = previous + 1 if step is None else _whole(step), {}
@@ -113,6 +115,7 @@ class Figures:
         (cpu_before, before), (cpu_now, now) = self._cpu[0], self._cpu[-1]
         return {
             "step": last and last[0],
+            "is_numbered": self._is_numbered,
             "step_seconds": self._step_seconds(),
             "waiting": sum(self._waits) / len(self._waits) if self._waits else None,
             "checkpoint_at": self._checkpoint_at,

@@ -44,12 +44,13 @@ class Journal:
         self._checkpoint_at = self._snapshot_at = 0.0
         self._ledger, self._booked_at = Ledger(), time.time()
         self.archive = Archive()
-        self.archive.begin_round(spec.attempt, self.round)
+        self.archive.begin_round(spec.attempt, self.round, spec.past.laps)
 
     def carry_on(self, summary: dict[str, Any]) -> None:
         """From the last word of the main node before this one. The time since then went into its loss."""
         self._ledger.end_round(summary["hours"])
-        self._ledger.book(max(self._booked_at - summary["now"], 0), summary["machines"] - 1, 0)
+        if self._membership.generation.began_at:  # Otherwise the job has been in the queue again.
+            self._ledger.book(max(self._booked_at - summary["now"], 0), summary["machines"] - 1, 0)
         self._checkpoint_at, self._snapshot_at = summary["checkpoint_at"], summary["snapshot_at"]
 
     @property
@@ -65,7 +66,7 @@ class Journal:
         self._curves.pop(self.round - ROUNDS_OF_CURVES, None)
         self._enter("restarting")
         self._ledger.end_round()
-        self.archive.begin_round(self._spec.attempt, self.round)
+        self.archive.begin_round(self._spec.attempt, self.round, self._spec.past.laps)
 
     def note_snapshot(self) -> None:
         self._snapshot_at, self._ledger.has_snapshot = time.time(), True
@@ -109,6 +110,7 @@ class Journal:
             "now": self._booked_at,
             "phase": self.phase,
             "step": row.get("step"),
+            "numbered_step": row["step"] if row.get("is_numbered") else None,
             "step_seconds": row.get("step_seconds"),
             "nodes": len(generation.machines),
             "machines": machines,

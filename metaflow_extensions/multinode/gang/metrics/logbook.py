@@ -103,8 +103,8 @@ class Archive:
         self._round, self._speakers, self._count = "", Speakers(), 0
         self._storing = threading.Lock()
 
-    def begin_round(self, attempt: int, round_number: int) -> None:
-        self._round, self._speakers = f"{attempt:04d}-{round_number:06d}", Speakers()
+    def begin_round(self, attempt: int, round_number: int, lap: int = 0) -> None:
+        self._round, self._speakers = round_name(attempt, round_number, lap), Speakers()
         self._begin_segment()
 
     def take(self, logged: Json) -> dict[str, int]:
@@ -139,6 +139,11 @@ class Archive:
     def _begin_segment(self) -> None:
         self._segments.append(_Segment(f"{self._round}-{self._count:08d}.json"))
         self._count += 1
+
+
+def round_name(attempt: int, round_number: int, lap: int) -> str:
+    """A later one sorts later."""
+    return f"{attempt:04d}{f'.{lap:06d}' if lap else ''}-{round_number:06d}"
 
 
 def combine(segments: Iterable[tuple[str, Any]]) -> dict[str, Points]:

@@ -27,6 +27,7 @@ from ..metrics.figures import Figures
 from . import rank_messages as messages
 from . import subprocesses
 from .rank_messages import Raised, Status
+from .shield import Shield
 from .stop_switch import StopSwitch
 
 STATUS_INTERVAL = 0.5
@@ -146,8 +147,9 @@ class RankLink:
         """Whether the step knows of a stop, so that its return is no success."""
         return self._stop_switch.was_seen_on or self.was_signalled
 
-    def begin_body(self) -> None:
+    def begin_body(self, shield: bool = False) -> None:
         """Call once the framework is loaded. A SIGTERM handler of the framework's own saves nothing."""
+        self._stop_switch.shield = Shield() if shield else None
         self._abort_watch.enter_context(_before_abort(self._send_account))
         self._stop_switch.pass_over_handler()
 
@@ -224,7 +226,9 @@ class RankLink:
         elif isinstance(message, StopAt):
             self._stop_switch.turn_on_at(message.call)
         else:
-            self._is_signal_wanted |= isinstance(message, SignalHandlers)
+            if isinstance(message, SignalHandlers):
+                self._is_signal_wanted = True
+                self._stop_switch.was_signalled |= message.is_sent and self._has_handler
             self._review_handler()
             self._send_account()
 

@@ -15,13 +15,13 @@ class SavingRanks:
         self._is_asked = False
         self._reported: list[int] | None = None
 
-    async def signal(self) -> None:
+    async def signal(self, order: SignalHandlers) -> None:
         """The coordinator hears of these ranks first, so it cannot take their end for success or a crash."""
         await asyncio.gather(*(rank.refresh() for rank in self._ranks))
         self._is_asked = True
         self.review()
         for rank in self._ranks:
-            rank.tell_status_thread(SignalHandlers())
+            rank.tell_status_thread(order)
 
     def review(self) -> None:
         saving = [

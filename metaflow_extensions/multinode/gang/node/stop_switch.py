@@ -8,6 +8,8 @@ import signal
 import threading
 from collections.abc import Callable
 
+from .shield import Shield
+
 
 class StepStopped(BaseException):
     """Ends the step's body as a return does. A trainer's own stop would let it go on with half a model."""
@@ -23,6 +25,7 @@ class StopSwitch:
         self.calls, self._first_true = 0, math.inf
         self._passed_over: object = None
         self.was_signalled = False
+        self.shield: Shield | None = None
 
     def pass_over_handler(self) -> None:
         """The handler that is set now gets no SIGTERM. Lightning's would exit before the callback's save."""
@@ -39,6 +42,8 @@ class StopSwitch:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def is_on(self) -> bool:
+        if self.shield:
+            self.shield.put_up()
         self.pass_over_handler()
         with self._released:
             while self._is_held:

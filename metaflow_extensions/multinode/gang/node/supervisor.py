@@ -228,8 +228,8 @@ class Supervisor:
                 current.folders.obey(order)
             case (messages.Hold() | messages.StopAt()) as switch, NodeRound() as current:
                 current.turn_stop_switch(switch)
-            case messages.SignalHandlers(), NodeRound() as current:
-                await current.saving.signal()
+            case messages.SignalHandlers() as signalling, NodeRound() as current:
+                await current.saving.signal(signalling)
             case messages.Exit(), NodeRound() as current:
                 answer_later(current.let_ranks_exit())
 

@@ -40,6 +40,8 @@ class _Server:
         self._wakeup.setblocking(False)
         signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        # A scheduler may send it to every process, and the ranks need their time to save.
+        self._on_sigterm = signal.signal(signal.SIGTERM, lambda *_: None) or signal.SIG_DFL
         for source in (sys.stdin, self._requests, self._child_exits):
             self._selector.register(source, selectors.EVENT_READ)
         while True:
@@ -67,6 +69,7 @@ class _Server:
             reaping.die_with_parent()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, self._on_sigterm)
             self._selector.close()
             lifelines = (lifeline, *self._lifelines.values(), *self._ended)
             for held in (*lifelines, self._requests, self._child_exits, self._wakeup):

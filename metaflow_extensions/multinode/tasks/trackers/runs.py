@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from ...gang.errors import GangError
+from ...gang.metrics.logbook import round_name
 from ...gang.plain import revive
 from ...gang.spec import GangSpec
 from ...gang.topology import Topology
@@ -30,7 +31,7 @@ class Runs:
         self.gang_id, self.pathspec = training_id(places), f"{spec.step.flow_name}/{spec.task_paths[0]}"
         self.own_id = self.gang_id + (f"-rank{topology.rank}" if topology.rank else "")
         self._urls = [f"{beside(place, 'trackers')}/{topology.rank}" for place in places]
-        self._round, self._pid = f"{spec.attempt:04d}-{topology.restart_count:06d}", os.getpid()
+        self._round, self._pid = round_name(spec.attempt, topology.restart_count, spec.past.laps), os.getpid()
         self._opened: list[Run] = []
         self._earlier: dict[str, Run] | None = None
 
