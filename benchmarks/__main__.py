@@ -26,6 +26,7 @@ SUITES = {
         *(scale.control, scale.calls, import_cost.imports),
     )
 }
+LABELS = {"multinode": "`@multinode`", "@parallel": "`@parallel`", "nvrx": "`nvrx`", "ray": "Ray Train"}
 
 
 def summarise(contenders: dict[str, list[float | None]]) -> dict[str, dict[str, Any]]:
@@ -61,7 +62,8 @@ def show_table(name: str, columns: dict[str, dict[str, dict[str, Any]]]) -> None
     rows = dict.fromkeys(row for summary in columns.values() for row in summary)
     print(f"\n| {name.capitalize()} | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for row in rows:
-        print(f"| {row} | {' | '.join(_cell(summary.get(row)) for summary in columns.values())} |")
+        cells = (_cell(summary.get(row)) for summary in columns.values())
+        print(f"| {LABELS.get(row, row)} | {' | '.join(cells)} |")
     print(flush=True)
 
 
