@@ -3,12 +3,10 @@
 It runs the real code. The other ranks are simulated: they are what they say to rank 0 through torch's store.
 """
 
-import json
 import math
 import multiprocessing
 import tempfile
 import time
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,14 +57,16 @@ class OtherRanks:
         return getattr(self._store, name)
 
     def set(self, key: str, data: Any) -> None:
+        from metaflow_extensions.multinode.training.checkpoint.exchange import _decode, _encode
+
         self._store.set(key, data)
         number, _, whose = key.partition("/")
         if number.isdigit() and whose == "0":
-            began, message = time.perf_counter(), json.loads(zlib.decompress(data))
+            began, message = time.perf_counter(), _decode(data)
             assert "error" not in message and self._report(message["value"], 0) == message["value"], message
             for rank in range(1, self._ranks):
-                text = json.dumps(message | {"value": self._report(message["value"], rank)})
-                self._store.set(f"{number}/{rank}", zlib.compress(text.encode(), 1))  # type: ignore[arg-type]
+                own = message | {"value": self._report(message["value"], rank)}
+                self._store.set(f"{number}/{rank}", _encode(own))
             self._store.add(f"{number}/count", self._ranks - 1)
             self.seconds += time.perf_counter() - began
 

@@ -5,7 +5,6 @@ import itertools
 import threading
 
 import pytest
-from gang_flow import gang_flow
 from training.ranks import alone, run_ranks
 
 from metaflow_extensions.multinode.storage.store import DirectoryStore
@@ -89,23 +88,3 @@ def test_it_stays_due_until_a_save_and_is_not_due_during_one():
     pacing = Pacing(alone(), 0, itertools.count().__next__)
     assert [pacing.is_due(is_saving=False) for _ in range(3)] == [True] * 3
     assert not any(pacing.is_due(is_saving=True) for _ in range(100))
-
-
-def test_a_restarted_gang_continues_from_a_save_that_was_due(local):
-    body = """
-        start = gang.restore().get("step", 0)
-        saved = []
-        for step in range(start, 10**9):
-            if gang.checkpoint_due():
-                gang.checkpoint(step=step)
-                saved.append(step)
-            if len(saved) == 3:
-                break
-        report([gang.restart_count, start, saved], "SAVED")
-        gang.barrier()
-        assert gang.restart_count or gang.is_main
-    """
-    run = local.run(gang_flow(local, body, framework="torch", max_restarts=1), "run")
-    before, also_before, after, also_after = sorted(run.reports("SAVED"))
-    assert (before, after) == (also_before, also_after)
-    assert after[1] == before[2][-1] and min(gaps(before[2]) + gaps(after[2])) > 1

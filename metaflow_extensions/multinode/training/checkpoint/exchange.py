@@ -13,6 +13,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar, cast
 
 from ...frameworks.torch.torch_activity import store_calls
@@ -157,7 +158,7 @@ class Exchange:
     def _collect(self, call: str, number: int, opens: bool) -> list[dict[str, Any]]:
         self._wait(call, number, opens, lambda: self._have_all_arrived(number))
         keys = [f"{number}/{rank}" for rank in range(self._topology.world_size)]
-        messages = list(map(_decode, self._store.multi_get(keys)))
+        messages = list(map(cache(_decode), self._store.multi_get(keys)))  # In most rounds all say the same.
         # Every rank is in this round, so none still needs the one before.
         for key in f"{number - 1}/count", f"{number - 1}/verdict", f"{number}/vote":
             self._store.delete_key(key)
@@ -238,8 +239,9 @@ def _objection(messages: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 def _encode(message: object) -> Any:
     # The store refuses values above 8 MB, which a large model's list of keys could reach.
-    return zlib.compress(json.dumps(message).encode(), 1)
+    data = json.dumps(message).encode()
+    return data if len(data) < 4096 else zlib.compress(data, 1)
 
 
 def _decode(data: bytes) -> Any:
-    return json.loads(zlib.decompress(data))
+    return json.loads(zlib.decompress(data) if data.startswith(b"x") else data)  # as zlib's streams do

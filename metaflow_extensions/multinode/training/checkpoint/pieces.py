@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.tensor import DTensor
 
 from ...gang.errors import GangError
@@ -58,6 +57,9 @@ class Boxes:
         if not isinstance(tensor, DTensor):
             return (0,) * tensor.ndim
         if (kind := (tensor.device_mesh, tensor.placements, tensor.shape)) not in self._offsets:
+            # Late, since its import would add a tenth of a second to each restart of a DDP gang.
+            from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+
             items = create_default_local_save_plan({"": tensor}, is_coordinator=False).items
             self._offsets[kind] = next((i.tensor_data.chunk.offsets for i in items if i.tensor_data), None)
         return self._offsets[kind]
