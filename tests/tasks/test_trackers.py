@@ -11,7 +11,7 @@ from gang_flow import gang_flow
 from harness import PATIENCE
 
 from metaflow_extensions.multinode.tasks.checkpoint_places import training_id
-from metaflow_extensions.multinode.tasks.trackers import for_mlflow
+from metaflow_extensions.multinode.tasks.trackers import for_mlflow, for_wandb
 from metaflow_extensions.multinode.tasks.trackers.runs import Run, Runs
 
 # Nothing may try to leave this machine.
@@ -153,6 +153,30 @@ def test_which_run_a_restart_continues(tmp_path, earlier, now, continued):
         second.note(Run("mlflow", found[-1] or "new", name))
     assert found == continued
     assert runs(1).to_continue("wandb", now[0]) is runs(1, rank=1).to_continue("mlflow", now[0]) is None
+
+
+@pytest.mark.parametrize(
+    ("rank", "environ", "options", "expected"),
+    [
+        (0, {}, {}, "{}"),
+        (3, {}, {}, "{}-rank3"),
+        (0, {"WANDB_RUN_ID": "mine"}, {}, "mine"),
+        (3, {}, {"id": "mine"}, "mine"),
+        (0, {}, {"settings": {"run_id": "mine"}}, "mine"),
+    ],
+)
+def test_wandb_id_that_the_user_set_is_kept(tmp_path, monkeypatch, rank, environ, options, expected):
+    def init(id=None, settings=None, resume=None):
+        return SimpleNamespace(
+            id=id or (settings or {}).get("run_id") or environ["WANDB_RUN_ID"], disabled=True
+        )
+
+    monkeypatch.setattr(for_wandb, "os", SimpleNamespace(environ=environ, getenv=environ.get))
+    place, wandb = f"{tmp_path}/Flow/multinode/checkpoints/1/train/gang", SimpleNamespace(init=init, run=None)
+    runs = Runs(gang_spec(), SimpleNamespace(rank=rank, restart_count=0), [place])
+    for_wandb.set_defaults(runs)
+    for_wandb.join(runs, bool, wandb)
+    assert wandb.init(**options).id == expected.format(runs.gang_id)
 
 
 def test_only_each_ranks_last_run_is_made_to_share_a_failure():
