@@ -51,7 +51,7 @@ class OtherRanks:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        self._ranks, self._shapes, self.seconds = ranks, shapes, 0.0
+        self._ranks, self._shapes, self.seconds = ranks, shapes, [0.0, 0.0]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
@@ -62,13 +62,15 @@ class OtherRanks:
         self._store.set(key, data)
         number, _, whose = key.partition("/")
         if number.isdigit() and whose == "0":
-            began, message = time.perf_counter(), _decode(data)
+            began, message = _clocks(), _decode(data)
             assert "error" not in message and self._report(message["value"], 0) == message["value"], message
             for rank in range(1, self._ranks):
                 own = message | {"value": self._report(message["value"], rank)}
                 self._store.set(f"{number}/{rank}", _encode(own))
             self._store.add(f"{number}/count", self._ranks - 1)
-            self.seconds += time.perf_counter() - began
+            self.seconds = [
+                spent + now - then for spent, now, then in zip(self.seconds, _clocks(), began, strict=True)
+            ]
 
     def _report(self, first: Any, rank: int) -> Any:
         if isinstance(first, dict) and "claims" in first:
@@ -144,9 +146,10 @@ def simulate(ranks: int, layers: int, width: int, heads: int, hidden: int, words
             for shard in shards:
                 shard.fill_(step)
             Path("/proc/self/clear_refs").write_text("5")
-            store.requests, others.seconds, before, began = [], 0.0, _peak_mb(), time.perf_counter()
+            store.requests, others.seconds, before, began = [], [0.0, 0.0], _peak_mb(), _clocks()
             checkpoints.save(model=model, optimizer=optimizer, step=step)
-            figures["a whole save on rank 0 (s)"] = time.perf_counter() - began - others.seconds
+            for unit, now, then, theirs in zip(("s", "CPU s"), _clocks(), began, others.seconds, strict=True):
+                figures[f"a whole save on rank 0 ({unit})"] = now - then - theirs
             figures.setdefault("memory that it takes, with torch's store (MB)", _peak_mb() - before)
         figures["its listings"] = store.requests.count("names") + store.requests.count("list")
         figures["its requests"] = len(store.requests)
@@ -160,6 +163,10 @@ def simulate(ranks: int, layers: int, width: int, heads: int, hidden: int, words
     figures["rank 0's own data (MB)"] = own_bytes / 1e6
     figures["fetched beside it in a restore (MB)"] = (sum(store.fetched) - own_bytes) / 1e6
     return figures | {"requests of that restore": len(store.requests)}
+
+
+def _clocks() -> tuple[float, float]:
+    return time.perf_counter(), time.process_time()
 
 
 def _peak_mb() -> float:
