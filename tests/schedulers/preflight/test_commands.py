@@ -99,9 +99,11 @@ def test_plan_shows_each_choice_and_changes_nothing(cloud, aws):
         "4 devices a node",
         "sandbox-p4d",
         "metaflow-sandbox:latest",
+        "$60.00 an hour, an estimate",
     ):
         assert row in first
     assert "3 x p3dn.24xlarge" in second and "sandbox-p3dn (holds 16 such nodes)" in second
+    assert "unknown. Set METAFLOW_MULTINODE_PRICE" in second
     assert all(call.action.startswith(("Describe", "Get")) for call in aws.calls())
 
 
