@@ -107,6 +107,7 @@ def simulate(ranks: int, layers: int, width: int, heads: int, hidden: int, words
     from metaflow_extensions.multinode.gang.topology import Topology
     from metaflow_extensions.multinode.training.checkpoint import Checkpoints, exchange, saving
 
+    torch.set_num_threads(1)
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     attention = [(width, width), (width, heads), (width, heads), (width, width)]
     block = [*attention, (width, hidden), (width, hidden), (hidden, width)] * layers
