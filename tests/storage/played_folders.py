@@ -1,12 +1,12 @@
 """The real coordinator's and supervisors' work on one folder, in this process. The test plays the ranks."""
 
 import asyncio
-import contextlib
 import os
 import shutil
 from types import SimpleNamespace
 
 from metaflow_extensions.multinode.gang.control import folder_messages as m
+from metaflow_extensions.multinode.gang.control.coordinator import Coordinator
 from metaflow_extensions.multinode.gang.control.roster import Roster
 from metaflow_extensions.multinode.gang.control.snapshots import Snapshots
 from metaflow_extensions.multinode.gang.control.wire import parse, serialise
@@ -204,15 +204,7 @@ class Gang:
         self._history.begin(is_shared, self._source and (lambda: self._source))
         return self._history
 
-    async def _until(self, condition, timeout):
-        async def wait():
-            while not condition():
-                self._changed.clear()
-                await self._changed.wait()
-
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(wait(), timeout)
-        return bool(condition())
+    _until = Coordinator._until
 
 
 def files_in(root):
