@@ -140,7 +140,8 @@ class SshScheduler(HostScheduler):
 
 def _require(nodes: int, fit: Sequence[object], troubles: list[str]) -> None:
     if len(fit) < nodes:
-        raise GangError("\n".join([f"the gang needs {nodes} hosts or more, and has {len(fit)}.", *troubles]))
+        lines = [f"the gang needs {nodes} hosts or more, and has {len(fit)}.", *troubles]
+        raise GangError("\n".join(lines).rstrip("."))
 
 
 def _variables(declared: Mapping[str, Any]) -> dict[str, Any]:

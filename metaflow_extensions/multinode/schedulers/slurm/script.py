@@ -41,7 +41,7 @@ IFS= read -r -d '' bootstrap <<'END'
 {bootstrap}END
 # A machine that cannot reach the datastore says why in the job's comment.
 report() {{
-    local who="lap ${{SLURM_RESTART_COUNT:-0}} machine $1 on $HOSTNAME" && shift
+    local who="lap ${{SLURM_RESTART_COUNT:-0}} machine $1 on $(uname -n)" && shift
     trap : TERM
     said=$(exec "$@" 2>&1)
     local status=$?
