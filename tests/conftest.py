@@ -7,24 +7,11 @@ from harness import QUICK, Workspace, local_environment
 from schedulers.kubernetes.cluster import any_cluster, namespace
 
 # In the order in which they start. Those that mostly wait take turns with those that keep a core busy.
-LONGEST = {
-    f"test_{name}.py": place
-    for place, name in enumerate(
-        [
-            *(
-                "kubernetes_cluster",
-                "slurm_cluster",
-                "terraform_apply",
-                "trainers",
-                "dependencies",
-                "terraform_flows",
-            ),
-            *("clusters", "terraform_options", "sfn_endings", "batch_endings", "tutorial"),
-            *("terraform_upgrade", "sfn_shapes", "sfn_spares", "hangs", "terraform_static"),
-            *("batch_spares", "trainer_sizes", "tensorflow", "terraform_messages", "batch_joining"),
-        ]
-    )
-}
+LONGEST = [
+    *("kubernetes_cluster", "slurm_cluster", "trainers", "dependencies", "clusters", "terraform_apply"),
+    *("tutorial", "terraform_flows", "sfn_endings", "terraform_options", "sfn_shapes", "hangs"),
+    *("batch_endings", "batch_spares", "trackers", "sfn_spares", "trainer_sizes", "tensorflow"),
+]
 
 
 def _checked(workspace):
@@ -100,7 +87,8 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """Whatever takes long starts early, so that all workers end together."""
     flows = Counter(item.path for item in items if item.get_closest_marker("slow"))
-    items.sort(key=lambda item: (LONGEST.get(item.path.name, len(LONGEST)), -flows[item.path]))
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: (places.get(item.path.name, len(places)), -flows[item.path]))
 
 
 def pytest_report_header():
