@@ -174,6 +174,21 @@ def test_file_that_the_flow_names_is_pointed_out_with_a_cure_that_works(reposito
     assert review(source, cure) == []
 
 
+@pytest.mark.parametrize(
+    "source",
+    ["import os, mine.nets", "def step():\n    from mine import x", "gang.run_script('-m', 'mine.run')"],
+)
+def test_editable_package_that_would_stay_behind_is_pointed_out(repository, review, monkeypatch, source):
+    origin = json.dumps({"url": repository.as_uri(), "dir_info": {"editable": True}})
+    site = {"p-1.dist-info/METADATA": "Name: p", "p-1.dist-info/direct_url.json": origin, "library.py": ""}
+    track(write(repository, {"lib/mine/__init__.py": ""}))
+    for folder in (write(repository / "data/site-packages", site), repository / "lib"):
+        monkeypatch.syspath_prepend(folder)
+    (warning,) = review(f"import library, absent\n{source}")
+    assert "will not get mine," in warning and warning.endswith("files='../lib/mine').")
+    assert review(source, "../lib/mine") == []
+
+
 def test_what_travels_anyway_or_is_no_path_draws_no_warning(repository, review):
     write(repository, {"flows/query.sql": "", "flows/own.py": "", "flows/lib/util.py": ""})
     source = """

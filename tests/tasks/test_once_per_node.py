@@ -22,7 +22,8 @@ def call(tmp_path):
     def in_a_new_rank(*arguments, restarts=0, nodes=4):
         scratch, folders = {"path": str(tmp_path), "slot": "node"}, {"output": tmp_path / "output"}
         topology = SimpleNamespace(rank=0, restart_count=restarts, node_rank=0, num_nodes=nodes)
-        return once_per_node(Preparations(scratch, topology, link, Framework(), folders), *arguments)
+        rank = Preparations(scratch, topology, link, Framework(), folders, [], "0")
+        return once_per_node(rank, *arguments)
 
     return in_a_new_rank
 

@@ -9,7 +9,7 @@ from gang_flow import gang_flow
 
 from metaflow_extensions.multinode.gang.errors import GangError, ScriptError
 from metaflow_extensions.multinode.gang.failure import from_exception
-from metaflow_extensions.multinode.tasks.launch_lines import refusal_of
+from metaflow_extensions.multinode.tasks.launch_lines import put_stand_ins, refusal_of
 from metaflow_extensions.multinode.tasks.scripts import run_script
 
 SHOW = """
@@ -201,6 +201,46 @@ def test_exception_that_a_script_prints_before_it_exits_is_the_cause(folder):
 def test_launcher_in_a_command_is_refused_with_the_line_to_write(command, line):
     refusal = refusal_of(command)
     assert (refusal and str(refusal).partition("Write ")[2]) == (line and f"gang.run_script({line}).")
+
+
+@pytest.mark.parametrize(
+    ("line", "cure"),
+    [
+        ("timeout 9 accelerate launch --cpu a.py", "'accelerate', 'launch', 'train.py'"),
+        ("accelerate-launch a.py", "'accelerate', 'launch', 'train.py'"),
+        ("deepspeed --num_gpus 8 a.py", "'train.py'"),
+        ("accelerate merge-weights 'a b' c", None),
+        ("accelerate launch --help", None),
+        ("env -u TORCHELASTIC_USE_AGENT_STORE deepspeed a.py", None),
+    ],
+)
+def test_launcher_in_a_shell_script_is_stopped(tmp_path, monkeypatch, line, cure):
+    for name in ("accelerate", "accelerate-launch", "deepspeed"):
+        (tmp_path / name).write_text("#!/bin/sh\necho started")
+        (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    put_stand_ins(tmp_path / "a rank's")
+    ended = subprocess.run(["sh"], input=line, capture_output=True, text=True)
+    expected = (2, "", f"gang.run_script({cure}).\n") if cure else (0, "started\n", "")
+    assert (ended.returncode, ended.stdout, ended.stderr.partition("Write ")[2]) == expected
+
+
+@pytest.mark.slow
+def test_accelerate_takes_each_scripts_own_file_and_none_that_nodes_lack(folder, monkeypatch):
+    launch = pytest.importorskip("accelerate.commands.launch", reason="it is in requirements-workloads.txt")
+    script = "import accelerate, sys; sys.seen.append(accelerate.Accelerator().mixed_precision)"
+    fsdp = "distributed_type: FSDP\nfsdp_config: {fsdp_sync_module_states: true}"
+    files = {f"{each}.yaml": f"{fsdp}\nmixed_precision: '{each}'" for each in ("bf16", "no")}
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    folder({**files, "train.py": script})
+    monkeypatch.setattr(sys, "seen", [], raising=False)
+    monkeypatch.setattr(launch, "default_config_file", "bf16.yaml")
+    for name in files:
+        run("accelerate", "launch", "--config_file", name, "train.py")
+    assert sys.seen == ["bf16", "no"]
+    with pytest.raises(GangError, match=r"would read bf16\.yaml.*--config_file"):
+        run("accelerate", "launch", "train.py")
 
 
 @pytest.mark.slow

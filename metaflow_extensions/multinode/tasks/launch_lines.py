@@ -4,9 +4,11 @@ import itertools
 import os
 import re
 import shlex
+import shutil
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from ..gang.errors import GangError
@@ -29,6 +31,14 @@ WHY = "cannot be started in a gang, where each rank is already one of the proces
 # torchrun takes each option's default from such a variable. So it stops at once, and shows this text, also
 # where a shell script or another tool starts it. It would otherwise wait in silence for a store of its own.
 TRIPWIRE = "PET_MONITOR_INTERVAL"
+# The others have no such variable, so a shell finds this first on its PATH.
+STAND_IN = """#!/bin/sh
+case "$TORCHELASTIC_USE_AGENT_STORE:$*" in
+    :* | *:{word}-h | *:{word}--help) ;;
+    *:{word}?*) echo {refusal} >&2; exit 2 ;;
+esac
+exec {program} "$@"
+"""
 
 
 def split(words: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -65,8 +75,8 @@ def refusal_of(command: Any) -> GangError | None:
     return None
 
 
-def refuse_launchers() -> None:
-    """From now on, in this rank and below it."""
+def refuse_launchers(scratch: Path | None) -> None:
+    """From now on, in this rank and below it. `scratch` is the rank's own."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("subprocess.Popen", "os.system"):
@@ -79,6 +89,41 @@ def refuse_launchers() -> None:
 
     sys.addaudithook(on_event)
     os.environ[TRIPWIRE] = f"torchrun {WHY}. Write gang.run_script(SCRIPT, ARGUMENT, ...)"
+    if scratch:
+        with suppress(OSError):  # A full disk need not stop a gang that starts no launcher.
+            put_stand_ins(scratch)
+
+
+def put_stand_ins(folder: Path) -> None:
+    for line in ("deepspeed", ACCELERATE, "accelerate-launch"):
+        name, _, word = line.partition(" ")
+        if program := shutil.which(name):
+            text = STAND_IN.format(
+                word=word and f"{word}' '",
+                refusal=shlex.quote(str(refusal(LAUNCHERS[line], ["train.py"]))),
+                program=shlex.quote(os.path.abspath(program)),
+            )
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+            (folder / name).chmod(0o700)
+    if folder.exists():
+        os.environ["PATH"] = os.pathsep.join([str(folder), *os.get_exec_path()])
+
+
+@contextmanager
+def own_accelerate_state() -> Iterator[None]:
+    """Accelerate keeps a process's first settings, and would ignore a later script's without a word."""
+    module = sys.modules.get("accelerate.state")
+    kinds = (module.PartialState, module.AcceleratorState, module.GradientState) if module else ()
+    saved = [(kind._shared_state, dict(kind._shared_state)) for kind in kinds]
+    for state, _ in saved:
+        state.clear()
+    try:
+        yield
+    finally:
+        for state, before in saved:
+            state.clear()
+            state.update(before)
 
 
 def accelerate_launch(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -95,6 +140,11 @@ def accelerate_launch(arguments: Sequence[str]) -> tuple[list[str], dict[str, st
     given = parser.parse_args(arguments)
     if given.no_python:
         refuse("gang.run_script runs only Python. Start another program with subprocess.run")
+    if not (given.config_file or given.cpu) and os.path.isfile(default := launch.default_config_file):
+        refuse(
+            f"it would read {default}, which other machines lack. Copy that beside the flow, and name it "
+            "in --config_file and in @multinode(files=...)"
+        )
     # Where processes run is the gang's business. These values only have to pass Accelerate's checks.
     vars(given).update(num_processes=2, num_machines=1, machine_rank=0, main_process_port=0, gpu_ids="all")
 
@@ -115,6 +165,9 @@ def accelerate_launch(arguments: Sequence[str]) -> tuple[list[str], dict[str, st
         launch.launch_command(given)
     variables.pop("OMP_NUM_THREADS", None)
     is_on_cpu = variables.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    if is_on_cpu and given.use_fsdp:
+        # The first fails there. With the second, only one rank would load a model's weights.
+        variables.update(FSDP_SYNC_MODULE_STATES="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
     if is_on_cpu and (given.use_fsdp or given.use_deepspeed) and os.environ.get("RANK") == "0":
         print("Warning: on the CPU, Accelerate uses DDP in place of FSDP or DeepSpeed.", file=sys.stderr)
     return ["-m"] * bool(given.module) + [given.training_script, *given.training_script_args], variables

@@ -134,7 +134,8 @@ class RankRole(Role):
         self._link.begin_body(shield=self.spec.supply.requeues)
         saves.begin_body()
         if isinstance(self._framework, Torch):
-            launch_lines.refuse_launchers()
+            scratch = self._scratch.get("path")
+            launch_lines.refuse_launchers(Path(scratch, f"launchers-{topology.rank}") if scratch else None)
         if topology.is_main and self.spec.step.options.hang_timeout:
             subprocesses.warn_of_unseen_scripts(HIDDEN)
         if not self._runs_body:

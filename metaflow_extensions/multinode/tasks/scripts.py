@@ -44,6 +44,7 @@ def run_script(command: Sequence[object], flow_directory: str, exit_grace: float
     with (
         _own_process_state(sys_argv, directory),
         _own_modules(directory),
+        launch_lines.own_accelerate_state(),
         _own_end(name, directory, exit_grace),
     ):
         os.environ.update(variables)

@@ -66,12 +66,29 @@ def stub(place: Path, module: Path) -> bytes:
 def descriptions(modules: Collection[Path]) -> dict[str, bytes]:
     """The versions and entry points of the editable installs that have those modules."""
     found: dict[str, bytes] = {}
+    for each in _editable_installs(modules):
+        folder = f"{each.name.replace('-', '_').replace('.', '_')}-{each.version}.dist-info"
+        texts = {name: each.read_text(name) for name in ("METADATA", "entry_points.txt")}
+        found |= {f"{folder}/{name}": text.encode() for name, text in texts.items() if text}
+    return found
+
+
+def editable_source(name: str) -> Path | None:
+    """The file of a top-level module that an editable install provides, and Metaflow does not pack."""
+    is_packed = getattr(sys.modules.get(name), "METAFLOW_PACKAGE_POLICY", None) == "include"
+    if is_packed or name.startswith("metaflow") or name in sys.stdlib_module_names:
+        return None
+    # A project's folder may hold its environment too.
+    if not (spec := _find(name)) or not spec.has_location or "-packages/" in str(spec.origin):
+        return None
+    origin = Path(str(spec.origin)).resolve()
+    return origin if any(_editable_installs([origin])) else None
+
+
+def _editable_installs(modules: Collection[Path]) -> Iterator[metadata.Distribution]:
     for each in metadata.distributions() if modules else ():
         origin = json.loads(each.read_text("direct_url.json") or "{}")
         if origin.get("dir_info", {}).get("editable") and not each.name.startswith("metaflow"):
             project = Path(unquote(urlsplit(origin["url"]).path)).resolve()
             if any(project in module.resolve().parents for module in modules):
-                folder = f"{each.name.replace('-', '_').replace('.', '_')}-{each.version}.dist-info"
-                texts = {name: each.read_text(name) for name in ("METADATA", "entry_points.txt")}
-                found |= {f"{folder}/{name}": text.encode() for name, text in texts.items() if text}
-    return found
+                yield each

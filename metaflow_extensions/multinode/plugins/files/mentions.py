@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...gang.errors import GangError
+from .imports import editable_source
 from .selection import absolute, contents
 
 # The files that these name are read where `run` is typed, and their contents travel by other means.
@@ -29,22 +30,29 @@ class LeftBehind:
 def left_behind(flow_file: Path, start: Path, travels: Callable[[Path], bool]) -> LeftBehind:
     """Reads the flow file, the scripts that it runs, and the modules beside them that those import."""
     found, places = LeftBehind(), (start, flow_file.parent)
-    sources, seen = [(flow_file, flow_file.parent)], set()
+    sources, seen, installed = [(flow_file, flow_file.parent)], set(), set[str]()
     for source, import_root in sources:
         if source in seen:
             continue
         seen.add(source)
         nodes = list(_nodes(source))
-        sources += [(path, import_root) for node in nodes for path in _imported(node, source, import_root)]
+        for node in nodes:
+            sources += (beside := [(path, import_root) for path in _imported(node, source, import_root)])
+            installed.update(() if beside else _top_names(node))
         for name, is_module in filter(None, map(_script_of, nodes)):
             if script := _find_script(name, is_module, places):
                 sources.append((script, start if is_module else script.parent))
                 if not travels(script) or os.path.isabs(os.path.expanduser(name)):
                     package = start / name.partition(".")[0]
                     found.scripts[name] = package if is_module and package.is_dir() else script
+            elif is_module:
+                installed.add(name.partition(".")[0])
         for node in nodes:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 found.others |= _named_in(node.value, (*places, source.parent), travels)
+    for name in sorted(filter(str.isidentifier, installed)):
+        if (origin := editable_source(name)) and not travels(origin):
+            found.others[name] = origin.parent if origin.stem == "__init__" else origin
     return found
 
 
@@ -73,6 +81,12 @@ def _imported(node: ast.AST, source: Path, root: Path) -> list[Path]:
         modules = [f"{node.module or ''}.{name}" for name in ("", *(alias.name for alias in node.names))]
     stems = [root.joinpath(*module.split(".")) for module in modules]
     return [path for stem in stems for path in (Path(f"{stem}.py"), stem / "__init__.py") if path.is_file()]
+
+
+def _top_names(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ImportFrom) and not node.level:
+        return [str(node.module).partition(".")[0]]
+    return [alias.name.partition(".")[0] for alias in node.names] if isinstance(node, ast.Import) else []
 
 
 def _script_of(node: ast.AST) -> tuple[str, bool] | None:
