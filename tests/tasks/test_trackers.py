@@ -3,6 +3,8 @@
 import json
 import time
 import urllib.request
+from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -129,6 +131,11 @@ def test_tensorboard_follows_one_run_without_its_checkpoints(seen):
     assert "--all copies them too" in seen.sync
 
 
+def runs_of(tmp_path, restart_count=0, rank=0, is_leaving=bool):
+    place = f"{tmp_path}/Flow/multinode/checkpoints/1/train/gang"
+    return Runs(gang_spec(), SimpleNamespace(rank=rank, restart_count=restart_count), [place], is_leaving)
+
+
 @pytest.mark.parametrize(
     ("earlier", "now", "continued"),
     [
@@ -141,10 +148,7 @@ def test_tensorboard_follows_one_run_without_its_checkpoints(seen):
     ids=["renamed", "unnamed", "by name", "a new name among several", "cannot tell"],
 )
 def test_which_run_a_restart_continues(tmp_path, earlier, now, continued):
-    def runs(restart_count, rank=0):
-        place = f"{tmp_path}/Flow/multinode/checkpoints/1/train/gang"
-        return Runs(gang_spec(), SimpleNamespace(rank=rank, restart_count=restart_count), [place])
-
+    runs = partial(runs_of, tmp_path)
     first, second, found = runs(0), runs(1), []
     for number, name in enumerate(earlier):
         first.note(Run("mlflow", str(number), name))
@@ -172,11 +176,63 @@ def test_wandb_id_that_the_user_set_is_kept(tmp_path, monkeypatch, rank, environ
         )
 
     monkeypatch.setattr(for_wandb, "os", SimpleNamespace(environ=environ, getenv=environ.get))
-    place, wandb = f"{tmp_path}/Flow/multinode/checkpoints/1/train/gang", SimpleNamespace(init=init, run=None)
-    runs = Runs(gang_spec(), SimpleNamespace(rank=rank, restart_count=0), [place])
+    runs, wandb = runs_of(tmp_path, rank=rank), SimpleNamespace(init=init, run=None)
     for_wandb.set_defaults(runs)
     for_wandb.join(runs, bool, wandb)
     assert wandb.init(**options).id == expected.format(runs.gang_id)
+
+
+@pytest.mark.parametrize(
+    ("ended", "name", "continued"),
+    [
+        ("by the code", "fold 1", None),
+        ("by the code", "fold 0", "first"),
+        ("in a finally", "fold 1", "first"),
+        ("at exit", "fold 1", "first"),
+    ],
+)
+def test_finished_run_is_continued_only_under_its_name(tmp_path, ended, name, continued):
+    first = runs_of(tmp_path, is_leaving=lambda: ended == "at exit")
+    first.note(Run("mlflow", "first", "fold 0"))
+    with suppress(ValueError):
+        try:
+            if ended == "in a finally":
+                raise ValueError
+        finally:
+            first.note_end("first")
+    assert runs_of(tmp_path, 1).to_continue("mlflow", name) == continued
+
+
+def test_mlflow_run_that_may_not_be_continued_does_not_stop_training(tmp_path, capsys):
+    class Client:
+        tracking_uri = "https://me:secret@mlflow"
+        log_param = log_batch = set_terminated = print
+
+        def create_run(self, *_):
+            return SimpleNamespace(info=SimpleNamespace(run_id="new"))
+
+        def get_run(self, run_id):
+            raise PermissionError(f"403 from {self.tracking_uri}")
+
+    runs_of(tmp_path).note(Run("mlflow", "a colleague's", None))
+    for_mlflow.join(runs_of(tmp_path, 1), SimpleNamespace(MlflowClient=Client))
+    assert Client().create_run("0").info.run_id == "new"
+    assert "403 from https://mlflow" in capsys.readouterr().err
+    assert not any("secret" in path.read_text() for path in tmp_path.rglob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("address", "recorded"),
+    [
+        ("https://me:p@ss@host:5000/mlflow", "https://host:5000/mlflow"),
+        ("postgresql://me:a/b?c@host/runs", "postgresql://host/runs"),
+        ("postgresql://host/runs?user=me&password=secret", "postgresql://host/runs"),
+        ("mssql+pyodbc:///?odbc_connect=PWD%3Dsecret", "mssql+pyodbc:///"),
+        ("file:///home/me@work/mlruns", "file:///home/me@work/mlruns"),
+    ],
+)
+def test_no_password_is_recorded(address, recorded):
+    assert for_mlflow._without_password(address) == recorded
 
 
 def test_only_each_ranks_last_run_is_made_to_share_a_failure():

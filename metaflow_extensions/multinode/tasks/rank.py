@@ -130,7 +130,9 @@ class RankRole(Role):
             self._framework.around_body(topology, self._placement)
         )
         if self.spec.step.tuning.trackers:  # Only now, or a cluster's workers would inherit one run's id.
-            hooks.connect(Runs(self.spec, topology, self._checkpoint_urls), self._link.has_stopped)
+            stopped = self._link.has_stopped
+            runs = Runs(self.spec, topology, self._checkpoint_urls, lambda: self._has_reported or stopped())
+            hooks.connect(runs, stopped)
         self._link.begin_body(shield=self.spec.supply.requeues)
         saves.begin_body()
         if isinstance(self._framework, Torch):

@@ -24,6 +24,7 @@ CLOSE_SECONDS = 60.0
 def join(runs: Runs, module: ModuleType) -> None:
     client_class = module.MlflowClient
     create, log_param, log_batch = client_class.create_run, client_class.log_param, client_class.log_batch
+    terminate = client_class.set_terminated
     logged: dict[str, dict[str, str]] = {}  # the parameters that each continued run had
 
     @functools.wraps(create)
@@ -35,22 +36,35 @@ def join(runs: Runs, module: ModuleType) -> None:
             return create(client, experiment_id, start_time, tags, run_name)
         name = run_name or given.get("mlflow.runName")
         ours = {"metaflow.pathspec": runs.pathspec, "multinode.id": runs.gang_id}
-        if run_id := runs.to_continue(TRACKER, name, lambda each: _is_in(client, experiment_id, each)):
-            client.update_run(run_id, status="RUNNING")
-            for key, value in (given | ours).items():
-                if not key.startswith("mlflow."):
-                    client.set_tag(run_id, key, value, synchronous=True)
-            run = client.get_run(run_id)
-            logged[run_id] = run.data.params
-        else:
-            run = create(client, experiment_id, start_time, given | ours, run_name)
+        run = reopen(client, experiment_id, name, given | ours)
+        run = run or create(client, experiment_id, start_time, given | ours, run_name)
         runs.note(Run(TRACKER, run.info.run_id, name, _without_password(client.tracking_uri), os.getcwd()))
         return run
+
+    def reopen(client: Any, experiment_id: Any, name: str | None, tags: dict[str, Any]) -> Any:
+        try:
+            if run_id := runs.to_continue(TRACKER, name, lambda each: _is_in(client, experiment_id, each)):
+                client.update_run(run_id, status="RUNNING")
+                for key, value in tags.items():
+                    if not key.startswith("mlflow."):
+                        client.set_tag(run_id, key, value)
+                logged[run_id] = (run := client.get_run(run_id)).data.params
+                return run
+        except Exception as error:  # Such as a colleague's run, or an old client. The code asked for neither.
+            reason = _without_password(describe_error(error))
+            print(f"Warning: MLflow gets a new run, since the earlier one failed: {reason}", file=sys.stderr)
+        return None
+
+    @functools.wraps(terminate)
+    def set_terminated(client: Any, run_id: str, status: Any = None, *args: Any, **kwargs: Any) -> None:
+        terminate(client, run_id, status, *args, **kwargs)
+        if status in (None, "FINISHED"):
+            runs.note_end(run_id)
 
     def became_tag(client: Any, run_id: str, key: str, value: Any) -> bool:
         """MLflow refuses a second value, and a path to resume from is one."""
         if differs := logged.get(run_id, {}).get(key, str(value)) != str(value):
-            client.set_tag(run_id, f"latest.{key}"[:250], value, synchronous=True)
+            client.set_tag(run_id, f"latest.{key}"[:250], value)
         return differs
 
     @functools.wraps(log_param)
@@ -65,6 +79,7 @@ def join(runs: Runs, module: ModuleType) -> None:
         return log_batch(client, run_id, metrics, params, *args, **kw)
 
     client_class.create_run, client_class.log_param, client_class.log_batch = create_run, log_one, log_many
+    client_class.set_terminated = set_terminated
 
 
 def close(places: Sequence[str], attempt: int, failure: Failure | None, say: Callable[[str], None]) -> None:
@@ -72,7 +87,7 @@ def close(places: Sequence[str], attempt: int, failure: Failure | None, say: Cal
     status = "FINISHED" if not failure else "KILLED" if failure.kind == "stopped" else "FAILED"
     try:
         store, done = open_store(beside(places[0], "trackers")), f"closed-{attempt}-{status}"
-        opened = [(key.split("/"), run) for key, run in read(store) if run.tracker == TRACKER]
+        opened = [(key.split("/"), run) for key, run in read(store, TRACKER)]
         if opened and done not in store.list():
             _send(endings(opened, status))
             store.put(done, io.BytesIO())
@@ -137,4 +152,5 @@ def _is_in(client: Any, experiment_id: Any, run_id: str) -> bool:
 
 
 def _without_password(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+    """A database's may have a slash, or be in the query."""
+    return re.sub(r"(://\S*?)\?\S*", r"\1", re.sub(r"(?<=://)(?!/)\S*@", "", text))

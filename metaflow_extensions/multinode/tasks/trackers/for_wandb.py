@@ -65,12 +65,14 @@ def _adopt(run: Any, runs: Runs, has_stopped: Callable[[], bool], is_continued: 
     if is_continued and (sanitize := getattr(type(run.config), "_sanitize", None)):
         # A continued run refuses a second value, and a path to resume from is one.
         vars(run.config)["_sanitize"] = lambda key, value, *_, **__: sanitize(run.config, key, value, True)
-    end = run.finish
+    end, run_id = run.finish, run.id
 
     def finish(exit_code: int | None = None, *args: Any, **kwargs: Any) -> None:
         """Code also calls it on its way out of a stop, or in a `finally`."""
         has_failed = has_stopped() or isinstance(sys.exc_info()[1], Exception)
         end(1 if exit_code is None and has_failed else exit_code, *args, **kwargs)
+        if not exit_code:
+            runs.note_end(run_id)
 
     run.finish = finish
     atexit.register(lambda: finish() if has_stopped() and runs.is_rank else None)
