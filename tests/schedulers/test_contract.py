@@ -117,6 +117,10 @@ def test_own_scheduler_beside_the_flow(local):
     flow = gang_flow(local, "self.place = os.environ['PLACE']", scheduler="mine:Here", hosts="a b", join=join)
     (local.folder / flow).rename(local.folder / "sub" / flow)
     assert local.spawn(f"sub/{flow}", "run").finish().result == ["a", "b"]
+    (past,) = json.loads(
+        local.spawn(f"sub/{flow}", "--quiet", "multinode", "status", "--all", "--json").finish().output
+    )
+    assert (past["state"], past["nodes"]) == ("succeeded", 2) and past["node_hours"] > 0
 
 
 @pytest.mark.parametrize(

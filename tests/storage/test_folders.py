@@ -130,6 +130,7 @@ def test_snapshot_of_no_change_stores_nothing(gang):
     gang.checkpoint()
     gang.save()
     gang.checkpoint()
+    gang.store.before_put = lambda key: None  # for the download's hold
     assert gang.files() == {"a/b": "1"}
 
 
@@ -251,6 +252,26 @@ def test_copy_of_a_file_whose_pieces_were_pruned_is_uploaded_again(gang):
     shutil.copy(gang.paths[1] / "model", gang.paths[1] / "first")
     gang.snapshot()
     assert gang.files() == {"model": "third", "first": "first"}
+
+
+@pytest.mark.parametrize("reader", ["download", "source"])
+def test_snapshot_is_not_pruned_until_its_reader_is_done(gang, new_gang, monkeypatch, reader):
+    gang.write(0, {"model": "first"})
+    gang.snapshot()
+    piece, pieces = gang.stored.piece, {key for key in gang.store.list() if key.startswith("pieces/")}
+
+    def train_on(*place):
+        monkeypatch.undo()
+        for text in ("second", "third", "fourth"):
+            gang.write(0, {"model": text})
+            gang.snapshot()
+        return piece(*place)
+
+    monkeypatch.setattr(gang.stored, "piece", train_on)
+    assert (gang if reader == "download" else new_gang("2", source=gang.stored)).files() == {"model": "first"}
+    gang.write(0, {"model": "fifth"})
+    gang.snapshot()
+    assert not [key for key in gang.store.list() if key in pieces or key.startswith("hold.")]
 
 
 def test_only_a_save_or_restart_of_a_shared_folder_fetches(gang):

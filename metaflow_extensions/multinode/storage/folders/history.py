@@ -4,14 +4,15 @@ import io
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ...gang.control.snapshots import Pruned
 from ...gang.errors import GangError
 from ...gang.failure import name_all, name_some
-from ..lineage import Fence, Lineage, unfenced
+from ..lineage import Fence, Holds, Lineage, unfenced
 from . import layout, transfer, union
 from .layout import Damaged, Snapshot, StoredFolder, Tree
 from .transfer import Pool
@@ -43,7 +44,8 @@ class History:
             self._is_shared, self._stale, self.newest = is_shared, set(), self._stored.newest()
             self._snapshot = self._usable(self._stored.snapshot(self.newest))
             if self.newest is None and source:
-                self._adopt(source())
+                with _held(found := source(), newest := found.newest()):
+                    self._adopt(found, newest)
 
     def commit(self, part_keys: Sequence[str | None], taken_at: float) -> None:
         """Store the next snapshot, from each node's part. A node that has changed nothing has none."""
@@ -70,9 +72,9 @@ class History:
             )
         return snapshot
 
-    def _adopt(self, source: StoredFolder) -> None:
+    def _adopt(self, source: StoredFolder, name: str | None) -> None:
         """Its pieces are copied, since the source may prune them or be deleted."""
-        snapshot, run = self._usable(source.snapshot(source.newest())), self._stored.run
+        snapshot, run = self._usable(source.snapshot(name)), self._stored.run
 
         def copy(its_run: str, piece: str) -> None:
             self._stored.own.put(layout.piece_key(piece), io.BytesIO(source.piece(its_run, piece)))
@@ -100,6 +102,9 @@ class History:
         needed |= self._piece_keys(self._snapshot.layers.values())
         before = (self.newest or "").partition("/")[2]
         self.newest, self._snapshot = f"{self._stored.run}/{key}", snapshot
+        for held in (f"snapshots/{each}" for each in self._lineage.held(keys)):
+            with suppress(Damaged):  # Its reader came too late.
+                needed |= {held, *self._piece_keys(layout.read_snapshot(own, held).layers.values())}
         # No node uploads during a commit, so a piece that nothing names is not about to be named.
         self._lineage.prune(keys, needed | {before})
 
@@ -120,14 +125,24 @@ class History:
             )
 
 
+@contextmanager
+def _held(stored: StoredFolder, snapshot: str | None) -> Iterator[None]:
+    """A Trainer may replace its checkpoint in less time than that takes to fetch."""
+    with Holds() as holds:
+        if snapshot:
+            holds.take(stored.stores[snapshot.partition("/")[0]], snapshot.rpartition("/")[2])
+        yield
+
+
 def download(stored: StoredFolder, to: Path) -> None:
     """The newest snapshot. If a node was lost after it, also what the others had written since."""
     newest = stored.newest()
     while True:
         try:
-            return _download(stored, newest, to)
+            with _held(stored, newest):
+                return _download(stored, newest, to)
         except Damaged:
-            # A gang that still runs prunes its old snapshots.
+            # The hold came too late, or this reader may not write one.
             if newest == (newest := stored.newest()):
                 raise
 
