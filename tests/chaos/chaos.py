@@ -64,6 +64,8 @@ def plan(seed):
         "victims": victims,
         "step": chance.randrange(20),
         "delay": chance.random() / 4,
+        # A folder that goes back with a lost node takes the checkpoint in memory with it.
+        "memory": chance.choice([None, "with a folder", "alone"]) if victims else None,
     }
 
 
