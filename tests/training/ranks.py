@@ -35,14 +35,14 @@ _context.set_forkserver_preload(
 )
 
 
-def _gpu_marks(count):
+def gpu_marks(count):
     is_short = torch.cuda.device_count() < count
     return [pytest.mark.gpu, pytest.mark.skipif(is_short, reason=f"needs {count} NVIDIA GPU(s)")]
 
 
 def needs_gpus(count):
     """Mark a test `gpu`, and skip it on a machine with fewer than `count`."""
-    gpu, skip = _gpu_marks(count)
+    gpu, skip = gpu_marks(count)
     return lambda test: gpu(skip(test))
 
 
@@ -50,7 +50,7 @@ def on_nccl(*counts):
     """Run a test for each number of ranks with a GPU each. Its `gang` holds the options of `run_ranks`."""
     gangs = [{"nodes": n, "devices": [f"cuda:{i}" for i in range(n)], "backend": "nccl"} for n in counts]
     cases = [
-        pytest.param(gang, marks=_gpu_marks(count), id=f"{count} GPU{'s' * (count > 1)}")
+        pytest.param(gang, marks=gpu_marks(count), id=f"{count} GPU{'s' * (count > 1)}")
         for count, gang in zip(counts, gangs, strict=True)
     ]
     return pytest.mark.parametrize("gang", cases)

@@ -1,5 +1,6 @@
 """Checkpoints that the agents keep in memory. The test process is the agents, and each call a round."""
 
+import copy
 import dataclasses
 import itertools
 import os
@@ -10,7 +11,7 @@ import pytest
 import torch
 from gang_flow import gang_flow
 from torch import nn
-from training.ranks import adam, alone, assert_same, make_model, run_ranks, train, trained_alone
+from training.ranks import adam, alone, assert_same, gpu_marks, make_model, run_ranks, train, trained_alone
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.storage.checkpoints import keeper, layout
@@ -121,23 +122,58 @@ def test_what_is_stored_when_another_call_follows(tmp_path, agent, then, in_stor
     assert restored(begin(store, contact, 1)) == after_restart
 
 
-@pytest.mark.parametrize("reason", ["not prompted", "time to store", "no restarts", "no room", "no agent"])
+@pytest.mark.parametrize(
+    "reason", ["not prompted", "time to store", "stopping", "no restarts", "no room", "no agent"]
+)
 def test_a_save_is_stored_at_once(tmp_path, agent, monkeypatch, caplog, reason):
     monkeypatch.setattr(pacing.Pacing, "has_prompted", reason != "not prompted")
     monkeypatch.setattr(pacing.Pacing, "is_time_to_store", lambda _: reason == "time to store")
     # The limit has room for one of the two slots.
     port, token = agent(20_000 if reason == "no room" else 1 << 20)
     contact = port, token[::-1] if reason == "no agent" else token
-    save(begin(DirectoryStore(tmp_path), contact, may_restart=reason != "no restarts"), 1, 2, 3)
+    options = {"may_restart": reason != "no restarts", "is_stopping": lambda: reason == "stopping"}
+    save(begin(DirectoryStore(tmp_path), contact, **options), 1, 2, 3)
     assert stored(tmp_path) == restored(begin(DirectoryStore(tmp_path), contact, 1)) == 3
     assert caplog.text.count("No checkpoint is kept in memory") == (reason in ("no room", "no agent"))
 
 
-@pytest.mark.parametrize(("uses_folders", "since", "step"), [(True, 0, 2), (True, 1, 1), (False, 1, 2)])
+@pytest.mark.parametrize(("uses_folders", "since", "step"), [(True, 0, 3), (True, 1, 1), (False, 1, 3)])
 def test_memory_is_passed_over_if_a_folder_has_lost_writes(tmp_path, agent, uses_folders, since, step):
     store, contact = DirectoryStore(tmp_path), agent()
-    save(begin(store, contact, uses_folders=lambda: uses_folders), 1, 2)
+    save(begin(store, contact, uses_folders=lambda: uses_folders), 1, 2, 3)
     assert restored(begin(store, contact, 1, folders_whole_since=since)) == step
+    assert restored(begin(store, contact, 2)) == step  # What a round has passed over does not come back.
+
+
+def test_a_rank_that_waits_alone_and_too_late_is_not_told_that_all_is_stored(tmp_path, agent):
+    save(checkpoints := begin(DirectoryStore(tmp_path), agent()), 1, 2)
+    checkpoints._lingering[0].cast(False)  # as another rank's next save does
+    with pytest.raises(GangError, match="on every rank"):
+        checkpoints.wait()
+
+
+def test_the_last_restart_stores_what_it_restores(tmp_path, agent):
+    store, contact = DirectoryStore(tmp_path), agent()
+    save(begin(store, contact), 1, 2)
+    assert restored(begin(store, contact, 1, may_restart=False)) == stored(tmp_path) == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=gpu_marks(1))])
+def test_odd_tensors_come_back_from_memory_and_from_the_store(tmp_path, agent, device):
+    """Both check on the CPU the checksums that the device took."""
+    store, contact = DirectoryStore(tmp_path), agent(1 << 27)
+    topology = dataclasses.replace(alone(), device=device)
+    noise = torch.randint(256, ((17 << 20) + 20_001,), dtype=torch.uint8, device=device)
+    model = nn.Linear(700, 300).to(device, torch.bfloat16)
+    odd = {"unaligned": noise[3:], "turned": noise[: 1 << 20].view(512, -1).T, "empty": noise[:0]}
+    for name, tensor in (odd | {"scalar": noise[0], "flags": noise[:200_000] > 9}).items():
+        model.register_buffer(name, tensor)
+    save(begin(store, contact, topology=topology), 1, model=model)
+    for source, memory in (ManifestsOnly(tmp_path), contact), (store, agent()):
+        target = copy.deepcopy(model)
+        target.load_state_dict({key: torch.zeros_like(each) for key, each in model.state_dict().items()})
+        begin(source, memory, 1, topology).restore(model=target)
+        assert all(map(torch.equal, target.state_dict().values(), model.state_dict().values()))
 
 
 def test_damaged_memory_is_neither_restored_nor_stored(tmp_path, agent, caplog):
@@ -162,14 +198,16 @@ def test_a_save_that_fails_leaves_the_one_in_memory(tmp_path, agent):
     assert restored(begin(store, contact, 1)) == 2
 
 
-@pytest.mark.parametrize(("age", "last_unstored"), [(838, 59), (10**7, 599)])
-def test_storing_keeps_its_pace_over_restarts(monkeypatch, age, last_unstored):
+@pytest.mark.parametrize(
+    ("age", "is_stored", "last_unstored"), [(838, False, 59), (10**7, False, 599), (10**7, True, 601)]
+)
+def test_storing_keeps_its_pace_over_restarts(monkeypatch, age, is_stored, last_unstored):
     monkeypatch.undo()
     clock = itertools.repeat(2)
     first, second = (pacing.Pacing(alone(), -age, lambda: next(clock)) for _ in range(2))
     assert first.is_time_to_store()
     first.note_stored(began=0)
-    second.resume(first.export(is_stored=False))
+    second.resume(first.export(), is_stored)
     clock = iter([last_unstored, last_unstored + 1])
     assert [second.is_time_to_store(), second.is_time_to_store()] == [False, True]
 

@@ -329,6 +329,7 @@ class Gang:
                 has_spares=self._spec.has_substitutes,
                 on_kept=partial(self._saves.keep_checkpoint, outlives_main=self._spec.may_be_replaced(0)),
                 uses_folders=self._folders.paths.__len__,
+                is_stopping=self._link.has_stopped,
                 folders_whole_since=self._folders_whole_since,
             )
             self._checkpoints = Checkpoints(

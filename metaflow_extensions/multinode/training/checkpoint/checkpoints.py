@@ -230,6 +230,11 @@ class Checkpoints:
         """Return once the last background save is stored for the whole gang, or raise its error."""
         self._background.wait()
         self._end_lingering(stores=True)
+        if self._unstored:
+            raise GangError(
+                "The last checkpoint is only in memory, and other ranks have gone on to their next call "
+                "without storing it. Call wait_for_checkpoint() on every rank."
+            )
 
     @_collector_paused()
     def restore(
@@ -332,6 +337,8 @@ class Checkpoints:
                 self._say_restored(history, found, urls)
         elif objects:
             self._exchange.together(call, lambda: rehearse(whole, self._namer))
+        if holding and not holding.may_keep:  # The next failure is the gang's end, and that of its memory.
+            self._end_lingering(stores=True)
         self._linger()
         return {name: value for restoration in restorations for name, value in restoration.plain.items()}
 

@@ -39,6 +39,7 @@ class Shelter:
     may_restart: bool = True
     has_spares: bool = False
     uses_folders: Callable[[], object] = bool
+    is_stopping: Callable[[], bool] = bool
     on_kept: Callable[[], None] = lambda: None  # for a save that stays there
     folders_whole_since: int = 0  # the first round of whose writes no folder has lost any
 
@@ -79,7 +80,7 @@ class Holding:
         is_shared = topology.local_world_size > 1
         pieces.for_all([p for p in given if not p.data.is_cpu or (is_shared and p.copy < 0)], Piece.hash)
         unique = os.urandom(8).hex()
-        named = {_name(piece.key, piece.checksums or unique): piece for piece in given}
+        named = {_name(piece.key, piece.checksums or unique, piece.data.nbytes): piece for piece in given}
         save = f"{topology.restart_count:09d}-{self._exchange.next_round:012d}-{topology.main_port}"
         claimed = set[str]()
         try:
@@ -104,21 +105,23 @@ class Holding:
 
     def keep(self, call: str, draft: Draft, history: History, is_prompted: bool) -> bool:
         """Have the agents keep what was last copied. Returns whether it need not be stored as well."""
-        topology, manifest = self._topology, draft.manifest
+        topology, manifest, shelter = self._topology, draft.manifest, self._shelter
 
-        def report() -> tuple[str, tuple[int, str], bool]:
+        def report() -> tuple[str, tuple[int, str], bool, bool]:
             if self._copied:
                 save, _, starts = self._copied
                 with suppress(OSError):  # The next request will say so.
-                    self._own.rename(save, {_name(k, draft.chunks[k].checksums): starts[k] for k in starts})
-            return "" if self._copied else self._trouble, self._own[1:], bool(self._shelter.uses_folders())
+                    self._own.rename(save, {_name_of(key, draft.chunks[key]): starts[key] for key in starts})
+            trouble = "" if self._copied else self._trouble
+            return trouble, self._own[1:], bool(shelter.uses_folders()), shelter.is_stopping()
 
         def decide(reports: list[Any]) -> tuple[tuple[str, About, bool], list[Any]]:
             newest = next(iter(history.own()), None)
             names = frozenset(manifest["objects"]), frozenset(manifest["plain"])
             base = newest.id if newest and (newest.objects, newest.plain) == names else None
-            stays = is_prompted and base is not None and not self._pacing.is_time_to_store()
-            uses_folders, pace = any(each[2] for each in reports), self._pacing.export(is_stored=not stays)
+            is_urgent = any(each[3] for each in reports) or self._pacing.is_time_to_store()
+            stays = is_prompted and base is not None and not is_urgent
+            uses_folders, pace = any(each[2] for each in reports), self._pacing.export()
             about = About(
                 manifest["id"], base, topology.world_size, topology.restart_count, uses_folders, pace
             )
@@ -131,15 +134,13 @@ class Holding:
             trouble = self._try(call, lambda: self._put(kept, contact))
             self.kept = kept
         if trouble:
-            self.kept, self.may_keep, self._is_on = None, False, False
-            self._map.cache_clear()
-            with suppress(OSError):
-                self._own.drop()
+            self.may_keep = self._is_on = False
+            self._drop()
             if topology.is_main:
                 _log.warning("No checkpoint is kept in memory, so each is stored: %s.", trouble)
         self._copied = None
         if stays and not trouble:
-            self._shelter.on_kept()
+            shelter.on_kept()
         return stays and not trouble
 
     def adopt(self, call: str, history: History) -> bool:
@@ -169,6 +170,7 @@ class Holding:
 
         found, source = self._exchange.deal(call, report, decide, opens=True)
         if not found:
+            self._drop()
             return False
         save, about, is_stored = found[0], About(*found[1]), found[2]
         # Each rank fetches a share of what its node lacks, so all have to be done before any checks.
@@ -176,16 +178,23 @@ class Holding:
         if trouble := self._try(call, lambda: self._fetch(save, about, holder)) or self._try(
             call, self._check
         ):
-            self.kept = None
+            self._drop()
             if topology.is_main:
                 _log.warning("The checkpoint in memory cannot be used, so the stored one is: %s.", trouble)
             return False
-        self._pacing.resume(about.pace)
+        self._pacing.resume(about.pace, is_stored)
         return not is_stored
 
     def open(self, store: BlobStore, folder: str) -> Restoration:
         assert self.kept
         return Restoration(_Reader(self.kept, store, folder, self._topology))
+
+    def _drop(self) -> None:
+        """Training goes on without what is kept, so no later round may come back to it."""
+        self.kept = None
+        self._map.cache_clear()
+        with suppress(OSError):
+            self._own.drop()
 
     def _may_stand_in(self, about: About, stored: Sequence[Summary]) -> bool:
         """It took no snapshot, so only a folder that has lost nothing since has all that goes with it."""
@@ -205,7 +214,7 @@ class Holding:
     def _fetch(self, save: str, about: About, holder: keeper.Client) -> None:
         manifest, rows, shares = json.loads(entry := holder.get(save, self._topology.rank))
         chunks = {key: Chunk(*row) for key, row in rows.items()}
-        sizes = {_name(key, chunk.checksums): reading.length_of(chunk) for key, chunk in chunks.items()}
+        sizes = {_name_of(key, chunk): reading.length_of(chunk) for key, chunk in chunks.items()}
         memory, *slots = map(self._map, self._own.open(save, None))
         for starts, names in self._own.place(save, sizes, self._topology.local_world_size):
             views = {name: memory[at : at + sizes[name]] for name, at in zip(sizes, starts, strict=True)}
@@ -268,12 +277,17 @@ class _Reader(reading.Reader):
         return self._memory
 
 
-def _name(key: str, checksums: str) -> str:
-    return f"{checksums}/{key}"
+def _name(key: str, checksums: str, size: int) -> str:
+    """Checksums tell apart only what is equally long."""
+    return f"{checksums}/{size}/{key}"
+
+
+def _name_of(key: str, chunk: Chunk) -> str:
+    return _name(key, chunk.checksums, reading.length_of(chunk))
 
 
 def _views(kept: Kept) -> dict[str, memoryview]:
     return {
-        _name(key, chunk.checksums): kept.memory[kept.starts[key] :][: reading.length_of(chunk)]
+        _name_of(key, chunk): kept.memory[kept.starts[key] :][: reading.length_of(chunk)]
         for key, chunk in kept.draft.chunks.items()
     }

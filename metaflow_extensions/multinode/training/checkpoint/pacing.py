@@ -45,12 +45,14 @@ class Pacing:
     def note_stored(self, began: float) -> None:
         self._store_cost, self._stored_at = self._clock() - began, began
 
-    def export(self, is_stored: bool) -> Sequence[float]:
+    def export(self) -> Sequence[float]:
         """For the next round, or a gang that often restarts would never store."""
-        return self._cost, self._store_cost, self._clock() if is_stored else self._stored_at
+        return self._cost, self._store_cost, self._stored_at, self._clock()
 
-    def resume(self, exported: Sequence[float]) -> None:
-        (self._cost, self._store_cost, self._stored_at), self._has_resumed = exported, True
+    def resume(self, exported: Sequence[float], is_stored: bool) -> None:
+        """`is_stored` is whether the save that came with it has reached the store."""
+        self._cost, self._store_cost, stored_at, saved_at = exported
+        self._stored_at, self._has_resumed = saved_at if is_stored else stored_at, True
 
     def note_save(self, began: float, names: Collection[str]) -> bool:
         """Whether it puts off the next one. A save of other things, such as the best model, does not."""
