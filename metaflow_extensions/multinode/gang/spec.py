@@ -90,6 +90,7 @@ class Past:
     reported_at: float = 0.0
     checkpoint_at: float = 0.0
     snapshot_at: float = 0.0
+    read_back_at: float = 0.0  # Only a file that was written later shows progress.
     best_step: int | None = None
 
 

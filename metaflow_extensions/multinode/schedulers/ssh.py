@@ -49,7 +49,10 @@ class SshScheduler(HostScheduler):
     def describe(cls, step: Any, options: Options, say: Callable[[str], None]) -> Json:
         if not (hosts := options.hosts or settings.setting("HOSTS", (), values.hosts)):
             raise GangError("it has no hosts. Give hosts=['box1', 'box2'], or set METAFLOW_MULTINODE_HOSTS")
-        return {"hosts": list(hosts)}
+        resources = internals.find_decorator(step.decorators, "resources")
+        asked = resources.attributes["gpu"] if resources else 0
+        gpus = values.whole_number("@resources(gpu)", asked or 0, least=0)
+        return {"hosts": list(hosts), "has_gpus": gpus > 0}
 
     @classmethod
     def examine(cls, step: Any, options: Options, nodes: int | None) -> Iterator[Finding]:
@@ -82,7 +85,7 @@ class SshScheduler(HostScheduler):
         step = replace(self.spec.step, options=replace(options, spare_nodes=max(len(fit) - nodes, 0)))
         self.spec = replace(self.spec, step=step, absent=tuple(range(len(fit), nodes)))
         self.config["hosts"] = hosts = [host for host, _ in fit]
-        self.place_order()
+        self.place_order(int(self.config.get("has_gpus", False)))
         self.follow(self.gang_id)
         self.console.say("\n".join([*troubles, f"Starting on {', '.join(hosts)}."]))
         if len(hosts) > nodes and not options.max_restarts:

@@ -17,6 +17,7 @@ from ..gang.errors import GangError
 from ..gang.machine.placement import Placement
 from ..gang.metrics.figures import Figures
 from ..gang.metrics.logbook import Pen
+from ..gang.metrics.read_back import ReadBack
 from ..gang.node import debugger, subprocesses
 from ..gang.node.rank_end import watch_end
 from ..gang.node.rank_link import RankLink
@@ -134,6 +135,8 @@ class RankRole(Role):
             runs = Runs(self.spec, topology, self._checkpoint_urls, lambda: self._has_reported or stopped())
             hooks.connect(runs, stopped)
         self._link.begin_body(shield=self.spec.supply.requeues)
+        if self.spec.past.laps:
+            self._link.watch_reads(ReadBack(self.spec.past, self.spec.step.datastore_root))
         saves.begin_body()
         if isinstance(self._framework, Torch):
             scratch = self._scratch.get("path")

@@ -145,8 +145,9 @@ def test_gang_runs_through_the_time_limit_with_no_launcher_and_is_joined(login, 
     assert resumed.result == ["node1", "node2"]
 
 
-def test_job_without_progress_is_not_queued_for_ever(login, machines):
-    body = "print('BEGAN'); wait_for_ever()"
+def test_job_is_queued_again_only_while_its_own_files_show_progress(login, machines):
+    path = str(login.folder / "own.txt")  # The first lap writes it, and the others find nothing newer.
+    body = f"open({path!r}, 'r' if os.path.exists({path!r}) else 'w'); print('BEGAN'); wait_for_ever()"
     flow = gang_flow(
         login,
         body,
@@ -155,12 +156,19 @@ def test_job_without_progress_is_not_queued_for_ever(login, machines):
         above=["@catch(var='why')"],
         join="report(str(inputs[0].why))",
     )
+
+    def has_reported(is_read_back):
+        records = login.folder.glob(".metaflow/GangFlow/*/train/*/0.multinode_progress.json")
+        field = "read_back_at" if is_read_back else "now"
+        return any(json.loads(each.read_text())["value"][field] >= os.path.getmtime(path) for each in records)
+
     run = login.start(flow, "run", env={"METAFLOW_MULTINODE_MAX_IDLE_LAPS": "2"})
-    for lap in (1, 2):
+    for lap in (1, 2, 3, 4):
         run.wait_for("BEGAN", lap)
+        eventually(lambda lap=lap: lap > 2 or has_reported(is_read_back=lap == 2))
         machines.call("scontrol", "requeue", job_of(run))
     assert "made no progress: 2 times in a row" in run.finish().result
-    assert run.output.count("BEGAN") == 2
+    assert run.output.count("BEGAN") == 4
 
 
 def test_spare_takes_the_place_of_the_first_node_and_the_job_ends_with_no_launcher(login, machines):
@@ -212,6 +220,7 @@ def test_gang_starts_on_what_is_free_shares_gpus_and_is_retried(login, machines)
     env = {"METAFLOW_MULTINODE_SCHEDULER": "slurm", "METAFLOW_MULTINODE_SBATCH": '{"export": "NIL"}'}
     run = login.run(flow, "run", env=env | {"TOKEN": SECRET})
     assert "raised ValueError: once" in run.root_cause and "did not come" not in run.output
+    assert "from 4 to 3 nodes: the job did not get more machines" in run.output
     assert run.result == [[3, "2", None, "x,y"]] * 3 + [None]
 
 
@@ -228,6 +237,8 @@ def test_what_cannot_run_is_refused_and_plan_and_doctor_work(login, machines):
     assert "Slurm refuses a job" in refused.output and "/start/" not in refused.raw
     unseen = login.run(flow, "run", env={"METAFLOW_DATASTORE_SYSROOT_LOCAL": "/run/own"}, ok=False)
     assert "it cannot read the datastore" in unseen.root_cause
+    relative = login.run(flow, "run", env={"METAFLOW_DATASTORE_SYSROOT_LOCAL": "."}, ok=False)
+    assert "the datastore has a relative path" in relative.output
 
 
 def test_ssh_outlives_its_connections_and_a_host_and_leaves_nothing_when_stopped(login, machines):

@@ -1,16 +1,20 @@
 """What is asked of Slurm, how its answers are read, and when a job runs again. No process is started."""
 
+import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from metaflow_extensions.multinode.gang.control.stopping import OUT_OF_TIME
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.failure import Failure
+from metaflow_extensions.multinode.gang.metrics.read_back import ReadBack
 from metaflow_extensions.multinode.gang.options import parse_options
 from metaflow_extensions.multinode.gang.spec import Past
-from metaflow_extensions.multinode.schedulers.slurm import commands, laps, reasons, script
+from metaflow_extensions.multinode.schedulers.slurm import agent, commands, laps, reasons, script
 from metaflow_extensions.multinode.schedulers.slurm.commands import Job, Partition
+from metaflow_extensions.multinode.schedulers.ssh import SshScheduler
 
 FOUR_HOURS = Partition("gpu", 240, 8, {})
 SHARDS, MPS = replace(FOUR_HOURS, shares={"shard": 4}), replace(FOUR_HOURS, shares={"mps": 100})
@@ -149,6 +153,8 @@ def test_which_ends_are_followed_by_another_lap(job, verdict, now, why):
         ([{"checkpoint_at": 1}, {"snapshot_at": 2}, {}, {"checkpoint_at": 4}], [0, 0, 1, 0]),
         ([{"checkpoint_at": 1}, None, {"checkpoint_at": 1}], [0, 1, 2]),
         ([{"numbered_step": 5}, {"numbered_step": 9}, None], [0, 0, 1]),
+        # It keeps files of its own, which the lap after reads.
+        ([{}, {"read_back_at": 50}, {"read_back_at": 150}, {"read_back_at": 150}, {}], [1, 0, 0, 1, 2]),
         # It saves, but starts from nothing each time.
         ([{"numbered_step": step, "checkpoint_at": step} for step in (9, 8, 9)], [0, 1, 2]),
     ],
@@ -164,3 +170,42 @@ def test_progress(reports, idle):
     assert found == idle
     assert past.seconds == 60 * sum(report is not None for report in reports)
     assert bool(laps.fruitless(past, 2)) == (idle[-1] == 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "written_at", "flags", "counts"),
+    [
+        ("last.pt", 150, os.O_RDONLY | os.O_CLOEXEC, True),
+        ("data.csv", 50, os.O_RDONLY, False),
+        ("of_this_lap.pt", 300, os.O_RDONLY, False),
+        ("train.log", 150, os.O_WRONLY | os.O_APPEND, False),
+        ("model.pyc", 150, os.O_RDONLY, False),
+        ("datastore/record", 150, os.O_RDONLY, False),
+    ],
+)
+def test_which_files_show_that_a_lap_carries_on(tmp_path, name, written_at, flags, counts):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.touch()
+    os.utime(path, (written_at, written_at))
+    read_back = ReadBack(Past(read_back_at=100, reported_at=200), str(tmp_path / "datastore"))
+    for opened in (0, "missing", "\0", path):
+        read_back.hear("open", (opened, "r", flags))
+    assert read_back.written_at == (written_at if counts else 100)
+
+
+def test_real_gpus_are_not_left_idle_for_want_of_nvidia_smi(tmp_path):
+    environ, driver = {"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}, tmp_path / "nvidiactl"
+    assert "Warning" in agent.check_gpus(environ, [driver])
+    driver.touch()
+    with pytest.raises(SystemExit, match="no nvidia-smi"):
+        agent.check_gpus(environ, [driver])
+    assert agent.check_gpus(environ | {"CUDA_VISIBLE_DEVICES": ""}, [driver]) is None
+    (tmp_path / "nvidia-smi").touch(0o755)
+    assert agent.check_gpus(environ, [driver]) is None
+
+
+@pytest.mark.parametrize(("gpu", "has_gpus"), [(None, False), ("0", False), (2, True)])
+def test_hosts_must_have_a_gpu_if_the_step_asks_for_one(gpu, has_gpus):
+    step = SimpleNamespace(decorators=[SimpleNamespace(name="resources", attributes={"gpu": gpu})])
+    config = SshScheduler.describe(step, parse_options({"hosts": "a, me@b"}), print)
+    assert config == {"hosts": ["a", "me@b"], "has_gpus": has_gpus}

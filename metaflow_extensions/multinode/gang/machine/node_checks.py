@@ -21,7 +21,7 @@ def require_gpus(asked: Hardware, placement: NodePlacement, environ: Mapping[str
         return
     raise GangError(
         f"the job asked for {asked.gpus} GPUs a node, and nvidia-smi shows {placement.gpu_count}.{notes} "
-        "Give the nodes a GPU machine image (on Batch, ECS_AL2023_NVIDIA), and keep 'utility' in the "
+        "The nodes need NVIDIA's driver (on Batch, the image ECS_AL2023_NVIDIA), and 'utility' in a "
         "container's NVIDIA_DRIVER_CAPABILITIES. If only this node differs, run again"
     )
 

@@ -187,7 +187,9 @@ class Seats:
             return
         else:
             lost = generation.unreplaced
+            never_came = not generation.began_at and lost and lost.node in self._spec.absent
             reasons = [f"node {lost.node} is gone"] if lost else []
+            reasons = ["the job did not get more machines"] if never_came else reasons
             reasons += [f"{name_all('node', late)} did not come within {patience:g} s"] if late else []
             reasons += [self._why_unfit] if size + 1 in generation.unfit and self._why_unfit else []
             self._announce(generation.resized(generation.machines[:size], "; ".join(reasons)))

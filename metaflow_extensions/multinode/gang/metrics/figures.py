@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import GangError
+from .read_back import ReadBack
 
 MAX_NAMES = 32
 MAX_CURVES = 12
@@ -61,6 +62,7 @@ class Figures:
         self.logged_at: float | None = None  # the step's last sign of life
         self._checkpoint_at = 0.0
         self._is_numbered = False  # whether the step has given a step of its own
+        self.read_back: ReadBack | None = None
 
     def log(self, step: int | None, values: Mapping[str, Any]) -> None:
         # A monitor's thread would go on logging beside a step that is stuck.
@@ -119,6 +121,7 @@ class Figures:
             "step_seconds": self._step_seconds(),
             "waiting": sum(self._waits) / len(self._waits) if self._waits else None,
             "checkpoint_at": self._checkpoint_at,
+            "read_back_at": self.read_back.written_at if self.read_back else 0,
             "samples": len(self._waits),
             "cpu": (cpu_now - cpu_before) / (now - before) if now > before else None,
             "values": {name[:MAX_TEXT]: _shown(value) for name, value in self._latest.copy().items()},

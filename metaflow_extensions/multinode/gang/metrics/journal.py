@@ -41,7 +41,7 @@ class Journal:
         self.restarts = generation.restarts
         self.round = generation.restarts + generation.resizes
         self._last_told: tuple[int, int] | None = None
-        self._checkpoint_at = self._snapshot_at = 0.0
+        self._checkpoint_at = self._snapshot_at = self._read_back_at = 0.0
         self._ledger, self._booked_at = Ledger(), time.time()
         self.archive = Archive()
         self.archive.begin_round(spec.attempt, self.round, spec.past.laps)
@@ -106,6 +106,8 @@ class Journal:
         """For `multinode status`."""
         machines, row, generation = self._book(), self._leading_row() or {}, self._membership.generation
         hours = self._ledger.hours()
+        for each in self._rows.values():
+            self._read_back_at = max(self._read_back_at, each.get("read_back_at", 0))
         return {
             "now": self._booked_at,
             "phase": self.phase,
@@ -118,6 +120,7 @@ class Journal:
             "replacements": generation.replacements[-MAX_PHASES:],
             "checkpoint_at": self._checkpoint_at,
             "snapshot_at": self._snapshot_at,
+            "read_back_at": self._read_back_at,
             "node_hours": sum(hours.values()),
             "hours": hours,
             "price": self._spec.price or self._spec.step.tuning.price,

@@ -24,6 +24,7 @@ from ..failure import Failure, format_stack, from_exception
 from ..framework import Framework
 from ..machine import memory, open_files
 from ..metrics.figures import Figures
+from ..metrics.read_back import ReadBack
 from . import rank_messages as messages
 from . import subprocesses
 from .rank_messages import Raised, Status
@@ -146,6 +147,10 @@ class RankLink:
     def has_stopped(self) -> bool:
         """Whether the step knows of a stop, so that its return is no success."""
         return self._stop_switch.was_seen_on or self.was_signalled
+
+    def watch_reads(self, read_back: ReadBack) -> None:
+        self._figures.read_back = read_back
+        sys.addaudithook(read_back.hear)
 
     def begin_body(self, shield: bool = False) -> None:
         """Call once the framework is loaded. A SIGTERM handler of the framework's own saves nothing."""

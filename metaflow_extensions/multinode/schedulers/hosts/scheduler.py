@@ -1,6 +1,7 @@
 """Sends a gang's code and order through the datastore, and hears from its agents in the same way."""
 
 import hashlib
+import os
 import sys
 import time
 from abc import abstractmethod
@@ -44,6 +45,11 @@ class HostScheduler(Scheduler):
     def preflight(cls, step: Any, options: Options, say: Callable[[str], None]) -> Configure:
         if (kind := internals.command_state().flow_datastore.TYPE) not in ("local", "s3"):
             raise GangError(f"a gang on {cls.name} needs the local or the S3 datastore, and this is {kind}")
+        if kind == "local" and not os.path.isabs(internals.command_state().flow_datastore.datastore_root):
+            raise GangError(
+                "the datastore has a relative path, and nodes work in a folder of their own. Give an "
+                "absolute one in METAFLOW_DATASTORE_SYSROOT_LOCAL or --datastore-root"
+            )
         for finding in cls.examine(step, options, None):
             if finding.status == "warn":
                 say(f"Warning: {finding.text.rstrip('.')}.")
@@ -60,6 +66,7 @@ class HostScheduler(Scheduler):
         return cls.describe(step, spec.step.options, say) | {
             "package": asdict(STAND_IN_PACKAGE),
             "python": python_of(step),
+            "is_isolated": bool(internals.own_interpreter(step)),
             "declared": sorted(environment.attributes["vars"]) if environment else [],
         }
 
@@ -83,6 +90,8 @@ class HostScheduler(Scheduler):
         spec = replace(self.spec, hardware=Hardware(gpus, has_own_disk=False), submitted_at=time.time())
         package = self.config["package"]
         variables = internals.variables_once_unpacked(internals.CodePackage(**package), "$HERE")
+        if self.config.get("is_isolated"):  # Or packages in ~/.local would hide those of @pypi and @conda.
+            variables["PYTHONNOUSERSITE:"] = "1"
         order = {"spec": asdict(spec), "agent": self.agent, "package": package, "variables": variables}
         Records(spec).put(ORDER, order | more)
 

@@ -10,7 +10,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
@@ -32,7 +32,8 @@ OF_TASKS = re.compile(
     r"|(JOB_)?NODELIST)"
 )
 PATIENCE = 60.0  # seconds, for a controller that is busy when it takes the nodes back
-NO_DRIVER = "Warning: the job has GPUs, but there is no nvidia-smi on the PATH, so the ranks run on the CPU."
+NO_TOOL = "the job has GPUs, but there is no nvidia-smi on the PATH"
+DRIVERS = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's
 
 
 class SlurmAgent(Agent):
@@ -185,6 +186,16 @@ def _begin_lap(spec: GangSpec, job_id: str, lap: int, order: Json) -> Past | Non
     return past
 
 
+def check_gpus(environ: Mapping[str, str], drivers: Sequence[str] = DRIVERS) -> str | None:
+    """Exits where real GPUs would lie idle. Returns a warning where Slurm's are only names."""
+    is_hidden = environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or shutil.which("nvidia-smi", path=environ.get("PATH")):
+        return None
+    if any(map(os.path.exists, drivers)):
+        sys.exit(f"{NO_TOOL}, so the ranks would run on the CPU. Start the run with its folder on your PATH")
+    return f"Warning: {NO_TOOL} and no GPU driver, so the ranks run on the CPU."
+
+
 def main(times: str, *peers: str) -> int:
     with unpacked() as (order, spec):
         env = os.environ
@@ -194,6 +205,7 @@ def main(times: str, *peers: str) -> int:
             del env[name]
         if not order["has_gpus"]:  # Without cgroups, it would see those of other jobs.
             env.setdefault("CUDA_VISIBLE_DEVICES", "")
+        warning = check_gpus(env) if order["has_gpus"] else None
         if (past := _begin_lap(spec, job_id, lap, order)) is None:
             return REPORTED
         spec = replace(spec, past=past, absent=tuple(range(count, spec.num_machines)))
@@ -202,8 +214,8 @@ def main(times: str, *peers: str) -> int:
         if lap:
             spec = replace(spec, submitted_at=None)
         agent = SlurmAgent(spec, laps.launch_id(job_id, lap), machine, peers, order)
-        if machine == 0 and order["has_gpus"] and not shutil.which("nvidia-smi"):
-            agent.begin_log(NO_DRIVER)
+        if machine == 0 and warning:
+            agent.begin_log(warning)
         try:
             return 0 if agent.run() else REPORTED
         except OutageError as error:

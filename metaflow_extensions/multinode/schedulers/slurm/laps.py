@@ -44,14 +44,17 @@ def why_interrupted(job: Job | None, lap: int, verdict: Failure | None, now: flo
 def after_lap(past: Past, began_at: float, progress: Json) -> Past:
     """`progress` is the main node's last report, which may be that of an earlier lap.
 
-    Where the step numbers its steps, progress is a higher one. Elsewhere it is a checkpoint or a snapshot.
+    Where the step numbers its steps, progress is a higher one. Elsewhere it is a checkpoint, a snapshot, or
+    a newer file of an earlier lap that a rank has read back.
     """
-    now = past
+    now = past = past if past.laps else replace(past, read_back_at=began_at)
     if progress.get("now", past.reported_at) != past.reported_at:
         stored = {field: progress[field] for field in ("checkpoint_at", "snapshot_at") if progress[field]}
         seconds = past.seconds + max(progress["now"] - began_at, 0)
         now = replace(past, reported_at=progress["now"], seconds=seconds, **stored)
+        now = replace(now, read_back_at=max(past.read_back_at, progress.get("read_back_at", 0)))
     has_progressed = (now.checkpoint_at, now.snapshot_at) != (past.checkpoint_at, past.snapshot_at)
+    has_progressed |= now.read_back_at > past.read_back_at
     step = progress.get("numbered_step")
     if step is not None or past.best_step is not None:
         has_progressed = step is not None and (past.best_step is None or step > past.best_step)
@@ -67,13 +70,14 @@ def fruitless(past: Past, limit: int) -> Failure | None:
     if past.idle_laps < limit:
         return None
     lack = (
-        "stored no checkpoint or snapshot"
+        "stored no checkpoint or snapshot, and read no new file of its own back"
         if past.best_step is None
         else f"got no further than step {past.best_step}"
     )
     return Failure(
         "stopped",
         f"the job is not queued again, since it made no progress: {past.idle_laps} times in a row, it {lack}",
-        "Save when gang.should_stop() is true, and restore at the start. If you save elsewhere, call "
-        "gang.log(step=...). If it is preempted that often, raise METAFLOW_MULTINODE_MAX_IDLE_LAPS.",
+        "Save when gang.should_stop() is true, and restore at the start. Files of your own need an "
+        "absolute path on the shared file system. If you save elsewhere, call gang.log(step=...). "
+        "If it is preempted that often, raise METAFLOW_MULTINODE_MAX_IDLE_LAPS.",
     )
