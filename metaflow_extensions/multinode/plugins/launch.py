@@ -15,9 +15,10 @@ from metaflow import get_namespace
 from .. import internals, settings
 from ..gang.errors import GangError
 from ..gang.options import Options
+from ..gang.plain import Json
 from ..gang.spec import GangSpec
 from ..schedulers import interrupts, launcher
-from ..schedulers.interface import Json, Scheduler, scheduler_class, scheduler_name
+from ..schedulers.interface import Scheduler, scheduler_class, scheduler_name
 from ..schedulers.listing import read_entries
 from ..schedulers.steps import MultinodeError, blaming, describe_step
 from ..tasks.checkpoint_places import record_origin

@@ -11,9 +11,9 @@ from ..gang.control.reporter import PROGRESS, QUESTION, STACKS
 from ..gang.errors import GangError
 from ..gang.metrics import ledger
 from ..gang.metrics.journal import describe_duration, describe_pace
+from ..gang.plain import Json
 from ..tasks.checkpoint_places import training_id
 from ..tasks.records import DATASTORE_THREADS, TaskRecords
-from .interface import Json
 from .listing import REFRESH_SECONDS, Entry, read_entries
 
 MOST_GANGS = 200  # that are read when no run is named

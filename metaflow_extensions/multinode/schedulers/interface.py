@@ -10,12 +10,12 @@ from typing import Any, ClassVar, Literal
 from ..gang.errors import GangError
 from ..gang.failure import Failure
 from ..gang.options import Options
+from ..gang.plain import Json
 from ..gang.spec import GangSpec, Supply
 from ..tasks.logs.console import Console
 from .findings import Finding, ok
 from .interrupts import StopRequest
 
-Json = dict[str, Any]
 # Given a gang and its task's environment, returns the scheduler's `config`, or raises GangError.
 Configure = Callable[[GangSpec, Mapping[str, str]], Json]
 

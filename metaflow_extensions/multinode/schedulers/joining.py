@@ -10,14 +10,14 @@ from pathlib import Path
 from .. import internals
 from ..gang.errors import GangError
 from ..gang.failure import Failure
-from ..gang.plain import revive
+from ..gang.plain import Json, revive
 from ..gang.spec import GangSpec
 from ..tasks.checkpoint_places import job_records
 from ..tasks.logs.console import Console
 from ..tasks.records import Records
 from ..tasks.stand_ins import copy_tasks
 from .inside import ENDED, is_heard_from
-from .interface import Json, Scheduler, Status, scheduler_class
+from .interface import Scheduler, Status, scheduler_class
 from .interrupts import StopRequest
 from .listing import Listing, read_entries
 from .watching import Result, Watch

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..gang.errors import GangError
-from ..gang.plain import revive
+from ..gang.plain import Json, revive
 from ..gang.processes.title import show_role
 from ..gang.spec import GangSpec
 from ..tasks.logs.console import Console, RuntimeConsole
 from . import interrupts
-from .interface import Json, Scheduler, scheduler_class
+from .interface import Scheduler, scheduler_class
 
 if TYPE_CHECKING:
     from .watching import Result

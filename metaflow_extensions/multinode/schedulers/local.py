@@ -10,9 +10,10 @@ from ..gang.errors import GangError
 from ..gang.failure import Failure
 from ..gang.machine.network import LOOPBACK
 from ..gang.options import Options
+from ..gang.plain import Json
 from ..gang.spec import GangSpec
 from ..tasks.node_runner import NodeRunner, Site, place_nodes
-from .interface import Configure, Json, Request, Scheduler, Status
+from .interface import Configure, Request, Scheduler, Status
 
 
 class LocalScheduler(Scheduler):

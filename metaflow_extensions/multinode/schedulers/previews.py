@@ -6,9 +6,10 @@ from typing import Any
 
 from ..gang.errors import GangError
 from ..gang.options import Options
+from ..gang.plain import Json
 from ..tasks.logs.console import Console
 from .findings import Finding, failure
-from .interface import Json, previewed_on
+from .interface import previewed_on
 from .interrupts import StopRequest
 from .steps import stand_in_spec
 

@@ -14,11 +14,12 @@ from .. import internals, settings
 from ..gang import values
 from ..gang.errors import GangError
 from ..gang.options import Options
+from ..gang.plain import Json
 from ..tasks.records import Records
 from .findings import Finding, ok, warning
 from .hosts.fleet import ORDER, Fleet, Pulse
 from .hosts.scheduler import BOOTSTRAP, HostScheduler, python_of
-from .interface import Json, Request
+from .interface import Request
 
 AT_ONCE = 8  # A jump host's sshd drops more than ten logins at once.
 EMPTY_ORDER = "multinode/empty_order.json"

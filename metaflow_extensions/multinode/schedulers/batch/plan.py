@@ -7,7 +7,7 @@ from metaflow.util import get_username
 
 from ... import internals
 from ...gang.options import Options
-from ..interface import Json
+from ...gang.plain import Json
 from ..steps import STAND_IN_PACKAGE, stand_in_spec
 from . import job_template
 from .definition import job_definition

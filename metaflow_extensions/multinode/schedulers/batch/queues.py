@@ -8,8 +8,8 @@ from typing import Any
 
 from ... import settings
 from ...gang.errors import GangError
+from ...gang.plain import Json
 from ..instance_types import KNOWN, InstanceType
-from ..interface import Json
 from . import instances
 from .api import AccessDenied, ask, connect
 

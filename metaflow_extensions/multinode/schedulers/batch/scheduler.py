@@ -13,11 +13,12 @@ from ... import internals, settings
 from ...gang.errors import GangError
 from ...gang.failure import Failure
 from ...gang.options import Options
+from ...gang.plain import Json
 from ...gang.spec import GangSpec, Supply
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
 from ..containers import store_instructions
-from ..interface import Configure, Json, Request, Scheduler, Status, Unavailable
+from ..interface import Configure, Request, Scheduler, Status, Unavailable
 from ..interrupts import StopRequest
 from ..steps import retry_delay
 from . import endings, job_template

@@ -18,6 +18,7 @@ from typing import Any
 
 from ...gang.failure import Failure, from_setup_error
 from ...gang.machine.network import LOOPBACK
+from ...gang.plain import Json
 from ...gang.processes.title import show_role
 from ...gang.spec import GangSpec
 from ...tasks.logs.console import Console
@@ -25,7 +26,6 @@ from ...tasks.logs.log_format import stamp
 from ...tasks.node_runner import NodeRunner, Site
 from ...tasks.records import Records
 from .. import containers, file_tree, interrupts
-from ..interface import Json
 from .fleet import HALT, Pulse, pulse_name, pulse_seconds
 
 

@@ -14,9 +14,10 @@ from ... import internals, settings
 from ...gang.errors import GangError
 from ...gang.failure import Failure, describe_error
 from ...gang.options import Options
+from ...gang.plain import Json
 from ...gang.spec import GangSpec, Hardware, Supply
 from ...tasks.records import Records
-from ..interface import Configure, Json, Scheduler, Status
+from ..interface import Configure, Scheduler, Status
 from ..steps import STAND_IN_PACKAGE, retry_delay
 from .fleet import HALT, ORDER, Fleet
 

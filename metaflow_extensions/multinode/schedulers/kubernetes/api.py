@@ -11,7 +11,8 @@ from urllib3.exceptions import HTTPError
 
 from ... import internals
 from ...gang.errors import GangError
-from ..interface import Json, Unavailable
+from ...gang.plain import Json
+from ..interface import Unavailable
 
 # All that a launcher must be able to do. infra/kubernetes/role.yaml grants it.
 PERMISSIONS = {

@@ -7,8 +7,8 @@ from typing import Any
 
 from ...gang.errors import GangError
 from ...gang.options import Options
+from ...gang.plain import Json
 from ..findings import Finding, failure, ok, warning
-from ..interface import Json
 from ..steps import ASSUMED_NODES, STAND_IN_PACKAGE, stand_in_spec
 from . import kueue, manifest
 from .api import KubernetesApi, Refused

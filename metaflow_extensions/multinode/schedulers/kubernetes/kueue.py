@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
+from ...gang.plain import Json
 from ..findings import Finding, failure, ok, warning
-from ..interface import Json
 from .api import KubernetesApi, Refused
 
 GROUP = "kueue.x-k8s.io"

@@ -9,11 +9,11 @@ from typing import Any
 from metaflow.util import get_username
 
 from ... import internals, settings
+from ...gang.plain import Json
 from ...gang.spec import GangSpec, Hardware
 from ...internals import find_decorator
 from ..containers import INSTRUCTIONS_TO_COME, INSTRUCTIONS_VARIABLE, container_command
 from ..instance_types import KNOWN
-from ..interface import Json
 from .kueue import QUEUE_LABEL
 from .pods import IP_VARIABLE
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from ...gang.failure import Failure, name_all
 from ...gang.membership.rules import ends_with_main
+from ...gang.plain import Json
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
-from ..interface import Json, Status
+from ..interface import Status
 from .kueue import QUEUE_LABEL
 from .pods import PLACED, Pod
 

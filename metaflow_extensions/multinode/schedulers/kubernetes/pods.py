@@ -1,8 +1,8 @@
 """Reads a pod's status: what it waits for, and how it ended."""
 
 from ...gang.failure import Failure, describe_exit
+from ...gang.plain import Json
 from ...tasks.node_runner import LEFT_ITS_TASK
-from ..interface import Json
 
 INDEX = "batch.kubernetes.io/job-completion-index"
 IP_VARIABLE = "METAFLOW_MULTINODE_POD_IP"

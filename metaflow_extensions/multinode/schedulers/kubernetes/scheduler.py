@@ -8,11 +8,12 @@ from typing import Any
 from ... import internals
 from ...gang.failure import TIMEOUT_EXCEPTION, Failure
 from ...gang.options import Options
+from ...gang.plain import Json
 from ...gang.spec import GangSpec, Hardware, Supply
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
 from ..containers import store_instructions
-from ..interface import Configure, Json, Request, Scheduler, Status
+from ..interface import Configure, Request, Scheduler, Status
 from ..interrupts import StopRequest
 from ..joining import carried_on_by, successor
 from ..steps import retry_delay

@@ -16,12 +16,12 @@ from dataclasses import asdict, replace
 
 from ...gang.control.reporter import PROGRESS
 from ...gang.errors import GangError, OutageError
-from ...gang.plain import revive
+from ...gang.plain import Json, revive
 from ...gang.spec import GangSpec, Past
 from ...tasks.records import Records
 from ..hosts.agent import Agent, unpacked
 from ..hosts.fleet import HALT, Fleet
-from ..interface import Json, Unavailable
+from ..interface import Unavailable
 from ..watching import WIND_UP_SECONDS
 from . import commands, laps
 from .script import REPORTED

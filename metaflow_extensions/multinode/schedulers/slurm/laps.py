@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from ...gang.control.stopping import OUT_OF_TIME
 from ...gang.failure import Failure
+from ...gang.plain import Json
 from ...gang.spec import Past
-from ..interface import Json
 from .commands import Job
 
 # Records of an attempt: the launch id of the lap that ran last, and why no further one follows.

@@ -11,7 +11,7 @@ from ...gang import values
 from ...gang.errors import GangError
 from ...gang.failure import Failure
 from ...gang.options import Options
-from ...gang.plain import revive
+from ...gang.plain import Json, revive
 from ...gang.spec import Supply
 from ...tasks.logs.console import Console
 from ...tasks.records import Records
@@ -19,7 +19,7 @@ from ..findings import Finding, ok, warning
 from ..hosts.fleet import HALT, ORDER
 from ..hosts.scheduler import HostScheduler
 from ..inside import is_heard_from
-from ..interface import Json, Request, Status, Unavailable
+from ..interface import Request, Status, Unavailable
 from ..interrupts import StopRequest
 from ..steps import stand_in_spec
 from . import commands, laps, reasons, script

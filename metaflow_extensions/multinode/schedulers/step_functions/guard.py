@@ -9,12 +9,13 @@ import os
 import time
 from typing import Any
 
+from ...gang.plain import Json
 from ...tasks.logs.console import Console
 from ..batch import endings
 from ..batch.api import QUEUED, BatchApi, Job
 from ..batch.scheduler import BatchScheduler
 from ..containers import INSTRUCTIONS_VARIABLE
-from ..interface import Json, Unavailable
+from ..interface import Unavailable
 
 GUARD_VARIABLE = "METAFLOW_MULTINODE_GUARD"
 # Starts the names of the variables that a launcher only carries for its nodes.

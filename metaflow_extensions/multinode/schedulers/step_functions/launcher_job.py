@@ -14,7 +14,7 @@ from botocore.exceptions import ClientError
 
 from ... import internals
 from ...gang.errors import GangError
-from ...gang.plain import revive
+from ...gang.plain import Json, revive
 from ...gang.processes.title import show_role
 from ...gang.spec import GangSpec, StepSpec
 from ...tasks.logs.console import Console
@@ -23,7 +23,7 @@ from ...tasks.stand_ins import write_caught_tasks
 from .. import interrupts
 from ..batch.api import DENIED_CODES, AccessDenied, BatchApi, aws_errors
 from ..containers import own_instructions
-from ..interface import Json, Scheduler, Unavailable
+from ..interface import Scheduler, Unavailable
 from ..launcher import run_attempt
 from .guard import FOR_NODES, GUARD_VARIABLE, GuardedBatchScheduler, stand_guard
 

@@ -2,8 +2,8 @@
 
 import ipaddress
 
+from ....gang.plain import Json
 from ...findings import Finding, failure, ok, warning
-from ...interface import Json
 from .pool import Pool
 
 DIRECTIONS = {"IpPermissions": "inbound from", "IpPermissionsEgress": "outbound to"}

@@ -4,8 +4,8 @@ import ipaddress
 import socket
 from urllib.parse import urlsplit
 
+from ....gang.plain import Json
 from ...findings import Finding, failure, ok, warning
-from ...interface import Json
 from .pool import Pool
 
 ANYWHERE = "0.0.0.0/0"

@@ -7,8 +7,8 @@ from functools import cached_property
 from metaflow import metaflow_config as config
 
 from .... import settings
+from ....gang.plain import Json
 from ...instance_types import InstanceType
-from ...interface import Json
 from ..definition import Container
 from ..preflight import shortfall
 from ..queues import Catalogue, Environment, efa_interfaces
