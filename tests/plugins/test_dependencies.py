@@ -105,6 +105,19 @@ def test_local_gang_under_conda(local, mamba):
     check_commit(local, nodes=2, has_changes=True)
 
 
+def test_gang_on_hosts_with_s3_under_conda(cloud, mamba):
+    flow = repository(cloud, above=[f"@metaflow.conda({NEEDS})"], scheduler="shells:Here", hosts="a,b")
+    only_the_gang_has_an_environment(cloud.folder / flow)
+    shells = """
+        from metaflow_extensions.multinode.schedulers.ssh import SshScheduler
+        class Here(SshScheduler):
+            shell = staticmethod(lambda host: ["sh"])
+    """
+    write(cloud.folder, {"flows/shells.py": shells})
+    run = cloud.spawn(flow, "--datastore=s3", "--environment=conda", "run", env=mamba | ONLINE)
+    check(run.finish().output, ranks=4)
+
+
 def test_gang_on_step_functions_under_pypi(aws, service_environ, tmp_path, mamba):
     cloud = Workspace(tmp_path / "flows", service_environ)
     flow = repository(cloud, nodes=1, below=[f"@metaflow.pypi({NEEDS})"])
