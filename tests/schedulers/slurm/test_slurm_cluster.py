@@ -267,3 +267,19 @@ def test_ssh_outlives_its_connections_and_a_host_and_leaves_nothing_when_stopped
     run.interrupt()
     run.finish(ok=False)
     assert SECRET.encode() not in stored_text(login)
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "ssh"])
+def test_working_folder_stays_only_where_the_step_has_written_to_it(login, machines, scheduler):
+    body = "gang.is_main and open('model.txt', 'w').write('trained')"
+    hosts = {"hosts": ["node1", "node2"]} if scheduler == "ssh" else {}
+    login.run(gang_flow(login, body, scheduler=scheduler, **hosts), "run")
+    places = login.ask("""
+        tasks = sorted(Flow("GangFlow").latest_run["train"], key=lambda task: task.index)
+        answer = [task.metadata_dict["multinode-directory"].split(":") for task in tasks]
+    """)
+    eventually(lambda: not (machines.queue() or machines.command_lines()))
+    found = [
+        machines.call("ssh", host, f"cat {path}/model.txt || ls -d {path} || true") for host, path in places
+    ]
+    assert found == ["trained", ""]

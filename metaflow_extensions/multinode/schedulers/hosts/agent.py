@@ -36,10 +36,10 @@ class _Quiet(Console):
 
 @contextmanager
 def unpacked() -> Iterator[tuple[Json, GangSpec]]:
-    """Yields the order and its gang, and in the end removes the code."""
+    """Yields the order and its gang. In the end it removes the code, unless the step wrote beside it."""
     show_role("agent")
     interrupts.on_signals(lambda reason: sys.exit(reason))
-    home = Path.cwd()
+    home, before = Path.cwd(), None
     try:
         order = json.loads(Path(".order.json").read_text())
         step, package, local = order["spec"]["step"], order["package"], Path(file_tree.LOCAL_METADATA)
@@ -47,9 +47,23 @@ def unpacked() -> Iterator[tuple[Json, GangSpec]]:
         local.symlink_to(step["datastore_root"]) if step["datastore_type"] == "local" else local.mkdir()
         os.environ.update({f"METAFLOW_CODE_{field.upper()}": value for field, value in package.items()})
         os.environ.update(METAFLOW_CODE_DS=step["datastore_type"], PYTHONUNBUFFERED="x", PWD=str(home))
-        yield order, containers.own_spec(order)
+        spec = containers.own_spec(order)
+        before = _stamps(home)
+        yield order, spec
     finally:
-        shutil.rmtree(home, ignore_errors=True)
+        if before is None or _stamps(home) <= before:
+            shutil.rmtree(home, ignore_errors=True)
+
+
+def _stamps(home: Path) -> set[tuple[str, int]]:
+    """Each file with the time of its last change, but for what Python and Metaflow keep for themselves."""
+    found = set()
+    for folder, below, names in os.walk(home):
+        below[:] = set(below) - {"__pycache__", file_tree.LOCAL_METADATA}
+        for path in (os.path.join(folder, name) for name in names):
+            with suppress(FileNotFoundError):
+                found.add((path, os.lstat(path).st_mtime_ns))
+    return found
 
 
 def own_address(peers: Sequence[str]) -> str:
@@ -75,7 +89,7 @@ class Agent:
             own_ip=address,
             bind_address=address,
             in_container=True,
-            task_metadata=metadata,
+            task_metadata={**metadata, "multinode-directory": f"{socket.gethostname()}:{os.getcwd()}"},
             before_storing=self.before_storing,
         )
         self.runner = NodeRunner(spec, site, self.console)
