@@ -50,12 +50,12 @@ def test_what_is_no_number_is_refused(step, value):
         Figures(keeps_curves=True, write=id).log(step, {"loss": value})
 
 
-def test_too_many_names_warn_once(capsys):
-    figures = Figures(keeps_curves=True, write=id)
+def test_of_very_many_names_the_first_are_shown_and_all_are_kept():
+    figures = Figures(keeps_curves=True, write=(kept := []).append)
     for i in range(1000):
         figures.log(None, {f"name{i}": i})
     assert len(figures.summary()["values"]) == MAX_NAMES
-    assert capsys.readouterr().err.count("Warning") == 1
+    assert kept == [(i + 1, {f"name{i}": i}) for i in range(1000)]
 
 
 def row(rank, seconds=1.0, waiting=0.0, samples=60):

@@ -40,7 +40,7 @@ def multinode() -> None:
     pass
 
 
-@multinode.command(help="Show what each gang step would ask of Batch or Kubernetes. Submits nothing.")
+@multinode.command(help="Show what each gang step would ask of its scheduler. Submits nothing.")
 @click.option(
     "--nodes", type=int, callback=_at_least_one, help="How many items the foreach will have. By default 2."
 )

@@ -53,7 +53,7 @@ class SshScheduler(HostScheduler):
         resources = internals.find_decorator(step.decorators, "resources")
         asked = resources.attributes["gpu"] if resources else 0
         gpus = values.whole_number("@resources(gpu)", asked or 0, least=0)
-        return {"hosts": list(hosts), "has_gpus": gpus > 0}
+        return {"hosts": list(hosts), "gpus": gpus}
 
     @classmethod
     def examine(cls, step: Any, options: Options, nodes: int | None) -> Iterator[Finding]:
@@ -86,7 +86,7 @@ class SshScheduler(HostScheduler):
         step = replace(self.spec.step, options=replace(options, spare_nodes=max(len(fit) - nodes, 0)))
         self.spec = replace(self.spec, step=step, absent=tuple(range(len(fit), nodes)))
         self.config["hosts"] = hosts = [host for host, _ in fit]
-        self.place_order(int(self.config.get("has_gpus", False)))
+        self.place_order(self.config.get("gpus", 0))
         self.follow(self.gang_id)
         self.console.say("\n".join([*troubles, f"Starting on {', '.join(hosts)}."]))
         if len(hosts) > nodes and not options.max_restarts:

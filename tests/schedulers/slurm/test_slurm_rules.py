@@ -204,8 +204,8 @@ def test_real_gpus_are_not_left_idle_for_want_of_nvidia_smi(tmp_path):
     assert agent.check_gpus(environ, [driver]) is None
 
 
-@pytest.mark.parametrize(("gpu", "has_gpus"), [(None, False), ("0", False), (2, True)])
-def test_hosts_must_have_a_gpu_if_the_step_asks_for_one(gpu, has_gpus):
+@pytest.mark.parametrize(("gpu", "count"), [(None, 0), ("0", 0), (2, 2)])
+def test_hosts_must_have_the_gpus_that_the_step_asks_for(gpu, count):
     step = SimpleNamespace(decorators=[SimpleNamespace(name="resources", attributes={"gpu": gpu})])
     config = SshScheduler.describe(step, parse_options({"hosts": "a, me@b"}), print)
-    assert config == {"hosts": ["a", "me@b"], "has_gpus": has_gpus}
+    assert config == {"hosts": ["a", "me@b"], "gpus": count}

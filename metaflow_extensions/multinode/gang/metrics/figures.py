@@ -1,7 +1,6 @@
 """What a rank has logged and how it spends its time, in a fixed amount of memory."""
 
 import math
-import sys
 import threading
 import time
 from collections import deque
@@ -11,7 +10,7 @@ from typing import Any
 from ..errors import GangError
 from .read_back import ReadBack
 
-MAX_NAMES = 32
+MAX_NAMES = 32  # that are shown. The logbook gets all.
 MAX_CURVES = 12
 MAX_POINTS = 200
 MAX_TEXT = 100
@@ -58,7 +57,6 @@ class Figures:
         self._steps: deque[tuple[int, float]] = deque(maxlen=WINDOW)
         self._waits: deque[bool] = deque(maxlen=WINDOW)
         self._cpu = deque([(time.process_time(), time.monotonic())], maxlen=WINDOW)
-        self._has_warned = False
         self.logged_at: float | None = None  # the step's last sign of life
         self._checkpoint_at = 0.0
         self._is_numbered = False  # whether the step has given a step of its own
@@ -73,9 +71,11 @@ class Figures:
         self._counts_steps |= step is None
         step, numbers = previous + 1 if step is None else _whole(step), {}
         for name, given in values.items():
-            if given is None or not self._has_room_for(name):
+            if given is None:
                 continue
-            self._latest[name] = value = given[:MAX_TEXT] if isinstance(given, str) else _number(name, given)
+            value = given[:MAX_TEXT] if isinstance(given, str) else _number(name, given)
+            if name in self._latest or len(self._latest) < MAX_NAMES:
+                self._latest[name] = value
             if isinstance(value, float):
                 numbers[name] = value
             if isinstance(value, float) and math.isfinite(value):
@@ -135,18 +135,6 @@ class Figures:
             return None
         (first, began), (last, ended) = steps[0], steps[-1]
         return (ended - began) / (last - first)
-
-    def _has_room_for(self, name: str) -> bool:
-        if name in self._latest or len(self._latest) < MAX_NAMES:
-            return True
-        # Not an error: it may come hours into training.
-        if not self._has_warned:
-            self._has_warned = True
-            print(
-                f"Warning: gang.log keeps {MAX_NAMES} names, and drops {name!r} and later ones.",
-                file=sys.stderr,
-            )
-        return False
 
 
 def _number(name: str, value: Any) -> float:
