@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import Counter
 
 import metadata_service
@@ -79,6 +80,7 @@ def kubernetes(cluster, tmp_path):
 
 
 def pytest_configure():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, no flow would notice a closed terminal.
     if str(QUICK) in os.environ.get("PYTHONPATH", ""):
         return  # A worker of xdist inherits it.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(QUICK)]))
