@@ -74,14 +74,16 @@ def test_failed_round_that_shows_no_saves_is_no_goodput(monkeypatch, has_folder,
     assert (gang.spent(), gang.spent(has_survived=False)) == ({"kept": 4}, {use: 4})
 
 
-def test_new_main_node_carries_the_account_on(monkeypatch):
+@pytest.mark.parametrize(("began_at", "gap"), [(1e9, {"restarting": 3}), (0, {})], ids=["lost", "queued"])
+def test_new_main_node_carries_the_account_on(monkeypatch, began_at, gap):
     first = Gang(monkeypatch)
     first.train(3, saved=2)
     last_word = first.journal.summary()
     second = Gang(monkeypatch, now=first.now + 3600)
+    second.generation = replace(second.generation, began_at=began_at)
     second.journal.carry_on(last_word)
     second.train(1)
-    assert second.spent() == {"kept": 8 + 4, "lost": 4, "restarting": 3}
+    assert second.spent() == {"kept": 8 + 4, "lost": 4} | gap
 
 
 def attempt(price=None, **hours):
