@@ -201,8 +201,7 @@ class Preparations:
 
 @functools.cache
 def _store_of_pins(checkpoint_url: str) -> BlobStore:
-    root, _, *gang = checkpoint_url.rsplit("/", 4)
-    return checkpoint_places.open_store("/".join([root, "downloads", *gang]))
+    return checkpoint_places.open_store(checkpoint_places.beside(checkpoint_url, "downloads"))
 
 
 def _s3_client() -> Any:
