@@ -48,7 +48,17 @@ def read_json_into_plain_dicts(loaders):
     loaders.OrderedDict = None
 
 
+def library(name):
+    return lambda module: getattr(importlib.import_module("quick_libraries"), name)(module)
+
+
 AROUND_IMPORT = {
+    "accelerate.data_loader": library("accelerate_alone"),
+    "accelerate.utils.other": library("accelerate_alone"),
+    "deepspeed": library("without_optional_imports"),
+    "tensorflow": library("without_optional_imports"),
+    "torchmetrics": library("torchmetrics_alone"),
+    "transformers.utils.import_utils": library("transformers_alone"),
     "metaflow": postpone_what_few_plugins_use,
     "metaflow.extension_support.plugins": leave_out_an_unused_metadata_service,
     "botocore.loaders": read_json_into_plain_dicts,

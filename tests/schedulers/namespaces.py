@@ -43,7 +43,8 @@ def quicken(environment):
     site = environment / Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
     (site / "quick_start.py").write_text(inspect.getsource(quick_start))
     (site / "quick_start.pth").write_text("import quick_start; quick_start.install()\n")
-    shutil.copy(TESTS / "quick/sitecustomize.py", site)
+    for module in (TESTS / "quick").glob("*.py"):
+        shutil.copy(module, site)
     (bytecode := environment / "bytecode").mkdir()
     return bytecode
 
