@@ -17,6 +17,7 @@ PROBES = {
     "hugging_face": ("eval_dataset=held_out", "callbacks=[probe.for_hugging_face()]"),
     "lightning_ddp": ("callbacks=[best, last", "probe.for_lightning()"),
 }
+PRELOADS = {"hugging_face": "HuggingFace", "lightning_ddp": "Lightning"}
 
 
 def probed(workspace, example, faults=""):
@@ -30,6 +31,10 @@ def probed(workspace, example, faults=""):
     }.items():
         assert source.count(old) == 1
         source = source.replace(old, new)
+    if faults:
+        # Its ranks start three times. The run that is never killed imports the library in the step.
+        workspace.add("preloading.py")
+        source = source.replace("@multinode(", f"@multinode(framework='preloading:{PRELOADS[example]}', ")
     workspace.add("trainer_probe.py")
     return workspace.write("flow.py", source)
 
