@@ -356,3 +356,11 @@ def test_what_the_nodes_report_in_any_order(name):
 def test_what_a_launcher_finds(name):
     evidence, expected = OUTSIDE[name]
     check(root_cause(evidence), expected)
+
+
+@pytest.mark.parametrize("depth", [0, 3, 30])
+def test_what_a_rank_does_stays_below_the_root_cause_however_deep_its_stack(depth):
+    stack = '  File "train.py", line 1, in train\n    step()\n' * depth
+    states = [replace(waiting(0, "a"), stack=stack), running(1, silent_for=61, stack=stack)]
+    screen = root_cause(Evidence([], states, hang_timeout=60)).report().partition("Root cause:")[2]
+    assert "Rank 1: no answer" in screen and len(screen.splitlines()) < 20

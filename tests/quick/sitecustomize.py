@@ -25,7 +25,7 @@ class Postponed(ModuleType):
 
 @contextmanager
 def postpone_what_few_plugins_use(_):
-    postponed = [Postponed("requests"), Postponed("metaflow._vendor.yaml")]
+    postponed = [Postponed(name) for name in ("requests", "metaflow._vendor.yaml", "asyncio")]
     for each in postponed:
         sys.modules.setdefault(each.__name__, each)
     yield

@@ -82,7 +82,7 @@ class Failure:
         if len(lines) <= SCREEN_LINES and len(details) <= SCREEN_CHARACTERS:
             parts = [self.aftermath, head, details]
         else:
-            tail = [line[:TAIL_WIDTH] + "..." * (len(line) > TAIL_WIDTH) for line in lines[-TAIL_LINES:]]
+            tail = [line[:TAIL_WIDTH] + "..." * (len(line) > TAIL_WIDTH) for line in _tail(lines)]
             parts = [details, self.aftermath, head, "[The end of the details above:]", *tail]
         return "\n".join(filter(None, (*parts, self._hint())))
 
@@ -91,6 +91,13 @@ class Failure:
             return ""  # Its text is a person's.
         evidence = f"{self.summary} {self.exception_text or ''}"
         return next((f"Hint: {hint}" for pattern, hint in HINTS if re.search(pattern, evidence)), "")
+
+
+def _tail(lines: Sequence[str]) -> Sequence[str]:
+    """A stack that is cut keeps its heading, which says whose it is and what that rank does."""
+    above, tail = lines[:-TAIL_LINES], lines[-TAIL_LINES:]
+    heading = [line for line in above if line[:1].strip()][-1:] if tail[0].startswith(" ") else []
+    return [*heading, "  ...", *tail[2:]] if heading else tail
 
 
 def from_exception(error: BaseException, hidden_directories: Sequence[str] = ()) -> Failure:
@@ -158,6 +165,11 @@ def from_setup_error(error: Exception, node: int | None = None, host: str | None
 def describe_error(error: BaseException) -> str:
     """For the end of a sentence."""
     return str(error).rstrip(".") if isinstance(error, GangError) else f"{type(error).__name__}: {error}"
+
+
+def describe_duration(seconds: float) -> str:
+    hours, minutes = divmod(int(seconds // 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{seconds:.0f} s"
 
 
 def describe_exit(status: int) -> str:

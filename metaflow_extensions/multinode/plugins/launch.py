@@ -19,7 +19,6 @@ from ..gang.plain import Json
 from ..gang.spec import GangSpec
 from ..schedulers import interrupts, launcher
 from ..schedulers.interface import Scheduler, scheduler_class, scheduler_name
-from ..schedulers.listing import read_entries
 from ..schedulers.steps import MultinodeError, blaming, describe_step
 from ..tasks.checkpoint_places import record_origin
 from ..tasks.logs.console import Console
@@ -81,6 +80,8 @@ class GangStep:
         self._directory.cleanup()
 
     def _explain_end(self, run_id: str) -> None:
+        from ..schedulers.listing import read_entries
+
         for entry in read_entries(self._state.flow_datastore, {run_id}):
             if entry.state in ("stopped", "failed"):
                 error = RunStopped if entry.state == "stopped" else MultinodeError

@@ -9,8 +9,9 @@ from typing import Any
 from .. import settings
 from ..gang.control.reporter import PROGRESS, QUESTION, STACKS
 from ..gang.errors import GangError
+from ..gang.failure import describe_duration
 from ..gang.metrics import ledger
-from ..gang.metrics.journal import describe_duration, describe_pace
+from ..gang.metrics.journal import describe_pace
 from ..gang.plain import Json
 from ..tasks.checkpoint_places import training_id
 from ..tasks.records import DATASTORE_THREADS, TaskRecords

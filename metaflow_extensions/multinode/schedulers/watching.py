@@ -8,9 +8,8 @@ from typing import TypeVar
 
 from .. import internals
 from ..gang.errors import GangError
-from ..gang.failure import Failure, describe_error
+from ..gang.failure import Failure, describe_duration, describe_error
 from ..gang.membership.rules import stranded_node
-from ..gang.metrics.journal import describe_duration
 from ..gang.plain import revive
 from ..tasks.records import Records
 from ..tasks.trackers import for_mlflow

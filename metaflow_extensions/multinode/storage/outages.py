@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..gang.errors import OutageError
-from ..gang.metrics.journal import describe_duration
+from ..gang.failure import describe_duration
 
 LONGEST_PAUSE = 8.0
 TELL_AFTER, TELL_EVERY = 10.0, 300.0

@@ -8,8 +8,7 @@ from functools import cache
 from typing import Any, Protocol
 
 from ..errors import GangError
-from ..failure import Failure, describe_error, name_all, name_some
-from ..metrics.journal import describe_duration
+from ..failure import Failure, describe_duration, describe_error, name_all, name_some
 from ..spec import GangSpec
 from . import folder_messages as messages
 from .folder_messages import Capture, Captured, FolderCall, FolderReply, FolderSeen

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ..control.messages import Progress
+from ..failure import describe_duration
 from ..membership.generation import Generation
 from ..spec import GangSpec
 from .ledger import Ledger, Times
@@ -164,9 +165,6 @@ def describe_pace(seconds: float) -> str:
     return f"{1 / seconds:,.1f} steps/s" if seconds < 1 else f"{seconds:.1f} s a step"
 
 
-def describe_duration(seconds: float) -> str:
-    hours, minutes = divmod(int(seconds // 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{seconds:.0f} s"
 
 
 def stragglers(rows: Sequence[Row]) -> set[int]:

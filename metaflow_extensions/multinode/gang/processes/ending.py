@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 # Their finalizers only release what the kernel releases anyway.
 NOTHING_TO_FINISH = {"builtins", "asyncio", "_asyncio", "socket", "subprocess", "metaflow"}
@@ -75,6 +76,7 @@ def _leave(status: int | None) -> None:
         last_words()
     # The collector lists only what was made since the fork server froze its heap.
     if status is None or native or any(map(_needs_shutdown, set(map(type, gc.get_objects())))):
+        sys.modules[f"{__name__}.release"] = _Release("release")
         return
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
@@ -88,6 +90,23 @@ def _leave(status: int | None) -> None:
         ctypes.PyDLL(None).exit(status)
     ctypes.CDLL(None).fflush(None)
     os._exit(status)
+
+
+class _Release(ModuleType):
+    """Frees the objects in the flow file's variables, newest first, once Python has halted all threads.
+
+    Our threads keep them alive, so they would go only after the modules that their finalizers need.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._variables = vars(sys.modules["__main__"])
+
+    def __del__(self) -> None:
+        for name in reversed([*self._variables]):
+            if not issubclass(type(self._variables[name]), ModuleType | FunctionType | type | str | int):
+                self._variables[name] = None
+        gc.collect()
 
 
 def _libraries() -> set[bytes]:

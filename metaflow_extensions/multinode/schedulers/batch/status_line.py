@@ -2,7 +2,7 @@
 
 import time
 
-from ...gang.metrics.journal import describe_duration
+from ...gang.failure import describe_duration
 from ...tasks.logs.console import Console
 from .api import Job
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from concurrent import futures
 
-from ...gang.metrics.journal import describe_duration
+from ...gang.failure import describe_duration
 from ...storage import outages
 from .exchange import Replaced
 

@@ -18,15 +18,14 @@ DIGITS = 16
 _ROW_BYTES, _FOLDED_BYTES = 16 << 10, 16
 _LEAST_FOLDED = 128 << 10  # Below this, the calls of torch take longer than SHA-256.
 # What stays in a CPU's cache, and a third of what a save borrows of a GPU's memory.
-_AT_ONCE_ON_CPU, _AT_ONCE_ON_GPU = 2 * CHECKED_BYTES, 16 * CHECKED_BYTES
+_AT_ONCE_ON_CPU, _AT_ONCE_ON_GPU = 1 << 20, 16 << 20
 
 
 def of_tensor(tensor: torch.Tensor) -> str:
     """The checksums of its blocks, end to end."""
     if tensor.nbytes < _LEAST_FOLDED and (own := in_host_memory(tensor)) is not None:
         return of_memory(own)
-    data = as_bytes(tensor)
-    return "".join(map(_of_blocks, data.split(_AT_ONCE_ON_CPU if data.is_cpu else _AT_ONCE_ON_GPU)))
+    return _of_blocks(as_bytes(tensor))
 
 
 def of_memory(data: memoryview) -> str:
@@ -39,7 +38,7 @@ def _of_blocks(data: torch.Tensor) -> str:
     size = len(data)
     last = size % CHECKED_BYTES
     raw = last if last < _LEAST_FOLDED else last % _ROW_BYTES
-    folded, rest = _fold(data[: size - raw]), data[size - raw :].cpu()
+    folded, rest = _fold(data[: size - raw]) if size > raw else data[:0], data[size - raw :].cpu()
     sums, step = in_host_memory(folded) or b"", CHECKED_BYTES // _ROW_BYTES * _FOLDED_BYTES
     digests = [hashlib.sha256(sums[n * step : (n + 1) * step]) for n in range(-(-size // CHECKED_BYTES))]
     if raw:
@@ -48,14 +47,22 @@ def _of_blocks(data: torch.Tensor) -> str:
 
 
 def _fold(data: torch.Tensor) -> torch.Tensor:
-    if not len(data):
-        return data.cpu()
-    rows = (data.clone() if data.data_ptr() % 8 or data.storage_offset() % 8 else data).view(-1, _ROW_BYTES)
-    both = rows.view(torch.int64), rows.view(torch.int32).roll(1, 1).view(torch.int64)
-    pairs = zip(both, _factors(data.device), strict=True)
-    # Only the CPU multiplies matrices of integers.
-    sums = [words.mv(factors) if data.is_cpu else (words * factors).sum(1) for words, factors in pairs]
-    return torch.stack(sums, 1).cpu()
+    count = (_AT_ONCE_ON_CPU if data.is_cpu else _AT_ONCE_ON_GPU) // _ROW_BYTES
+    is_aligned = not (data.data_ptr() % 8 or data.storage_offset() % 8)
+    parts, (first, second) = data.view(-1, _ROW_BYTES).split(count), _factors(data.device)
+    # One buffer for all, since new memory for each part would double the time.
+    sums, turned = list[torch.Tensor](), torch.empty_like(parts[0]).view(torch.int32)
+    for part in parts:
+        rows, room = (part if is_aligned else part.clone()).view(torch.int32), turned[: len(part)]
+        sums.append(_weigh(rows, first))
+        torch.cat([rows[:, -1:], rows[:, :-1]], 1, out=room)
+        sums.append(_weigh(room, second))
+    return torch.stack([torch.cat(sums[::2]), torch.cat(sums[1::2])], 1).cpu()
+
+
+def _weigh(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    words = rows.view(torch.int64)
+    return words.mv(factors) if rows.is_cpu else (words * factors).sum(1)  # Only the CPU has an integer mv.
 
 
 @cache
