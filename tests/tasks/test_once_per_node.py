@@ -1,10 +1,13 @@
 """The ranks of one node, in one process and one after another."""
 
+import copy
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy
 import pytest
+import torch
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.framework import Framework
@@ -28,9 +31,13 @@ def call(tmp_path):
     return in_a_new_rank
 
 
-@pytest.mark.parametrize(("one", "other"), [(0, 1), (["a"], ["b"]), ({"to": Path("0")}, {"to": Path("1")})])
+PAIRS = [(0, 1), (["a"], ["b"]), ({"to": Path("0")}, {"to": Path("1")}), (range(5), range(5, 9))]
+PAIRS += [(slice(1), slice(2)), (numpy.zeros(2), numpy.ones(2)), (torch.zeros(2), torch.ones(2))]
+
+
+@pytest.mark.parametrize(("one", "other"), PAIRS)
 def test_rank_does_not_get_the_result_for_anothers_arguments(call, one, other):
-    assert call(str, one) == call(str, one) == str(one)
+    assert call(str, one) == call(str, copy.deepcopy(one)) == str(one)
     with pytest.raises(GangError, match="different arguments"):
         call(str, other)
 

@@ -83,6 +83,7 @@ class Gang:
         self._checkpoint_urls, self._figures = checkpoint_urls, figures
         self._preparations, self._flow_directory = preparations, os.path.dirname(sys.argv[0])
         self._checkpoints: Checkpoints | None = None
+        self._has_tp = self._has_flat_loader = False
         self._folders, self._link, self._began, self._fence = folders, link, began, fence
         self.id: str = training_id(checkpoint_urls)
         self.main_ip: str = topology.main_ip
@@ -152,6 +153,8 @@ class Gang:
         topology = self._for_torch("loader")
         from ..training.loader import loader
 
+        self._has_flat_loader |= flag("train", train) and options.get("mesh") is None
+        self._require_loaders_on_mesh()
         return loader(topology, dataset, batch_size, train=train, split=split, **options)
 
     def mesh(self, **sizes: int) -> DeviceMesh:
@@ -159,7 +162,17 @@ class Gang:
         topology = self._for_torch("mesh")
         from ..training import parallel
 
-        return parallel.mesh(topology, **sizes)
+        mesh = parallel.mesh(topology, **sizes)
+        self._has_tp |= dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True)).get("tp", 1) > 1
+        self._require_loaders_on_mesh()
+        return mesh
+
+    def _require_loaders_on_mesh(self) -> None:
+        if self._has_tp and self._has_flat_loader:
+            raise GangError(
+                "The ranks of a `tp` dimension compute on the same rows, and a loader without mesh= gives "
+                "each its own. Pass loader() that mesh, or to split over all ranks, mesh=gang.mesh(dp=-1)."
+            )
 
     def shard(
         self, model: Model, *, mesh: DeviceMesh | None = None, cpu_offload: bool = False, **options: Any
@@ -265,7 +278,7 @@ class Gang:
         if tag is None and self._topology.sizes:
             self._link.offer_to_grow(self.wait_for_checkpoint)
 
-    def restore(self, source: Any = None, which: str | None = None, /, **objects: Any) -> dict[str, Any]:
+    def restore(self, source: Any = ..., which: str | None = None, /, **objects: Any) -> dict[str, Any]:
         """Load the objects in place from the newest checkpoint. Returns its plain values, or {} if none.
 
         A gang with no checkpoint of its own starts from that of `source`. `source` and `which` are as for
@@ -278,12 +291,15 @@ class Gang:
     def _restore(self, source: Any, which: str | None, objects: dict[str, Any]) -> dict[str, Any]:
         checkpoints = self._open_checkpoints("restore")
         from ..training.checkpoint.checkpoints import Elsewhere
+        from ..training.checkpoint.models import whole
         from .checkpoint_places import open_store
         from .stored_checkpoints import checkpoint_urls_of
 
         text = source.strip() if isinstance(source, str) else None
-        if source is None or text == "":  # as from a Parameter that was left out
+        if source is ...:
             return checkpoints.restore(**objects)
+        if source is None or text == "":  # as from a Parameter that was left out
+            return checkpoints.restore(**{name: whole(each) for name, each in objects.items()})
         if text and "/" not in text and which is None:
             return checkpoints.restore(None, text, **objects)
         with Holds() as holds:

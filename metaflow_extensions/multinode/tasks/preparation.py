@@ -24,6 +24,7 @@ from metaflow import FlowSpec
 
 from .. import internals
 from ..frameworks.cluster import Cluster
+from ..frameworks.torch import torch_contents
 from ..gang.errors import GangError, PeerError
 from ..gang.framework import Framework
 from ..gang.node.rank_link import RankLink
@@ -35,6 +36,7 @@ from ..storage.store import BlobStore
 from . import artifacts, checkpoint_places
 
 T = TypeVar("T")
+_PLAIN = list, tuple, set, frozenset, dict, range, slice
 
 
 class Preparations:
@@ -215,8 +217,10 @@ def _require_same_arguments(record: Path, args: Any, kwargs: Any) -> None:
     """Otherwise the result would be that of whichever rank happened to come first."""
 
     def plain(value: Any) -> Any:
-        is_plain = type(value) in (list, tuple, set, dict) or isinstance(value, Path | type | FunctionType)
-        return value if is_plain else ()
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return torch_contents.Essence()(value)
+        is_plain = type(value) in _PLAIN or isinstance(value, Path | type | FunctionType)
+        return value if is_plain or hasattr(type(value), "__array_interface__") else ()
 
     own = str(digest_of([args, kwargs], plain))
     if not record.exists():

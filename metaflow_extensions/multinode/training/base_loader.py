@@ -23,6 +23,7 @@ class BaseLoader(DataLoader[T]):
     _train: bool
     _global: GlobalBatch | None = None
     _is_prepared = _has_told_length = _has_told_weight = False
+    _evaluations = 0  # passes under way
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         batches = self._passes.run(self._read) if self._train else self._evaluate()
@@ -55,6 +56,11 @@ class BaseLoader(DataLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the last optimizer step, or while there is none, of the last batch."""
+        if self._evaluations:
+            raise GangError(
+                "A loader with train=False always starts at its first row, so after a restore this pass "
+                "would give its rows again. Leave it out of the checkpoint, or to resume, pass train=True."
+            )
         return self._passes.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -102,7 +108,11 @@ class BaseLoader(DataLoader[T]):
 
     def _evaluate(self) -> Iterator[Any]:
         epoch = self._passes.next_start().epoch
-        yield from (batch for batch, _ in self._read(Position(epoch), True))
+        self._evaluations += 1
+        try:
+            yield from (batch for batch, _ in self._read(Position(epoch), True))
+        finally:
+            self._evaluations -= 1
         self._passes.choose(epoch + 1)
 
     def _read(self, start: Position, measures: bool) -> Iterator[tuple[Any, Position]]:

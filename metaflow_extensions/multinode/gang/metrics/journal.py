@@ -165,8 +165,6 @@ def describe_pace(seconds: float) -> str:
     return f"{1 / seconds:,.1f} steps/s" if seconds < 1 else f"{seconds:.1f} s a step"
 
 
-
-
 def stragglers(rows: Sequence[Row]) -> set[int]:
     timed = [row for row in rows if row.get("step_seconds")]
     sampled = [row for row in timed if row["samples"] >= ENOUGH_SAMPLES]

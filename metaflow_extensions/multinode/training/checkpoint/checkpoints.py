@@ -48,6 +48,16 @@ class _Unstored(NamedTuple):
     await_alongside: Callable[[], None]
 
 
+class _OnlyObjects(dict[str, Any]):
+    """No plain values, but true, so that `if not restore(...)` means that there was no checkpoint."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return dict, ()
+
+
 _collector_is_paused = False
 # A loader's state_dict() may start its workers.
 os.register_at_fork(after_in_child=lambda: gc.enable() if _collector_is_paused else None)
@@ -340,7 +350,8 @@ class Checkpoints:
         if holding and not holding.may_keep:  # The next failure is the gang's end, and that of its memory.
             self._end_lingering(stores=True)
         self._linger()
-        return {name: value for restoration in restorations for name, value in restoration.plain.items()}
+        plain = {name: value for restoration in restorations for name, value in restoration.plain.items()}
+        return _OnlyObjects() if objects and found and not plain else plain
 
     def _say_restored(self, history: History, found: list[tuple[int, str, bool]], urls: list[str]) -> None:
         runs = list(map(run_of, urls)) or self._runs
