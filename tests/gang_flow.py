@@ -76,19 +76,23 @@ def gang_flow(
     return "flow.py"
 
 
+def in_turn(bodies):
+    """A body that is the first of these, and after each restart the next."""
+    return "".join(
+        f"if gang.restart_count == {number}:\n{_indent(body)}\n" for number, body in enumerate(bodies)
+    )
+
+
 class Round(NamedTuple):
     cause: str
     output: str
 
 
-def failures_in_turn(workspace, bodies, **options):
+def failures_in_turn(workspace, bodies, env=None, **options):
     """What a gang says as each body fails, by name. Each gets a round, which costs far less than a run."""
-    rounds = "".join(
-        f"if gang.restart_count == {number}:\n{_indent(body)}\n"
-        for number, body in enumerate(bodies.values())
-    )
+    rounds = in_turn(bodies.values())
     run = workspace.run(
-        gang_flow(workspace, rounds, max_restarts=len(bodies) - 1, **options), "run", ok=False
+        gang_flow(workspace, rounds, max_restarts=len(bodies) - 1, **options), "run", env=env, ok=False
     )
     *earlier, last = run.output.split("Restarting all ranks")
     assert len(earlier) == len(bodies) - 1 and "/join/" not in run.raw, run.output

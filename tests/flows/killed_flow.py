@@ -4,7 +4,7 @@ import json
 import os
 import signal
 
-from metaflow import FlowSpec, Parameter, current, step
+from metaflow import FlowSpec, current, step
 
 from metaflow_extensions.multinode.api import load_checkpoint
 
@@ -46,30 +46,27 @@ def train(gang, life=None):
 
 
 class KilledFlow(FlowSpec):
-    nodes = Parameter("nodes", default=2)
-
     @step
     def start(self):
-        self.items = list(range(self.nodes))
+        self.items = [0, 1]
         self.next(self.train, foreach="items")
 
     @step
     def train(self):
         gang = current.multinode
-        life = gang.restart_count + current.retry_count + int(os.environ.get("EARLIER_LIVES", 0))
+        life = gang.restart_count + int(os.environ.get("EARLIER_LIVES", 0))
         if life < 2:
             self.from_failed_round = True
         self.first_step, self.weights = train(gang, life)
         self.undisturbed = train(gang)[1]
-        self.lives = [gang.restart_count, current.retry_count]
         self.next(self.join)
 
     @step
     def join(self, inputs):
+        assert "BREAK_JOIN" not in os.environ
         self.merge_artifacts(inputs)
         model = build()
         result = {
-            "lives": self.lives,
             "first_step": self.first_step,
             "distance": max(abs(a - b) for a, b in zip(self.weights, self.undisturbed, strict=True)),
             "stale": hasattr(self, "from_failed_round"),

@@ -3,7 +3,8 @@ import re
 import pytest
 from gang_flow import failures_in_turn, gang_flow
 
-IMPATIENT = {"METAFLOW_MULTINODE_HANG_WARNING": "2", "METAFLOW_MULTINODE_SILENCE_LIMIT": "5"}
+EARLY_WARNING = {"METAFLOW_MULTINODE_HANG_WARNING": "4"}
+SHORT_SILENCE = {"METAFLOW_MULTINODE_SILENCE_LIMIT": "5"}
 DDP_WITH_ONE_ABSENT = """
     import torch
     model = gang.ddp(torch.nn.Linear(2, 2))
@@ -26,13 +27,15 @@ UNRECORDED_WAIT = """
 @pytest.mark.slow
 def test_warning_names_the_absent_rank_and_the_gang_goes_on(local):
     body = DDP_WITH_ONE_ABSENT.format(absence="wait_for_file('go-on')")
-    run = local.start(gang_flow(local, body, framework="torch", procs_per_node=2), "run", env=IMPATIENT)
+    run = local.start(gang_flow(local, body, framework="torch", procs_per_node=2), "run", env=EARLY_WARNING)
     run.wait_for("Rank 2: running at")
     (local.folder / "go-on").touch()
-    warning = run.finish().output.rpartition("Possible hang: ")[2]
+    output = run.finish().output
+    warning = output.rpartition("Possible hang: ")[2]
     assert warning.startswith("node 1, rank 2") and "ranks 0-1, 3 waited in all_reduce" in warning
-    assert warning.count("Ranks 0-1, 3: waiting at") == 1
-    assert "in wait_for_file" in warning.partition("Rank 2: running at")[2]
+    # Long stacks come before that line, and only their end after it.
+    assert "Ranks 0-1, 3: waiting at" in output
+    assert "in wait_for_file" in output.partition("Rank 2: running at")[2]
 
 
 AFTER_ANOTHER_GROUP = """
@@ -63,22 +66,94 @@ ABSENCES = {
 }
 
 
+# Each outlasts hang_timeout in a way that is no hang, and then hangs.
+LOGS = """
+    gang.barrier()
+    print("BEGAN")
+    for _ in range(70 * gang.is_main):
+        gang.log(evaluated=1)
+        time.sleep(0.1)
+    gang.barrier()
+    print("PASSED")
+    if gang.is_main:
+        threading.Thread(target=lambda: [gang.log(load=time.sleep(0.1)) for _ in iter(int, 1)]).start()
+        wait_for_ever()
+    gang.barrier()
+"""
+WAITED_ITSELF = """
+    import torch.distributed as dist
+    gang.barrier()
+    pair = dist.new_group([0, 1])
+    for _ in range(70 * gang.is_main):
+        gang.log(evaluated=1)
+        time.sleep(0.1)
+    if gang.rank < 2:
+        dist.barrier(pair)
+    if gang.rank == 1:
+        time.sleep(2)  # work, while rank 2 has waited for longer than hang_timeout
+    gang.barrier()
+    print("PASSED")
+    if gang.rank == 1:
+        wait_for_ever()
+    gang.barrier()
+"""
+PREPARES = """
+    import ctypes, torch.distributed as dist
+
+    def prepare(seconds):
+        ctypes.PyDLL(None).sleep(seconds)  # This holds the GIL.
+        open(f"ready {gang.node_rank}", "w").close()
+
+    gang.once_per_node(prepare, gang.node_rank % 2)
+    # So no rank spent that time in a collective, where torch's timeouts run.
+    assert all(os.path.exists(f"ready {node}") for node in range(3))
+    dist.init_process_group("gloo")
+    if gang.is_main:
+        gang.once_per_node(prepare, 7)
+    dist.barrier()
+    print("PASSED")
+    if gang.rank == 2:
+        wait_for_ever()
+    dist.barrier()
+"""
+
+
 @pytest.fixture(scope="module")
 def absences(shared_local):
     bodies = {name: body for name, (body, _) in ABSENCES.items()}
+    bodies |= {"logs": LOGS, "waited itself": WAITED_ITSELF, "prepares": PREPARES}
     # Only a rank that is stuck for good can be behind by this much.
-    return failures_in_turn(shared_local, bodies, framework="torch", nodes=3, hang_timeout=5)
+    return failures_in_turn(shared_local, bodies, EARLY_WARNING, framework="torch", nodes=3, hang_timeout=5)
 
 
 @pytest.mark.parametrize("name", ABSENCES)
 @pytest.mark.slow
 def test_hang_timeout_stops_the_ranks_with_the_report(absences, name):
-    cause = absences[name].cause
-    assert "node 2, rank 2" in cause and "has not arrived" in cause and ABSENCES[name][1] in cause
+    cause, output = absences[name]
+    assert cause.startswith("node 2, rank 2") and "has not arrived" in cause and ABSENCES[name][1] in output
 
 
 @pytest.mark.slow
-def test_long_work_and_a_slow_artifact_are_neither_a_hang_nor_a_death(local):
+def test_rank_that_logs_while_the_others_wait_is_no_hang_until_it_stops(absences):
+    cause, output = absences["logs"]
+    assert "PASSED" in output.rpartition("BEGAN")[2].partition("Possible hang")[0]
+    assert cause.startswith("node 0, rank 0") and "has not arrived" in cause
+
+
+@pytest.mark.slow
+def test_rank_is_not_late_for_the_time_in_which_it_waited_itself(absences):
+    cause, output = absences["waited itself"]
+    assert output.count("] PASSED") == 3 and "rank 1 has not arrived; ranks 0, 2 waited in barrier" in cause
+
+
+@pytest.mark.slow
+def test_node_that_prepares_slowly_trips_no_timeout_and_a_stuck_rank_still_does(absences):
+    cause, output = absences["prepares"]
+    assert output.count("] PASSED") == 3 and "rank 2 has not arrived; ranks 0-1 waited in barrier" in cause
+
+
+@pytest.mark.slow
+def test_long_work_a_slow_artifact_and_a_blocked_shutdown_are_neither_a_hang_nor_a_death(local):
     top = """
         import ctypes
 
@@ -88,80 +163,27 @@ def test_long_work_and_a_slow_artifact_are_neither_a_hang_nor_a_death(local):
                 return str, ("saved",)
     """
     body = """
-        gang.barrier()
-        # PyDLL keeps the GIL, here for longer than the silence limit and hang_timeout.
-        (ctypes.PyDLL(None) if gang.rank else ctypes.CDLL(None)).sleep(7)
-        self.x = Slow() if gang.is_main else ""
-    """
-    flow = gang_flow(local, body, top=top, join="report(inputs[0].x)", framework="torch", hang_timeout=4)
-    run = local.run(flow, "run", env=IMPATIENT)
-    assert run.result == "saved" and "hang" not in run.output
-
-
-@pytest.mark.slow
-def test_rank_that_logs_while_the_others_wait_is_no_hang_until_it_stops(local):
-    body = """
-        gang.barrier()
-        for _ in range(70 * gang.is_main):
-            gang.log(evaluated=1)
-            time.sleep(0.1)
-        gang.barrier()
-        print("EVALUATED")
-        if gang.is_main:
-            threading.Thread(target=lambda: [gang.log(load=time.sleep(0.1)) for _ in iter(int, 1)]).start()
-            wait_for_ever()
-        gang.barrier()
-    """
-    run = local.run(gang_flow(local, body, framework="torch", hang_timeout=4), "run", env=IMPATIENT, ok=False)
-    assert "EVALUATED" in run.output.partition("Possible hang")[0]
-    assert "node 0, rank 0" in run.root_cause and "has not arrived" in run.root_cause
-
-
-@pytest.mark.slow
-def test_rank_is_not_late_for_the_time_in_which_it_waited_itself(local):
-    body = """
-        import torch.distributed as dist
-        gang.barrier()
-        pair = dist.new_group([0, 1])
-        for _ in range(70 * gang.is_main):
-            gang.log(evaluated=1)
-            time.sleep(0.1)
-        if gang.rank < 2:
-            dist.barrier(pair)
-        if gang.rank == 1:
-            time.sleep(2)  # work, while rank 2 has waited for longer than hang_timeout
-        gang.barrier()
-        print("PASSED")
-        if gang.rank == 1:
-            wait_for_ever()
-        gang.barrier()
-    """
-    run = local.run(gang_flow(local, body, framework="torch", nodes=3, hang_timeout=5), "run", ok=False)
-    assert run.output.count("] PASSED") == 3
-    assert "rank 1 has not arrived; ranks 0, 2 waited in barrier" in run.root_cause
-
-
-@pytest.mark.slow
-def test_a_shutdown_that_blocks_as_nccls_can_costs_no_artifact(local):
-    body = """
         import torch.distributed as dist
         dist.init_process_group("gloo")
-        dist.destroy_process_group = wait_for_ever
-        self.rank = gang.rank
+        dist.barrier()
+        dist.destroy_process_group = wait_for_ever  # as NCCL's can
+        # PyDLL keeps the GIL, here for longer than the silence limit and hang_timeout.
+        (ctypes.PyDLL(None) if gang.rank else ctypes.CDLL(None)).sleep(7)
+        self.x = Slow() if gang.is_main else "quick"
     """
-    flow = gang_flow(local, body, framework="torch", join="report([i.rank for i in inputs])")
-    run = local.run(
-        flow, "run", env={"METAFLOW_MULTINODE_BACKEND": "nccl", "METAFLOW_MULTINODE_EXIT_GRACE": "6"}
-    )
-    assert run.result == [0, 1]
+    join = "report([i.x for i in inputs])"
+    flow = gang_flow(local, body, top=top, join=join, framework="torch", hang_timeout=4)
+    env = {"METAFLOW_MULTINODE_BACKEND": "nccl", "METAFLOW_MULTINODE_EXIT_GRACE": "12"}
+    run = local.run(flow, "run", env=env | EARLY_WARNING | SHORT_SILENCE)
+    assert run.result == ["saved", "quick"] and "hang" not in run.output
 
 
 @pytest.mark.parametrize("node", [0, 1])
 @pytest.mark.slow
 def test_frozen_node_is_named(local, node):
-    run = local.start(gang_flow(local, "print('UP')\nwait_for_ever()"), "run", env=IMPATIENT)
+    run = local.start(gang_flow(local, "print('UP')\nwait_for_ever()"), "run", env=SHORT_SILENCE)
     run.wait_for("UP", 2)
-    local.supervisor(node).suspend()
+    local.titled(f"node {node}").suspend()
     assert f"node {node}" in run.finish(ok=False).root_cause
     assert "silent for 5 s" in run.root_cause
 
@@ -200,9 +222,9 @@ def of_two(shared_local):
 
 @pytest.mark.slow
 def test_absent_rank_is_blamed_when_torchs_own_timeout_ends_the_wait(of_two):
-    cause = of_two["timeout"].cause
+    cause, output = of_two["timeout"]
     assert "node 1, rank 1" in cause and "has not arrived" in cause
-    assert "in wait_for_ever" in cause and "Timed out" in cause
+    assert "in wait_for_ever" in output and "Timed out" in output
 
 
 @pytest.mark.slow

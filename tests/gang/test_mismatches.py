@@ -1,7 +1,7 @@
 """Ranks that meet in different collectives, in real gangs on gloo."""
 
 import pytest
-from gang_flow import failures_in_turn, gang_flow
+from gang_flow import failures_in_turn, gang_flow, in_turn
 
 # The flow's other processes do without torch.
 TOP = "if 'RANK' in os.environ: import torch, torch.distributed as dist"
@@ -90,41 +90,55 @@ def test_one_call_fewer_in_a_subgroup_of_a_ddp_model(local):
     assert "rank 1 called all_reduce of 100 float32, while ranks 2-3 called barrier" in cause
 
 
+DIFFER_BY_RIGHT = """
+    from torch.distributed.algorithms.join import Join
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    rank, model = gang.rank, gang.ddp(torch.nn.Linear(4, 4))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    with Join([model, optimizer]):
+        for _ in range(rank + 1):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    for _ in range(3 if rank < 2 else 0):
+        dist.recv(torch.ones(1), 0) if rank else dist.send(torch.ones(1), 1)
+    dist.all_to_all_single(torch.ones(6), torch.ones(3 * rank + 3), [1, 2, 3], [rank + 1] * 3)
+    dist.scatter(torch.ones(1), None if rank else [torch.ones(1)] * 3)
+    dist.gather_object("x" * 100 * rank, None if rank else [None] * 3)
+    dist.all_reduce(torch.ones(2, 3) if rank else torch.ones(6))
+    dist.all_reduce(torch.eye(3)[rank].to_sparse())
+    dist.monitored_barrier()
+    for pair in (dist.new_group([0, 1]), dist.new_group([1, 2])):
+        if dist.get_rank(pair) >= 0:
+            dist.all_reduce(torch.ones(sum(dist.get_process_group_ranks(pair))), group=pair)
+    gang.barrier()
+"""
+OWN_WORLD = """
+    if gang.rank == 1:
+        time.sleep(3)  # Rank 0 waits meanwhile, for longer than it takes to find an abandoned wait.
+    if gang.rank < 2:
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=gang.rank, world_size=2)
+        dist.barrier()
+    if gang.rank == 1:
+        open("passed", "w").close()
+    if gang.rank == 0:
+        wait_for_file("passed")
+        raise ValueError("on to the next round")
+"""
+
+
+@pytest.fixture(scope="module")
+def rightful(shared_local):
+    body = in_turn([OWN_WORLD, DIFFER_BY_RIGHT])
+    return run(shared_local, body, ok=None, max_restarts=1)
+
+
 @pytest.mark.slow
-def test_calls_that_differ_by_right_raise_no_alarm(local):
-    body = """
-        from torch.distributed.algorithms.join import Join
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
-        rank, model = gang.rank, gang.ddp(torch.nn.Linear(4, 4))
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
-        with Join([model, optimizer]):
-            for _ in range(rank + 1):
-                model(torch.ones(4)).sum().backward()
-                optimizer.step()
-        for _ in range(3 if rank < 2 else 0):
-            dist.recv(torch.ones(1), 0) if rank else dist.send(torch.ones(1), 1)
-        dist.all_to_all_single(torch.ones(6), torch.ones(3 * rank + 3), [1, 2, 3], [rank + 1] * 3)
-        dist.scatter(torch.ones(1), None if rank else [torch.ones(1)] * 3)
-        dist.gather_object("x" * 100 * rank, None if rank else [None] * 3)
-        dist.all_reduce(torch.ones(2, 3) if rank else torch.ones(6))
-        dist.all_reduce(torch.eye(3)[rank].to_sparse())
-        dist.monitored_barrier()
-        for pair in (dist.new_group([0, 1]), dist.new_group([1, 2])):
-            if dist.get_rank(pair) >= 0:
-                dist.all_reduce(torch.ones(sum(dist.get_process_group_ranks(pair))), group=pair)
-        gang.barrier()
-    """
-    run(local, body, ok=True)
+def test_ranks_may_form_a_world_of_their_own_while_another_returns(rightful):
+    first_round = rightful.output.partition("Restarting all ranks")[0]
+    assert "raised ValueError: on to the next round" in first_round and "Before that" not in first_round
 
 
 @pytest.mark.slow
-def test_ranks_may_form_a_world_of_their_own_while_another_returns(local):
-    body = """
-        if gang.rank == 1:
-            time.sleep(3)  # Rank 0 waits meanwhile, for longer than it takes to find an abandoned wait.
-        if gang.rank < 2:
-            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=gang.rank, world_size=2)
-            dist.barrier()
-    """
-    run(local, body, ok=True)
+def test_calls_that_differ_by_right_raise_no_alarm(rightful):
+    assert rightful.process.returncode == 0, rightful.output

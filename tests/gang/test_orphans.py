@@ -46,7 +46,7 @@ def test_runs_whole_group_is_killed(local, run):
 
 @pytest.mark.parametrize("node", [0, 1])
 def test_supervisor_is_killed(local, run, node):
-    local.supervisor(node).kill()
+    local.titled(f"node {node}").kill()
     cause = run.finish(ok=False).root_cause
     assert f"node {node}" in cause and "SIGKILL" in cause
     assert local.survivors() == []
@@ -60,25 +60,7 @@ def test_process_above_the_supervisors_is_killed(local, run, generations):
     assert local.survivors() == []
 
 
-def test_sigterm_reaches_user_code_and_the_grace_is_a_setting(local):
-    body = """
-        def save(*_):
-            time.sleep(2)  # work that the default grace would cut short
-            print("SAVED")
-            sys.exit(0)
-
-        if gang.rank == 0:
-            signal.signal(signal.SIGTERM, save)
-            open("ready", "w").close()
-            wait_for_ever()
-        wait_for_file("ready")
-        raise ValueError("stop")
-    """
-    run = local.run(gang_flow(local, body), "run", env={"METAFLOW_MULTINODE_STOP_GRACE": "60"}, ok=False)
-    assert "[rank 0] SAVED" in run.output and "node 1, rank 1" in run.root_cause
-
-
-def test_loaders_workers_serve_a_sigterm_handler_and_end_with_their_ranks(local):
+def test_sigterm_handler_has_the_grace_and_its_loaders_workers_which_end_with_their_ranks(local):
     body = """
         import torch
         told = threading.Event()
@@ -89,6 +71,7 @@ def test_loaders_workers_serve_a_sigterm_handler_and_end_with_their_ranks(local)
         if gang.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         told.wait()
+        time.sleep(2)  # work that the default grace would cut short
         report([int(next(batches)) for _ in range(200)][-1])
         os._exit(0)  # and leave the workers behind
     """

@@ -1,7 +1,9 @@
 """A rank ends as a Python program does."""
 
+import gzip
+
 import pytest
-from gang_flow import gang_flow
+from gang_flow import failures_in_turn, gang_flow
 
 TOP = """
     import atexit, ctypes, warnings
@@ -66,32 +68,77 @@ def test_pythons_warnings_show_under_the_users_own_filters(run):
     assert "silenced" not in run.output
 
 
-@pytest.mark.parametrize(
-    ("work", "cause"),
-    [
-        ("after_the_step(wait_for_ever)", "thread 'copier' was still at work 3 s after the step"),
-        ("self.rows = []; after_the_step(lambda: self.rows.append(1))", "a thread changed self.rows after"),
-        ("after_the_step(os.abort)", "SIGABRT before its threads and exit handlers ended"),
-    ],
-)
-def test_work_that_is_cut_short_fails_the_step(local, work, cause):
-    flow = gang_flow(local, f"if gang.rank: {work}", top=TOP)
-    run = local.run(flow, "run", env={"METAFLOW_MULTINODE_EXIT_GRACE": "3"}, ok=False)
-    assert "node 1, rank 1" in run.root_cause and cause in run.root_cause
+def test_thread_that_outlasts_the_grace_fails_the_step(local):
+    flow = gang_flow(local, "after_the_step(wait_for_ever)", top=TOP, nodes=1)
+    cause = local.run(flow, "run", env={"METAFLOW_MULTINODE_EXIT_GRACE": "3"}, ok=False).root_cause
+    assert "node 0, rank 0" in cause and "thread 'copier' was still at work 3 s after the step" in cause
 
 
-def test_crash_that_can_have_lost_nothing_costs_no_result(local):
-    top = "class Library:\n    def __del__(self, leave=os._exit): leave(3)"
-    body = "global library\nlibrary, self.value = Library(), 7"
-    run = local.run(gang_flow(local, body, top=top, nodes=1, join="report(inputs[0].value)"), "run")
-    assert run.result == 7 and "exited with status 3 as Python shut down" in run.output
+def test_thread_that_crashes_or_changes_an_artifact_after_the_step_fails_it(local):
+    works = {
+        "SIGABRT before its threads and exit handlers ended": "after_the_step(os.abort)",
+        "a thread changed self.rows after": "self.rows = []; after_the_step(lambda: self.rows.append(1))",
+    }
+    bodies = {words: f"if gang.rank: {work}" for words, work in works.items()}
+    for words, (cause, _) in failures_in_turn(local, bodies, top=TOP).items():
+        assert cause.startswith("node 1, rank 1") and words in cause, cause
 
 
-def test_exit_handlers_of_a_native_library_run(local):
-    body = """
+ENDINGS_TOP = """
+    import atexit, gzip, pickle
+    NEVER_CLOSED = open("results", "a")
+
+    class Writer:
+        def __del__(self, write=os.write):
+            write(1, b"FINALISED\\n")
+
+    class Library:
+        def __del__(self, leave=os._exit):
+            leave(3)
+"""
+ENDINGS = """
+    global KEPT
+    if gang.rank == 0:
+        NEVER_CLOSED.write("kept")
+        atexit.register(lambda: report(bool(pickle.dumps(Writer)), "PICKLED"))
+        KEPT = [open("plain", "w"), gzip.open("text.gz", "wt"), gzip.open("bytes.gz", "wb")]
+        for file, content in zip(KEPT, ("body ", "text", b"bytes")):
+            file.write(content)
+        last = lambda: [threading.main_thread().join(), KEPT[0].write("thread ")]
+        threading.Thread(target=last).start()
+        atexit.register(KEPT[0].write, "handler")
+    if gang.rank == 1:
+        KEPT = Writer()
+    if gang.rank == 2:
+        NEVER_CLOSED.close()
+        KEPT, self.value = Library(), 7
+    if gang.rank == 3:
         import ctypes, numpy
+        NEVER_CLOSED.close()
         c = ctypes.CDLL(None)
         c.strdup.restype = ctypes.c_void_p
         c["__cxa_atexit"](c.puts, ctypes.c_void_p(c.strdup(b"native goodbye")), None)
-    """
-    assert "native goodbye" in local.run(gang_flow(local, body, nodes=1), "run").output
+"""
+
+
+@pytest.fixture(scope="module")
+def endings(shared_local):
+    flow = gang_flow(shared_local, ENDINGS, top=ENDINGS_TOP, procs_per_node=2, join="report(inputs[1].value)")
+    return shared_local.run(flow, "run")
+
+
+def test_forked_rank_ends_as_a_script_does(endings, shared_local):
+    folder = shared_local.folder
+    assert endings.reports("PICKLED") == [True] and "[rank 1] FINALISED" in endings.output
+    assert (folder / "results").read_text() == "kept"
+    assert (folder / "plain").read_text() == "body thread handler"
+    for name in ("text", "bytes"):
+        assert gzip.decompress((folder / f"{name}.gz").read_bytes()).decode() == name
+
+
+def test_crash_that_can_have_lost_nothing_costs_no_result(endings):
+    assert endings.result == 7 and "rank 2 exited with status 3 as Python shut down" in endings.output
+
+
+def test_exit_handlers_of_a_native_library_run(endings):
+    assert "[rank 3] native goodbye" in endings.output

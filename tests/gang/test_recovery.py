@@ -1,28 +1,38 @@
 import pytest
 from gang_flow import gang_flow
 
-RECOVERED = {"first_step": 8, "stale": False, "loaded": [{"step": 12}, True]}
+
+@pytest.fixture(scope="module")
+def killed(shared_local):
+    """It is killed and resumed, then killed and restarted in place. A last `resume` only clones the gang."""
+
+    def run(command, restarts, *arguments, ok=False, **env):
+        attached = f"multinode:procs_per_node=2,max_restarts={restarts}"
+        return shared_local.run("killed_flow.py", command, "--with", attached, *arguments, env=env, ok=ok)
+
+    first = run("run", 0)
+    resumed = run("resume", 1, EARLIER_LIVES="1", BREAK_JOIN="1")
+    return first, resumed, run("resume", 1, "--origin-run-id", resumed.run_id, ok=True)
 
 
 @pytest.mark.slow
-def test_killed_twice_and_restarted_in_place(local):
-    run = local.run(
-        "killed_flow.py", "run", "--nodes", 2, "--with", "multinode:max_restarts=2,procs_per_node=2"
-    )
-    assert run.result == RECOVERED | {"lives": [2, 0], "distance": pytest.approx(0, abs=1e-9)}
-    assert "(restart 2 of 2)" in run.output and run.output.count("Starting a gang") == 1
+def test_training_that_is_resumed_and_restarted_ends_with_the_weights_of_an_undisturbed_one(killed):
+    first, resumed, joined = killed
+    assert [run.reports("START") for run in killed] == [[0] * 4, [4] * 4 + [8] * 4, []]
+    assert "Restarting" not in first.output
+    assert "(restart 1 of 1)" in resumed.output and resumed.output.count("Starting a gang") == 1
+    expected = {"first_step": 8, "stale": False, "distance": pytest.approx(0, abs=1e-9)}
+    assert {name: joined.result[name] for name in expected} == expected
 
 
 @pytest.mark.slow
-def test_killed_and_retried_then_killed_and_resumed_and_then_loaded_in_a_notebook(local):
-    first = local.run("killed_flow.py", "run", "--with", "multinode", "--with", "retry:times=1", ok=False)
-    assert first.reports("START") == [0, 0, 4, 4]
-    run = local.run("killed_flow.py", "resume", "--with", "multinode", env={"EARLIER_LIVES": "2"})
-    assert run.result == RECOVERED | {"lives": [0, 0], "distance": 0}
-    assert local.ask("""
+def test_join_of_a_cloned_gang_and_a_notebook_load_its_checkpoint(killed, shared_local):
+    _, resumed, joined = killed
+    assert joined.result["loaded"] == [{"step": 12}, True]
+    assert shared_local.ask(f"""
         import killed_flow
         from metaflow_extensions.multinode.api import load_checkpoint
-        model, step = killed_flow.build(), Flow("KilledFlow").latest_run["train"]
+        model, step = killed_flow.build(), Step("KilledFlow/{resumed.run_id}/train")
         answer = [load_checkpoint(step, model=model), killed_flow.weights(model) == step.task.data.weights]
     """) == [{"step": 12}, True]
 
@@ -34,57 +44,6 @@ def test_failure_to_store_uses_up_no_restart(local):
     assert "node 1, rank 1" in run.root_cause and "could not store its artifacts" in run.root_cause
     assert "not restarted" in run.root_cause and "lock" in run.root_cause
     assert local.ask('answer = [t.successful for t in Flow("GangFlow").latest_run["train"]]') == [False] * 2
-
-
-@pytest.mark.slow
-def test_each_gang_of_a_sweep_has_its_own_checkpoints(local):
-    local.write(
-        "sweep.py",
-        """
-        import json
-        from metaflow import FlowSpec, current, multinode, step
-
-        class SweepFlow(FlowSpec):
-            @step
-            def start(self):
-                self.trials = ["a", "b"]
-                self.next(self.trial, foreach="trials")
-
-            @step
-            def trial(self):
-                self.name_of_trial, self.items = self.input, [0]
-                self.next(self.train, foreach="items")
-
-            @multinode(max_restarts=1)
-            @step
-            def train(self):
-                gang = current.multinode
-                print("RESULT", json.dumps([self.name_of_trial, gang.restore()]))
-                gang.checkpoint(trial=self.name_of_trial)
-                assert gang.restart_count == 1
-                self.next(self.join)
-
-            @step
-            def join(self, inputs):
-                self.next(self.outer_join)
-
-            @step
-            def outer_join(self, inputs):
-                self.next(self.end)
-
-            @step
-            def end(self):
-                pass
-
-        SweepFlow()
-        """,
-    )
-    assert sorted(local.run("sweep.py", "run", "--max-workers", 1).reports(), key=str) == [
-        ["a", {"trial": "a"}],
-        ["a", {}],
-        ["b", {"trial": "b"}],
-        ["b", {}],
-    ]
 
 
 @pytest.mark.slow

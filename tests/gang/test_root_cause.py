@@ -1,25 +1,13 @@
 import pytest
 from gang_flow import failures_in_turn, gang_flow
 
-IN_A_COLLECTIVE = """
-    gang.barrier()
-    if gang.rank == 3:
-        {fault}
-    gang.barrier()
-"""
-
-
-def fail(workspace, body, **options):
-    run = workspace.run(gang_flow(workspace, body, **options), "run", ok=False)
-    assert "join" not in run.raw.replace("joined", "")
-    return run
-
 
 @pytest.mark.core
 @pytest.mark.slow
 def test_exception_is_the_last_thing_said_and_is_in_the_metadata(local):
-    body = IN_A_COLLECTIVE.format(fault="raise ValueError('bad batch')")
-    run = fail(local, body, framework="torch", procs_per_node=2)
+    body = "if gang.rank == 3:\n    raise ValueError('bad batch')\nwait_for_ever()"
+    run = local.run(gang_flow(local, body, procs_per_node=2), "run", ok=False)
+    assert "/join/" not in run.raw
     cause = run.root_cause
     assert cause.startswith("Root cause: node 1, rank 3, host ")
     assert "in train\nraise ValueError('bad batch')" in cause
@@ -65,19 +53,33 @@ KILLED_AFTER_ITS_WORKER = """
 """
 
 
+LONG_TRACEBACK = """
+    def ping(depth):
+        return pong(depth - 1) if depth else {}["the key" + "x" * 2000]
+
+    def pong(depth):
+        return ping(depth)
+
+    print("chatter\\n" * 3000)
+    if gang.rank:
+        ping(20)
+    wait_for_ever()
+"""
+
+
 @pytest.fixture(scope="module")
 def ends(shared_local):
     bodies = {name: f"if gang.rank == 1:\n    {end}\nwait_for_ever()" for name, (end, *_) in ENDS.items()}
     bodies["late"] = "open('done', 'w').close() if gang.is_main else (wait_for_file('done'), 1 / 0)"
-    bodies["forked"] = KILLED_AFTER_ITS_WORKER
+    bodies["forked"], bodies["long"] = KILLED_AFTER_ITS_WORKER, LONG_TRACEBACK
     return failures_in_turn(shared_local, bodies)
 
 
 @pytest.mark.parametrize("name", ENDS)
 @pytest.mark.slow
 def test_any_end_of_a_rank_stops_ranks_that_are_in_no_collective(ends, name):
-    cause, (_, *expected) = ends[name].cause, ENDS[name]
-    assert all(part in cause for part in ["node 1, rank 1", *expected]), cause
+    (cause, output), (_, *expected) = ends[name], ENDS[name]
+    assert cause.startswith("node 1, rank 1") and all(part in cause for part in expected), output
 
 
 SLOW_CLEAN_UP = """
@@ -107,8 +109,14 @@ FAILED_SAVE = """
     wait_for_ever()
 """
 RETURNS = "if gang.rank != 1:\n    gang.barrier()"
+FAILS_TO_LOAD = """
+    place = [os.environ.get(name) for name in ("TORCHELASTIC_RESTART_COUNT", "RANK")]
+    assert place != ["0", "1"], "not on this rank"
+"""
 # Rank 1 of three is at fault, and the others fail or wait because of it.
 AMONG_PEERS = {
+    "fails to load the flow file": ("gang.barrier()", "not on this rank"),
+    "raises": ("gang.barrier()\nassert gang.rank != 1, 'bad batch'\ngang.barrier()", "bad batch"),
     "before the process group exists": ("assert gang.rank != 1, 'too early'\ngang.barrier()", "too early"),
     "killed": (
         "gang.barrier()\nif gang.rank == 1:\n    os.kill(os.getpid(), signal.SIGKILL)\ngang.barrier()",
@@ -127,7 +135,7 @@ AMONG_PEERS = {
 def among_peers(shared_local):
     bodies = {name: body for name, (body, *_) in AMONG_PEERS.items()}
     bodies["all alike"] = "gang.barrier()\nraise ValueError('everywhere')"
-    return failures_in_turn(shared_local, bodies, framework="torch", nodes=3)
+    return failures_in_turn(shared_local, bodies, top=FAILS_TO_LOAD, framework="torch", nodes=3)
 
 
 @pytest.mark.parametrize("name", AMONG_PEERS)
@@ -140,7 +148,7 @@ def test_rank_at_fault_is_blamed_and_not_those_that_lost_it(among_peers, name):
 @pytest.mark.slow
 def test_consequences_and_ranks_that_fail_alike_add_no_traceback(among_peers):
     assert "Traceback" not in among_peers["killed"].output
-    assert among_peers["all alike"].output.count("Traceback") == 1
+    assert [among_peers[name].output.count("Traceback") for name in ("raises", "all alike")] == [1, 1]
     assert "raised ValueError: everywhere" in among_peers["all alike"].cause
 
 
@@ -150,25 +158,11 @@ def test_failure_after_the_main_node_has_returned_fails_the_step(ends):
 
 
 @pytest.mark.slow
-def test_flow_file_that_fails_to_load_in_a_rank(local):
-    top = "assert os.environ.get('RANK') != '1', 'not on this rank'"
-    cause = fail(local, "", top=top, framework="torch").root_cause
-    assert "node 1, rank 1" in cause and "not on this rank" in cause
-
-
-def test_root_cause_stays_on_the_screen_under_a_long_traceback_and_much_output(local):
-    top = """
-        def ping(depth):
-            return pong(depth - 1) if depth else {}["the key" + "x" * 2000]
-
-        def pong(depth):
-            return ping(depth)
-    """
-    run = fail(local, "print('chatter\\n' * 3000)\nif gang.rank:\n    ping(20)\nwait_for_ever()", top=top)
-    screen = run.root_cause
-    assert "node 1, rank 1" in screen and "KeyError: 'the key" in screen and "in ping" in screen
+def test_root_cause_stays_on_the_screen_under_a_long_traceback_and_much_output(ends):
+    screen, output = ends["long"]
+    assert "node 1, rank 1" in screen and "KeyError: 'the key" in screen and "pong(depth - 1)" in screen
     assert len(screen.splitlines()) < 24 and len(screen) < 2500 and "chatter" not in screen
-    assert run.output.count("in pong") >= 20
+    assert output.count("in pong") >= 20
 
 
 @pytest.mark.slow
@@ -192,8 +186,8 @@ def test_node_that_never_finishes_storing_fails_the_gang(local):
 
 @pytest.mark.slow
 def test_stack_of_a_killed_rank_is_not_that_of_a_process_that_it_forked(ends):
-    cause = ends["forked"].cause
-    assert "node 0" in cause and "SIGKILL" in cause and "in_the_worker" not in cause
+    cause, output = ends["forked"]
+    assert "node 0" in cause and "SIGKILL" in cause and "in in_the_worker" not in output
 
 
 @pytest.mark.parametrize("method", ["coordinator.Coordinator._stop_round", "node_round.NodeRound.stop"])

@@ -1,5 +1,6 @@
 """`gang.should_stop()`, and each thing that turns it true in a local run."""
 
+import re
 import signal
 
 import pytest
@@ -17,7 +18,7 @@ COUNT_CALLS = """
                 print("UP")
             time.sleep(0.001 * (1 + gang.rank))
         report([calls, gang.should_stop()], "CALLS")
-        (gang.folder() / f"saved-{gang.rank}").touch()
+        (gang.folder() / f"saved-{gang.rank + gang.world_size * current.retry_count}").touch()
         gang.save_folder()
 """
 JOIN = "report(inputs[0].found)"
@@ -40,14 +41,17 @@ def test_person_stops_all_ranks_at_one_call_with_no_retry_and_resume_carries_on(
     assert local.run(flow, "resume").result == [*SAVED, "saved-2", "saved-3"]
 
 
-@pytest.mark.parametrize("node", [0, 1])
 @pytest.mark.slow
-def test_sigterm_to_any_node_lets_all_save_and_the_retry_carries_on(local, node):
-    run = local.start(gang_flow(local, COUNT_CALLS, above=[RETRY], join=JOIN, max_restarts=1), "run")
-    run.wait_for("UP", 2)
-    local.titled(f"node {node}").send_signal(signal.SIGTERM)
-    assert run.finish().result == SAVED
-    assert stopped_together(run) and f"node {node} was sent SIGTERM" in run.root_cause
+def test_sigterm_to_any_node_lets_all_save_and_the_retry_carries_on(local):
+    body = COUNT_CALLS.replace("if current.retry_count", "if current.retry_count == 2")
+    run = local.start(gang_flow(local, body, above=["@retry(times=2)"], join=JOIN, max_restarts=1), "run")
+    for node in (0, 1):
+        run.wait_for("UP", 2 * node + 2)
+        local.titled(f"node {node}").send_signal(signal.SIGTERM)
+    assert run.finish().result == [*SAVED, "saved-2", "saved-3"]
+    calls = run.reports("CALLS")
+    assert calls == [[calls[0][0], True]] * 2 + [[calls[2][0], True]] * 2
+    assert re.findall(r"Root cause: .*node (\d) was sent SIGTERM", run.output) == ["0", "1"]
 
 
 @pytest.mark.slow
@@ -90,4 +94,5 @@ def test_resumed_training_ends_with_the_weights_of_a_run_that_was_never_stopped(
     local.run(flow, "multinode", "stop", run.run_id)
     run.finish(ok=False)
     resumed = local.run(flow, "resume")
-    assert resumed.reports("START") == [7, 7] and resumed.result == local.run(flow, "run").result
+    weights, undisturbed = resumed.result
+    assert resumed.reports("START") == [7, 7] and weights == undisturbed

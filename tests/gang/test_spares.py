@@ -28,44 +28,47 @@ def start(local, body=UNTIL_RESTARTED, *, nodes=3, spare_nodes=1, env=None, join
     return run
 
 
-def test_spare_takes_the_index_item_and_task_of_a_lost_node(local):
+def test_spares_take_the_index_item_and_task_of_the_main_node_and_then_of_another(local):
     with_folder = """
     path = gang.folder() / f"of-{gang.node_rank}"
     if not gang.restart_count:
         path.write_text(self.input)
         gang.save_folder()
     assert path.read_text() == self.input"""
-    run = start(local, with_folder + UNTIL_RESTARTED, above=["@card(type='multinode')"])
+    body = with_folder + UNTIL_RESTARTED.replace("not gang.restart_count", "gang.restart_count < 2")
+    run = start(local, body, spare_nodes=2, above=["@card(type='multinode')"])
     local.titled("spare 3")
-    local.titled("node 1").kill()
-    assert run.finish().result == [["a", 0, 1], ["b", 1, 1], ["c", 2, 1]]
-    assert run.output.count("Replaced node 1") == 1 and "Root cause" not in run.output
-    main, replaced, other = local.ask(TASKS)
-    assert [task[0] for task in (main, replaced, other)] == [True] * 3
-    assert main[1] is other[1] is None and "the node was lost" in replaced[1]
-    assert "UP in round 0" in replaced[2] and "UP in round 1" in replaced[2] and replaced[1] in replaced[3]
-    assert replaced[1] in card_data(card_pages(local, nodes=1)[0])
+    local.titled("node 0").kill()
+    run.wait_for("UP in round 1", 3)
+    run.wait_for("A spare is ready", 3)
+    local.titled("node 2").kill()
+    assert run.finish().result == [["a", 0, 2], ["b", 1, 2], ["c", 2, 2]]
+    assert re.findall(r"Replaced node (\d)", run.output) == ["0", "2"] and "Root cause" not in run.output
+    main, kept, replaced = tasks = local.ask(TASKS)
+    assert [(task[0], task[2].count("UP in round")) for task in tasks] == [(True, 3)] * 3
+    assert "the main node was lost" in main[1] and kept[1] is None and "the node was lost" in replaced[1]
+    assert replaced[1] in replaced[3] and replaced[1] in card_data(card_pages(local, nodes=1)[0])
 
 
 @pytest.mark.slow
 def test_weights_are_those_of_a_run_with_no_fault(local):
     local.add(TRAINING)
-    body = "self.made = steady_training.train(gang, pause_at=int(os.environ['PAUSE_AT']))"
+    body = "self.made = steady_training.train(gang, pause_at=7)"
     options = {"top": "import steady_training", "framework": "torch", "nodes": 2}
-    run = start(local, body, env={"PAUSE_AT": "7"}, **options)
+    run = start(local, body, **options)
     run.wait_for("PAUSED", 2)
     local.titled("node 1").kill()
     run.finish()
     assert run.reports("START") == [0, 0, 5, 5]
-    assert run.result == local.run("flow.py", "run", env={"PAUSE_AT": "-1"}).result
+    assert [weights == undisturbed for weights, undisturbed in run.result] == [True, True]
 
 
 @pytest.mark.slow
 def test_silent_node_is_replaced_and_ended(local):
-    run = start(local, env={"METAFLOW_MULTINODE_SILENCE_LIMIT": "8"})
-    local.titled("node 2").suspend()
-    assert run.finish().result == [["a", 0, 1], ["b", 1, 1], ["c", 2, 1]]
-    assert "Replaced node 2" in run.output and "silent for 8 s" in run.output
+    run = start(local, nodes=2, env={"METAFLOW_MULTINODE_SILENCE_LIMIT": "8"})
+    local.titled("node 1").suspend()
+    assert run.finish().result == [["a", 0, 1], ["b", 1, 1]]
+    assert "Replaced node 1" in run.output and "silent for 8 s" in run.output
 
 
 @pytest.mark.slow
@@ -97,38 +100,23 @@ def test_users_exception_leaves_the_spare_alone_and_is_stored_on_every_node(loca
     assert ["a bad row" in error for error in errors] == [True, True]
 
 
-def test_spare_takes_the_place_of_the_main_node_and_then_of_another(local):
-    body = UNTIL_RESTARTED.replace("not gang.restart_count", "gang.restart_count < 2")
-    run = start(local, body, spare_nodes=2)
-    local.titled("node 0").kill()
-    run.wait_for("UP in round 1", 3)
-    run.wait_for("A spare is ready", 3)
-    local.titled("node 2").kill()
-    assert run.finish().result == [["a", 0, 2], ["b", 1, 2], ["c", 2, 2]]
-    assert re.findall(r"Replaced node (\d)", run.output) == ["0", "2"] and "Root cause" not in run.output
-    main, kept, _ = local.ask(TASKS)
-    assert main[0] and "the main node was lost" in main[1] and kept[1] is None
-    assert [task[2].count("UP in round") for task in (main, kept)] == [3, 3]
-
-
-@pytest.mark.parametrize(
-    "victims", [["spare 2", "node 0"], ["spare 2", "node 1"]], ids=["main node", "other"]
-)
 @pytest.mark.slow
-def test_with_no_spare_left_a_retry_takes_over(local, victims):
+def test_with_no_spare_left_a_retry_takes_over_from_any_node(local):
     body = """
         print("UP in round", gang.restart_count)
-        if not current.retry_count:
+        if current.retry_count < 2:
             wait_for_ever()
         self.made = self.input
     """
-    run = start(local, body, nodes=2, above=["@retry(times=1)"])
-    for victim in victims:
+    run = start(local, body, nodes=2, above=["@retry(times=2)"])
+    for attempt, victim in enumerate(["node 0", "node 1"], 1):
+        run.wait_for("UP in round 0", 2 * attempt)
+        run.wait_for("A spare is ready", attempt)
+        local.titled("spare 2").kill()
+        run.wait_for("Warning: a spare .* is gone", attempt)
         local.titled(victim).kill()
-        if victim.startswith("spare"):
-            run.wait_for("Warning: a spare .* is gone")
     assert run.finish().result == ["a", "b"]
-    assert run.root_cause.startswith(f"Root cause: {victims[-1]}")
+    assert re.findall(r"Root cause: (node \d)", run.output) == ["node 0", "node 1"]
 
 
 def test_spares_need_restarts_and_count_towards_the_limit(local):

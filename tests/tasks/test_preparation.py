@@ -55,33 +55,6 @@ def test_function_runs_once_a_node_and_not_again_after_a_restart(local, tmp_path
 
 
 @pytest.mark.slow
-def test_slow_node_trips_no_timeout_and_a_stuck_rank_still_does(local):
-    body = """
-        import ctypes, torch.distributed as dist
-
-        def prepare(seconds):
-            ctypes.PyDLL(None).sleep(seconds)  # This holds the GIL.
-            open(f"ready {gang.node_rank}", "w").close()
-
-        gang.once_per_node(prepare, gang.node_rank % 2)
-        # So no rank spent that time in a collective, where torch's timeouts run.
-        assert all(os.path.exists(f"ready {node}") for node in range(3))
-        dist.init_process_group("gloo")
-        if gang.is_main:
-            gang.once_per_node(prepare, 7)
-        dist.barrier()
-        print("PASSED")
-        if gang.rank == 2:
-            wait_for_ever()
-        dist.barrier()
-    """
-    flow = gang_flow(local, body, framework="torch", nodes=3, hang_timeout=5)
-    run = local.run(flow, "run", ok=False)
-    assert run.output.count("] PASSED") == 3
-    assert "rank 2 has not arrived; ranks 0-1 waited in barrier" in run.root_cause
-
-
-@pytest.mark.slow
 def test_failure_of_the_function_is_the_root_cause(local):
     top = """
         def unpack(restarts):
