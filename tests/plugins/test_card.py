@@ -89,5 +89,5 @@ def test_progress_line_and_card_are_live_and_a_users_card_stands_beside_it(local
     assert "Realtime Updatable" in live and "cause" not in parts(live)
     (local.folder / "seen").touch()
     assert re.findall(r"Step (\d+),.*loss (\S+)", run.finish().output) == [("7", "0.5"), ("9", "0.25")]
-    assert parts(card_pages(local, "multinode")[0])["summary"]["data"][0][0] == "succeeded"
-    assert "the user's own" in card_data(card_pages(local, "blank")[0])
+    cards = {"the user's own" in card_data(page): page for page in card_pages(local, nodes=1)}
+    assert len(cards) == 2 and parts(cards[False])["summary"]["data"][0][0] == "succeeded"

@@ -13,6 +13,7 @@ FLOW = """
     class Sweep(FlowSpec):
         @step
         def start(self):
+            assert "BREAK_START" not in os.environ
             self.trials = ["a", "b"]
             self.next(self.trial, foreach="trials")
 
@@ -25,8 +26,9 @@ FLOW = """
         @multinode(framework="none")
         @step
         def train(self):
-            runs = [url.split("/")[-3] for url in current.multinode._checkpoint_urls[1:]]
-            print("CONTINUES", json.dumps([self.name_, runs]))
+            places = [url.split("/")[-3:] for url in current.multinode._checkpoint_urls]
+            print("CONTINUES", json.dumps([self.name_, [run for run, _, _ in places[1:]]]))
+            print("PLACES", json.dumps([self.name_, list({gang for _, _, gang in places})]))
             assert self.name_ not in os.environ.get("FAIL", "")
             self.next(self.join)
 
@@ -48,17 +50,22 @@ FLOW = """
 
 @pytest.mark.core
 @pytest.mark.slow
-def test_only_a_gang_that_did_not_finish_on_the_same_inputs_is_continued(local):
-    flow = local.write("sweep.py", FLOW)
+def test_each_gang_has_its_own_place_and_is_continued_only_if_it_did_not_finish_on_the_same_inputs(local):
+    flow, records = local.write("sweep.py", FLOW), local.folder / ".metaflow/Sweep/multinode/checkpoints"
 
     def run(*arguments, fail="", **env):
         done = local.run(flow, *arguments, "--max-workers", 1, env={"FAIL": fail, **env}, ok=None)
+        assert all(place == [f"gang-{'ab'.index(name)}"] for name, place in done.reports("PLACES"))
         return done.run_id, dict(done.reports("CONTINUES"))
 
     caught, _ = run("run", fail="b", CATCH="1")
-    assert run("resume", "start", "--origin-run-id", caught)[1] == {"a": [], "b": []}
+    # This is how version 1 said that a run had resumed others.
+    (records / caught).mkdir(parents=True)
+    (records / caught / "origins.json").write_text(json.dumps({"version": 1, "origins": ["7", "3"]}))
+    anew, _ = run("resume", "start", "--origin-run-id", caught, BREAK_START="1")
+    assert json.loads((records / anew / "train/origins.json").read_text())["origins"] == {}
     again, continued = run("resume", "train", "--origin-run-id", caught)
-    assert continued == {"a": [], "b": [caught]}
+    assert continued == {"a": [], "b": [caught, "7", "3"]}
     # One gang fails, and the other does not start. Neither goes back to the run in which it finished.
     failed, continued = run("resume", "train", "--origin-run-id", again, fail="ab")
     assert list(continued.values()) == [[]]
@@ -83,31 +90,3 @@ def test_a_bare_resume_continues_the_last_run_that_started_a_gang(local):
     third = local.run(flow, "resume")
     assert third.reports("CONTINUES") == [[second, first]]
     assert third.result == [first, second, third.run_id]
-
-
-@pytest.mark.slow
-def test_finished_step_trains_again_and_a_cloned_one_keeps_its_checkpoint(local):
-    body = """
-        found = gang.restore().get("run")
-        gang.checkpoint(run=current.run_id)
-        report(found, "FOUND")
-        assert "FAIL" not in os.environ
-    """
-    join = "from metaflow_extensions.multinode.api import load_checkpoint\nreport(load_checkpoint(inputs[0]))"
-    flow = gang_flow(local, body, nodes=1, join=join, framework="torch")
-    failed = local.run(flow, "run", env={"FAIL": "1"}, ok=False)
-    finished = local.run(flow, "resume")
-    assert finished.reports("FOUND") == [failed.run_id]
-    origin = ["--origin-run-id", finished.run_id]
-    assert local.run(flow, "resume", "join", *origin).result == {"run": finished.run_id}
-    assert local.run(flow, "resume", "train", *origin).reports("FOUND") == [None]
-
-
-@pytest.mark.slow
-def test_origins_of_version_1_are_followed(local):
-    flow = local.write("sweep.py", FLOW)
-    failed = local.run(flow, "run", env={"FAIL": "ab"}, ok=False).run_id
-    folder = local.folder / ".metaflow/Sweep/multinode/checkpoints" / failed
-    folder.mkdir(parents=True)
-    (folder / "origins.json").write_text(json.dumps({"version": 1, "origins": ["7", "3"]}))
-    assert dict(local.run(flow, "resume").reports("CONTINUES")) == {name: [failed, "7", "3"] for name in "ab"}

@@ -1,5 +1,6 @@
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 from gang_flow import card_data, card_pages, gang_flow
@@ -48,49 +49,61 @@ def test_client_sees_one_task_a_node_and_nothing_of_ours(run, shared_local):
     assert len(seen["hashes"]) == 1
 
 
-@pytest.mark.slow
-def test_ambiguous_artifact_passes_cards_merges_and_resume_and_raises_only_when_used(local):
-    join = """
-        self.merge_artifacts(inputs)
-        self.kept = inputs[0].part
-        assert os.path.exists("again"), "once more"
-        report([rank_values(self, "part"), rank_values(inputs[1], "count")])
-        len(self.part)
-    """
-    top = "from metaflow_extensions.multinode.api import rank_values"
-    body = "self.part, self.count = [gang.local_rank], 3"
-    flow = gang_flow(local, body, top=top, join=join, procs_per_node=2, above=["@card"])
-    assert "AssertionError: once more" in local.run(flow, "run", ok=False).output
-    assert all("part differs between ranks" in card_data(page) for page in card_pages(local, nodes=1))
+ODD_TOP = """
+    from metaflow_extensions.multinode.api import rank_values
+
+    class Box:
+        def __init__(self, value):
+            self.value = value
+"""
+ODD_BODY = """
+    self.part, self.count = [gang.local_rank], 3
+    self.box, self.name = Box(self.box.value + gang.node_rank), "resnet"
+"""
+ODD_JOIN = """
+    report([i.box.value for i in inputs], "BOXES")
+    self.merge_artifacts(inputs, exclude=["box"])
+    self.kept = inputs[0].part
+    assert os.path.exists("again"), "once more"
+    report([rank_values(self, "part"), rank_values(inputs[1], "count")])
+    len(self.part)
+"""
+
+
+@pytest.fixture(scope="module")
+def odd(shared_local):
+    local, options = shared_local, {"start": "self.box = Box(10)", "procs_per_node": 2, "above": ["@card"]}
+    flow = gang_flow(local, ODD_BODY, top=ODD_TOP, join=ODD_JOIN, **options)
+    first, pages = local.run(flow, "run", ok=False), card_pages(local, nodes=1)
     local.write("again", "")
     resumed = local.run(flow, "resume", ok=False)
-    assert resumed.result == [[[0], [1]], [3, 3]]
-    assert "api.rank_values(input, 'part') lists them all" in resumed.output
-    seen = local.ask(f"""
-        {top}
+    seen = local.ask("""
+        from metaflow_extensions.multinode.api import rank_values
         task = Flow("GangFlow").latest_run["train"].task
-        answer = [rank_values(task, "part"), rank_values(task, "count"), str(task.data), str(task.data.part)]
+        answer = {name: rank_values(task, name) for name in ("part", "count")}
+        answer |= {"shown": str(task.data.part), "all": str(task.data), "name": task["name"].data}
     """)
-    assert seen[:2] == [[[0], [1]], [3, 3]] and "rank_values" in seen[3]
+    return SimpleNamespace(first=first, pages=pages, resumed=resumed, **seen)
 
 
 @pytest.mark.slow
-def test_class_of_the_flow_file_and_an_artifact_called_name_are_stored_as_in_any_step(local):
-    flow = gang_flow(
-        local,
-        "self.box, self.name = Box(self.box.value + gang.rank), 'resnet'",
-        top="class Box:\n    def __init__(self, value): self.value = value",
-        start="self.box = Box(10)",
-        join="report([i.box.value for i in inputs])",
-        above=["@card"],
-    )
-    assert local.run(flow, "run").result == [10, 11]
-    assert local.ask('answer = Flow("GangFlow").latest_run["train"].task["name"].data') == "resnet"
+def test_ambiguous_artifact_passes_cards_merges_and_resume_and_raises_only_when_used(odd):
+    assert "AssertionError: once more" in odd.first.output
+    assert ["part differs between ranks" in card_data(page) for page in odd.pages] == [True]
+    assert odd.resumed.result == [odd.part, odd.count] == [[[0], [1]], [3, 3]]
+    assert "api.rank_values(input, 'part') lists them all" in odd.resumed.output
+    assert "rank_values" in odd.shown
+
+
+@pytest.mark.slow
+def test_class_of_the_flow_file_and_an_artifact_called_name_are_stored_as_in_any_step(odd):
+    assert odd.first.reports("BOXES") == [[10, 11]] and odd.name == "resnet"
 
 
 MODELS = """
-    import torch
-    from torch import nn
+    if {"train", "join"} & set(sys.argv):  # The other steps do without torch.
+        import torch
+        from torch import nn
 
     def build():
         torch.manual_seed(0)
@@ -166,11 +179,12 @@ LARGE = """
     import numpy
     self.table = {"rows": numpy.arange(5_000_000), "name": "table"}
     self.kept = numpy.asfortranarray(numpy.arange(5_000_000).reshape(1000, -1))
+    self.worded = {"rows": numpy.zeros(5_000_000), "words": {7, 15}}  # Each pickling swaps the two.
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
-def test_ranks_share_a_large_array_and_a_write_stays_the_ranks_own(local):
+def test_ranks_share_a_large_array_a_write_stays_the_ranks_own_and_a_set_keeps_its_order(local):
     body = """
         import psutil
         rows, kept = self.table["rows"], self.kept
@@ -182,29 +196,21 @@ def test_ranks_share_a_large_array_and_a_write_stays_the_ranks_own(local):
         spans = [(each.path, *(int(end, 16) for end in each.addr.split("-"))) for each in maps]
         [file] = [path for path, first, last in spans if first <= rows.ctypes.data < last]
         report([gang.rank, file, int(rows[5]), int(rows[-1]), int(kept[1, 0]), kept.flags.fnc], "SEEN")
+        report(list(self.worded["words"]), "ORDER")
     """
-    join = 'report([int(inputs[0].table["rows"][5]), inputs[0].table["name"]])'
+    join = """
+        report([int(inputs[0].table["rows"][5]), inputs[0].table["name"]])
+        report(list(inputs[0].worded["words"]), "ALONE")
+    """
     run = local.run(gang_flow(local, body, nodes=1, procs_per_node=3, start=LARGE, join=join), "run")
     seen = sorted(run.reports("SEEN"))
     assert [each[2:] for each in seen] == [[value, 4_999_999, 5000, True] for value in (5, -1, 5)]
     [file] = {each[1] for each in seen}
     assert file.startswith("/") and not os.path.exists(file)
     assert run.result == [-1, "table"]
+    assert run.reports("ORDER") == run.reports("ALONE") * 3
     hashes = local.ask("""
         run = Flow("GangFlow").latest_run
         answer = [run[name].task["kept"].sha for name in ("start", "train")]
     """)
     assert hashes[0] == hashes[1]
-
-
-def test_a_set_in_a_large_artifact_has_one_order_for_any_number_of_ranks(local):
-    start = """
-        import numpy
-        self.table = {"rows": numpy.arange(5_000_000), "words": {7, 15}}
-    """
-    body = 'report(list(self.table["words"]), "SEEN")'
-    one, two = (
-        local.run(gang_flow(local, body, nodes=1, procs_per_node=ranks, start=start), "run").reports("SEEN")
-        for ranks in (1, 2)
-    )
-    assert two == one * 2 and sorted(*one) == [7, 15]

@@ -13,8 +13,9 @@ SCRIPT = """
     dist.destroy_process_group()
 """
 BODY = """
-    import psutil, torch, torch.distributed as dist
-    subprocess.run([sys.executable, "script.py"], check=True)
+    import psutil, runpy, torch, torch.distributed as dist
+    # One new Python is enough, and each takes seconds to import torch.
+    subprocess.run([sys.executable, "script.py"], check=True) if gang.is_main else runpy.run_path("script.py")
     gang.new_rendezvous()
     dist.init_process_group(gang.backend)
     rows = torch.utils.data.DataLoader(range(4), num_workers=2)

@@ -208,31 +208,21 @@ def test_node_that_cannot_write_is_the_root_cause(local):
 @pytest.mark.slow
 def test_checkpoint_and_folder_agree_after_a_lost_node_and_a_new_run_starts_from_them(local):
     body = """
-    if source := os.environ.get("SOURCE"):
-        self.found = files_in(gang.folder(source=source)), files_in(gang.folder("own", source=source))
-    else:
-        own = gang.folder("own", shared=False)
-        done = gang.restore().get("done", 0)
-        self.found = done, files_in(gang.folder()), files_in(own)
-        if not current.retry_count:
-            (own / f"shard-{gang.rank}").write_text("whole")
-            rows = (gang.folder() / f"rows-{gang.rank}").open("w")
-            print("1,2", end="", file=rows, flush=True)
-            gang.checkpoint(done=2, background=True)
-            gang.barrier()
-            gang.wait_for_checkpoint()
-            print("ready to be lost")
-            wait_for_ever()
+    own = gang.folder("own", shared=False)
+    done = gang.restore().get("done", 0)
+    self.found = done, files_in(gang.folder()), files_in(own)
+    if not current.retry_count:
+        (own / f"shard-{gang.rank}").write_text("whole")
+        rows = (gang.folder() / f"rows-{gang.rank}").open("w")
+        print("1,2", end="", file=rows, flush=True)
+        gang.checkpoint(done=2, background=True)
+        gang.barrier()
+        gang.wait_for_checkpoint()
+        print("ready to be lost")
+        wait_for_ever()
     """
-    flow = gang_flow(
-        local,
-        body,
-        top=TOP,
-        items="list(range(3 if os.environ.get('SOURCE') else 2))",
-        join="report([each.found for each in inputs])",
-        above=["@retry(times=1, minutes_between_retries=0)"],
-        framework="torch",
-    )
+    join = "report([each.found for each in inputs])"
+    flow = gang_flow(local, body, top=TOP, join=join, above=["@retry(times=1)"], framework="torch")
     run = local.start(flow, "run", env={"METAFLOW_MULTINODE_FOLDER_SETTLE": "24h"})
     run.wait_for("ready to be lost")
     local.supervisor(1).kill()
@@ -240,7 +230,11 @@ def test_checkpoint_and_folder_agree_after_a_lost_node_and_a_new_run_starts_from
     rows, shards = {"rows-0": "1,2", "rows-1": "1,2"}, [{f"shard-{node}": "whole"} for node in (0, 1)]
     assert run.result == [[2, rows, shard] for shard in shards]
     assert "Folder 'output' goes back to its snapshot of " in run.output
-    larger = local.run(flow, "run", env={"SOURCE": f" GangFlow/{run.run_id} "})
+    body = f"""
+    source = " GangFlow/{run.run_id} "
+    self.found = files_in(gang.folder(source=source)), files_in(gang.folder("own", source=source))
+    """
+    larger = local.run(gang_flow(local, body, top=TOP, join=join, nodes=3), "run")
     assert larger.result == [[rows, shards[0] | shards[1]]] * 3
 
 

@@ -83,12 +83,13 @@ def test_lines_do_not_depend_on_how_the_bytes_were_cut():
 
 
 @pytest.mark.slow
-def test_full_disk_loses_no_line_and_hangs_nothing(local):
+def test_full_disk_loses_no_line_and_hangs_nothing_and_a_huge_line_loses_no_character(local):
     body = """
         report(os.getppid(), "WARM")
         wait_for_file("full")
         print("a long line\\n" * 2000, "the last line")
         wait_for_file("freed")
+        print("€" * 800_000)
     """
     run = local.start(gang_flow(local, body, nodes=1), "run")
     launcher = psutil.Process(int(run.wait_for(r"WARM (\d+)")[0])).parent()
@@ -101,6 +102,8 @@ def test_full_disk_loses_no_line_and_hangs_nothing(local):
     run.finish()
     stored = local.ask('answer = Flow("GangFlow").latest_run["train"].task.stdout')
     assert stored.count("a long line") == 2000 and "the last line" in stored
+    pieces = [line for line in stored.splitlines() if "€" in line]
+    assert stored.count("€") == 800_000 and all(line.startswith("[rank 0] €") for line in pieces)
 
 
 def assembled(data, size, **limit):
@@ -132,13 +135,6 @@ def test_endless_line_is_cut_between_characters(size):
 
 
 @pytest.mark.slow
-def test_long_line_is_stored_with_all_its_characters(local):
-    local.run(gang_flow(local, "print('€' * 800_000)", nodes=1), "run")
-    stored = local.ask('answer = Flow("GangFlow").latest_run["train"].task.stdout')
-    assert stored.count("€") == 800_000 and all(line.startswith("[rank 0] €") for line in stored.splitlines())
-
-
-@pytest.mark.slow
 def test_a_long_log_is_extended_in_s3_and_not_sent_again(cloud, aws):
     body = """
         for i in range(110):
@@ -157,7 +153,7 @@ def test_a_long_log_is_extended_in_s3_and_not_sent_again(cloud, aws):
     run.wait_for("109 x")
     while not logs():
         assert run.process.poll() is None
-        time.sleep(0.1)
+        time.sleep(0.5)
     (cloud.folder / "stored").touch()
     run.finish()
     [log] = logs()

@@ -338,13 +338,14 @@ def test_root_cause_is_the_scripts_own_error_however_it_was_started(local):
         wait_for_ever()
     """
     run = local.run(gang_flow(local, body, max_restarts=3, hang_timeout=600), "run", ok=False)
-    in_rank, usage, captured = run.output.split("Restarting all ranks")[:3]
+    in_rank, usage, captured, last = run.output.split("Restarting all ranks")
     assert "rank 1" in in_rank and "raised ValueError: the loss is nan" in in_rank and "in fit" in in_rank
     assert "train.py exited with status 2" in usage
     assert "invalid float value: 'fast'" in usage.partition("Failure:")[2]
-    for report in (captured, run.root_cause):
+    for report in (captured.partition("Failure:")[2], run.root_cause):
         assert "ran `python train.py`, which raised ValueError: the loss is nan" in report
-        assert 'train.py", line 7, in fit' in report
+        assert 'raise ValueError("the loss is nan")' in report
+    assert all('train.py", line 7, in fit' in output for output in (captured, last))
     assert "CalledProcessError" not in run.output
     assert local.ask('answer = Flow("GangFlow").latest_run["train"].task.id') == "2"
     assert "hang_timeout cannot see into the subprocess `python train.py`" in captured
