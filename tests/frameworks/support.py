@@ -31,11 +31,13 @@ def artifacts(workspace, flow_name, step, *names):
     workspace.ask(f"""
         import pickle
         tasks = sorted(Flow({flow_name!r}).latest_run[{step!r}], key=lambda task: task.index or 0)
+        pickle.loads = bytes  # To load a tensor, this process would have to import torch.
         with open("artifacts.pickle", "wb") as file:
             pickle.dump([{{name: task[name].data for name in {names!r}}} for task in tasks], file)
         answer = None
     """)
-    return pickle.loads((workspace.folder / "artifacts.pickle").read_bytes())
+    tasks = pickle.loads((workspace.folder / "artifacts.pickle").read_bytes())
+    return [{name: pickle.loads(stored) for name, stored in task.items()} for task in tasks]
 
 
 def digits(rows=None):

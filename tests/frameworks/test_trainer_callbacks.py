@@ -9,16 +9,17 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def run(shared_local):
+    shared_local.add("preloading.py")
     shared_local.add("trainer_cases.py")
     body = """
+    import trainer_cases
     if not gang.restart_count:
         trainer_cases.leave_checkpoints()
         raise RuntimeError("a rehearsed crash")
     print("\\nRESULT", json.dumps(trainer_cases.run_all()))
     """
     # Here the libraries are imported before the step. The examples import them in it.
-    top = "if 'RANK' in os.environ: import trainer_cases"
-    flow = gang_flow(shared_local, body, top=top, framework="torch", max_restarts=1)
+    flow = gang_flow(shared_local, body, framework="preloading:Trainers", max_restarts=1)
     return shared_local.run(flow, "run", env=QUIET)
 
 

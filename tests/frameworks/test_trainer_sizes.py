@@ -33,9 +33,10 @@ REFUSALS = [
 
 @pytest.mark.slow
 def test_three_nodes_become_two_and_then_one(local):
+    local.add("preloading.py")
     local.add("trainer_cases.py")
     local.add("resized_trainers.py")
-    flow = gang_flow(local, BODY, nodes=3, framework="torch", min_nodes=1, max_restarts=1)
+    flow = gang_flow(local, BODY, nodes=3, framework="preloading:Trainers", min_nodes=1, max_restarts=1)
     run = local.start(flow, "run", env=QUIET)
     run.wait_for("SAVED", 3)
     local.titled("node 2").kill()
