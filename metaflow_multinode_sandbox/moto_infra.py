@@ -25,7 +25,7 @@ from moto.iam.aws_managed_policies import aws_managed_policies_data
 from moto.iam.models import AWSManagedPolicy, IAMBackend
 from moto.iam.responses import IamResponse
 from moto.moto_api._internal import mock_random
-from moto.moto_server.werkzeug_app import MotoRequestHandler
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, MotoRequestHandler
 from moto.s3.responses import S3Response
 
 from .records import Json
@@ -70,6 +70,9 @@ def install() -> None:
     # and fails because the thing exists. A buffer sends both at once.
     MotoRequestHandler.wbufsize = -1
     wrap(MotoRequestHandler, "handle_expect_100", _flush_continue)
+    # For each request it lists moto's own folder and tries every service's pattern, which outweighs the call.
+    find_backend = functools.cache(DomainDispatcherApplication.get_backend_for_host)
+    wrap(DomainDispatcherApplication, "get_backend_for_host", lambda _, *args: find_backend(*args))
 
 
 def wrap(owner: type, name: str, repair: Method) -> None:

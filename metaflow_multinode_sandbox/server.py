@@ -101,7 +101,7 @@ def main() -> None:
     scheduler = Scheduler(agent, faults, options["stop_wait"])
     batch = BatchApi(scheduler, faults)
     clients = ClientFactory(endpoint)
-    executions = Executions(clients, identities)
+    executions = Executions(clients, identities, scheduler.has_ended)
     gateway = Gateway(identities, faults, batch, executions)
     control = Control(identities, faults, images, scheduler, batch, gateway, executions)
     listeners = {listener, network.listener}

@@ -38,6 +38,10 @@ class Scheduler:
             threading.Thread(target=_JobRun(self, job).run, daemon=True).start()
             self.changed.notify_all()
 
+    def has_ended(self, job_id: str) -> bool:
+        with self.changed:
+            return job_id not in self.jobs or self.jobs[job_id].ended
+
     def stop(self, job: BatchJob, reason: str, *, cancel: bool = False) -> None:
         """TerminateJob, or CancelJob, which does nothing to a job that is starting."""
         with self.changed:

@@ -6,6 +6,7 @@ import json
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,7 +18,10 @@ _POLL_SECONDS = 0.05
 
 
 class Executions:
-    def __init__(self, clients: ClientFactory, identities: Identities) -> None:
+    def __init__(
+        self, clients: ClientFactory, identities: Identities, has_ended: Callable[[str], bool]
+    ) -> None:
+        self._has_ended = has_ended
         self._connect = functools.cache(
             lambda service, region, role: clients.client(service, identities.issue(role), region)
         )
@@ -36,7 +40,7 @@ class Executions:
 
                 from . import repairs
 
-                repairs.install(self._connect)
+                repairs.install(self._connect, self._has_ended)
                 self._backends = stepfunctions_parser_backends[account.ACCOUNT_ID]
 
     def fire_schedule(self, rule: str) -> str:

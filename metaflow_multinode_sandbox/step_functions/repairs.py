@@ -49,7 +49,7 @@ from ..records import Json
 # Takes a service, a region and a role.
 Connect = Callable[[str, str, str], Any]
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.1
 _STEP = re.compile(r"\.(?P<name>[\w-]+)|\.?\[(?P<index>\d+)\]|\.?\[(?P<keys>'[^']*'(?:, *'[^']*')*)\]")
 
 
@@ -57,7 +57,7 @@ class StateMachineAlreadyExists(StepFunctionsException):
     code = "StateMachineAlreadyExists"
 
 
-def install(connect: Connect) -> None:
+def install(connect: Connect, has_ended: Callable[[str], bool]) -> None:
     """Patch moto in this process, once. The interpreter makes its calls through `connect`."""
     default_user_config["stepfunctions"] = {"execute_state_machine": True}
     # It logs the whole state machine with each failed task.
@@ -82,7 +82,7 @@ def install(connect: Connect) -> None:
     # Fields that moto does not know are dropped silently. An empty list of known ones keeps them all.
     _set(StateTaskServiceBatch, "_get_supported_parameters", lambda self: set())
     wrap(StateTaskServiceBatch, "_from_error", _name_batch_error)
-    wrap(StateTaskServiceBatch, "_build_sync_resolver", _poll_through_errors)
+    wrap(StateTaskServiceBatch, "_build_sync_resolver", functools.partial(_await_job, has_ended))
     wrap(StateTaskServiceBatch, "_eval_integration_pattern", functools.partial(_end_abandoned_job, connect))
 
     # A distributed map ignores failed items. An inline one fails at the first, as both do on AWS.
@@ -158,13 +158,17 @@ def _name_batch_error(stock: Method, task: Any, env: Any, ex: Exception) -> Any:
     return stock(task, env, ex)
 
 
-def _poll_through_errors(stock: Method, task: Any, **options: Any) -> Method:
-    """One throttled DescribeJobs fails the task, whose retry then submits a second job."""
+def _await_job(has_ended: Callable[[str], bool], stock: Method, task: Any, **options: Any) -> Method:
+    """One throttled DescribeJobs fails the task, whose retry then submits a second job.
+
+    Polling also takes time from the containers. Like AWS, this gets an event when the job ends.
+    """
+    job_id = options["env"].stack[-1]["JobId"]
     poll = stock(task, **options)
 
     def patiently() -> Any:
         with suppress(ClientError):
-            return poll()
+            return poll() if has_ended(job_id) else None
 
     return patiently
 
