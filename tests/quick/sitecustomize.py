@@ -52,7 +52,16 @@ def library(name):
     return lambda module: getattr(importlib.import_module("quick_libraries"), name)(module)
 
 
+@contextmanager
+def start_no_sidecars_beside_an_ordinary_remote_step(sidecars):
+    """They take half of its time, and its log is stored at its end anyway. No gang has them."""
+    yield
+    unneeded = ("save_logs_periodically", "spot_termination_monitor")
+    sidecars.NULL_SIDECAR_PREFIX = (sidecars.NULL_SIDECAR_PREFIX, *unneeded)
+
+
 AROUND_IMPORT = {
+    "metaflow.sidecar.sidecar_subprocess": start_no_sidecars_beside_an_ordinary_remote_step,
     "accelerate.data_loader": library("accelerate_alone"),
     "accelerate.utils.other": library("accelerate_alone"),
     "deepspeed": library("without_optional_imports"),
