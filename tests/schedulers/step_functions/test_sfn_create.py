@@ -5,7 +5,6 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-import cfnlint.api
 import pytest
 from harness import Command
 from sandbox.jobs import FLOWS as STOCK_FLOWS
@@ -109,20 +108,26 @@ def test_a_launcher_that_may_land_on_a_gpu_instance_draws_a_warning(aws, cloud):
     assert "launcher may hold a g5.xlarge" in created.output
 
 
-def lint(machine):
-    """What cfn-lint's schema of the States Language finds wrong."""
-    properties = {"Definition": machine, "RoleArn": account.STEP_FUNCTIONS_ROLE}
-    template = {"Resources": {"Flow": {"Type": "AWS::StepFunctions::StateMachine", "Properties": properties}}}
-    found = cfnlint.api.lint(json.dumps(template), regions=[account.REGION])
-    return [match.message for match in found if match.rule.id == "E3601"]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--use-distributed-map"]], ids=["inline", "distributed"])
-def test_cfn_lint_accepts_the_definition(cloud, options):
-    machine = definition(cloud, FLOWS / "shapes_flow.py", *options)
-    assert lint(machine) == []
-    assert lint(machine | {"StartAt": "nowhere"}) != []
+def test_cfn_lint_accepts_the_definition_with_either_kind_of_map(cloud):
+    import cfnlint.api
+
+    inline = definition(cloud, FLOWS / "shapes_flow.py")
+    machines = {
+        "Inline": inline,
+        "Distributed": definition(cloud, FLOWS / "shapes_flow.py", "--use-distributed-map"),
+        "Broken": inline | {"StartAt": "nowhere"},
+    }
+    resources = {
+        name: {
+            "Type": "AWS::StepFunctions::StateMachine",
+            "Properties": {"Definition": machine, "RoleArn": account.STEP_FUNCTIONS_ROLE},
+        }
+        for name, machine in machines.items()
+    }
+    found = cfnlint.api.lint(json.dumps({"Resources": resources}), regions=[account.REGION])
+    # This rule has the schema of the States Language.
+    assert {match.path[1] for match in found if match.rule.id == "E3601"} == {"Broken"}, found
 
 
 def test_only_json_deploys_nothing_and_the_launchers_size_is_a_setting(aws, cloud):

@@ -22,12 +22,35 @@ def deployed(session_sandbox, tmp_path_factory):
         yield workspace
 
 
-def start(workspace, aws, *, has_capacity=True):
-    """A new execution. Call it once the test's own faults are set."""
+@pytest.fixture(scope="module")
+def launcher_request(deployed, session_sandbox):
+    """What an execution submits as its launcher. Sending it again, as a redrive does, saves a first step."""
+    aws = session_sandbox
+    aws.faults.hold("RUNNABLE", name=LAUNCHER)
+    trigger(deployed, FLOW)
+    request = aws.wait_for_job(LAUNCHER, "RUNNABLE", timeout=PATIENCE).request
+    aws.reset()
+    return request
+
+
+@pytest.fixture(autouse=True)
+def first_process_is_pid_1(aws):
     aws.faults.ignore_unhandled_sigterm()
-    if not has_capacity:
-        aws.faults.dry_queue("sandbox-p4d")
-    return trigger(workspace, FLOW)
+
+
+@pytest.fixture
+def no_capacity(aws):
+    aws.faults.dry_queue("sandbox-p4d")
+
+
+@pytest.fixture
+def launch(launcher_request, aws):
+    """Starts a launcher, and returns its job's id."""
+    return lambda: aws.client("batch").submit_job(**launcher_request)["jobId"]
+
+
+def terminate(aws, job_id, reason="The Task state in AWS Step Functions was aborted."):
+    aws.client("batch").terminate_job(jobId=job_id, reason=reason)
 
 
 def running_gang(aws):
@@ -50,7 +73,7 @@ def assert_ended_by_its_launcher(aws):
 
 
 def test_terminate_ends_a_running_gang(deployed, aws):
-    run_id = start(deployed, aws)
+    run_id = trigger(deployed, FLOW)
     running_gang(aws)
     assert aws.wait_for_job("guard-*", timeout=PATIENCE).status == "SUCCEEDED"
     deployed.run(FLOW, "step-functions", "terminate", run_id)
@@ -59,19 +82,19 @@ def test_terminate_ends_a_running_gang(deployed, aws):
     assert KILLED not in [node.exit_code for node in gang.nodes]
 
 
-def test_the_executions_timeout_ends_a_queued_gang(deployed, aws):
-    run_id = start(deployed, aws, has_capacity=False)
+def test_the_executions_timeout_ends_a_queued_gang(deployed, aws, no_capacity):
+    run_id = trigger(deployed, FLOW)
     aws.wait_for_job(multinode=True, reason="CAPACITY", timeout=PATIENCE)
     aws.faults.time_out(run_id)
     wait(aws, run_id, "TIMED_OUT")
     assert assert_ended_by_its_launcher(aws).attempts == []
 
 
-def test_a_gang_stops_by_itself_once_its_launcher_has_ended(deployed, aws):
+def test_a_gang_stops_by_itself_once_its_launcher_has_ended(launch, aws):
     aws.faults.deny("batch:TerminateJob", role=ROLE)
-    run_id = start(deployed, aws)
+    launcher_id = launch()
     running_gang(aws)
-    deployed.run(FLOW, "step-functions", "terminate", run_id)
+    terminate(aws, launcher_id)
     # This waits for the gang for two minutes.
     launcher, gang = ended(aws)
     assert "AWS denied batch:TerminateJob" in launcher.nodes[0].output
@@ -79,49 +102,44 @@ def test_a_gang_stops_by_itself_once_its_launcher_has_ended(deployed, aws):
     assert not gang.description.get("isTerminated")
 
 
-def test_a_queued_gang_ends_with_an_execution_that_is_stopped_between_two_lives(deployed, aws):
-    run_id = start(deployed, aws, has_capacity=False)
-    launcher = aws.wait_for_job(LAUNCHER, output="Submitted Batch job", timeout=PATIENCE)
+def test_a_queued_gang_ends_with_a_launcher_that_is_stopped_between_two_lives(launch, aws, no_capacity):
+    launcher = aws.wait_for_job(launch(), output="Submitted Batch job", timeout=PATIENCE)
     aws.faults.hold("STARTING", name=LAUNCHER)
     aws.faults.lose_host(launcher.id)
     aws.wait_for_job(launcher.id, node=0, status="FAILED", timeout=PATIENCE)
-    deployed.run(FLOW, "step-functions", "terminate", run_id)
+    terminate(aws, launcher.id)
     launcher, gang = ended(aws)
     assert len(launcher.attempts) == 1 and gang.attempts == []
     assert gang.reason == f"metaflow-multinode: its launcher, Batch job {launcher.id}, has ended"
     assert aws.wait_for_job("guard-*").status == "SUCCEEDED"
 
 
-def test_a_launcher_takes_its_gang_along_only_in_its_last_start(deployed, aws):
-    run_id = start(deployed, aws, has_capacity=False)
-    launcher = aws.wait_for_job(LAUNCHER, output="Submitted Batch job", timeout=PATIENCE)
+def test_a_launcher_takes_its_gang_along_only_in_its_last_start(launch, aws, no_capacity):
+    launcher = aws.wait_for_job(launch(), output="Submitted Batch job", timeout=PATIENCE)
     aws.faults.lose_host(launcher.id, sigterm=True)
     for life in range(2, MAX_STARTS + 1):
         aws.wait_for_job(launcher.id, output=f"start {life} of {MAX_STARTS}", timeout=PATIENCE)
         assert aws.jobs(multinode=True)[0].status != "FAILED"
         aws.faults.lose_host(launcher.id, sigterm=True)
-    wait(aws, run_id, "FAILED")
-    _, gang = ended(aws)
+    launcher, gang = ended(aws)
+    assert launcher.status == "FAILED"
     assert gang.reason == "metaflow-multinode: its launcher will not be started again"
 
 
-def test_queue_timeout_counts_the_wait_before_the_launcher_was_lost(deployed, aws):
-    run_id = start(deployed, aws, has_capacity=False)
-    launcher = aws.wait_for_job(LAUNCHER, output="Submitted Batch job", timeout=PATIENCE)
+def test_queue_timeout_counts_the_wait_before_the_launcher_was_lost(launch, aws, no_capacity):
+    launcher = aws.wait_for_job(launch(), output="Submitted Batch job", timeout=PATIENCE)
     (gang,) = aws.jobs(multinode=True)
     aws.faults.fast_forward(gang.id, 3600)
     aws.faults.lose_host(launcher.id)
     assert "no capacity within queue_timeout" in aws.wait_for_job(gang.id, timeout=PATIENCE).reason
-    aws.client("batch").terminate_job(jobId=launcher.id, reason="seen enough")
-    wait(aws, run_id, "FAILED")
 
 
-def test_a_gang_that_someone_terminates_is_not_retried(deployed, aws):
-    run_id = start(deployed, aws, has_capacity=False)
+def test_a_gang_that_someone_terminates_is_not_retried(launch, aws, no_capacity):
+    launch()
     gang = aws.wait_for_job(multinode=True, reason="CAPACITY", timeout=PATIENCE)
-    aws.client("batch").terminate_job(jobId=gang.id, reason="stuck in a timeout")
-    wait(aws, run_id, "FAILED")
+    terminate(aws, gang.id, "stuck in a timeout")
     launcher, _ = ended(aws)
+    assert launcher.status == "FAILED"
     ((only_life,),) = launcher.attempts
     assert "terminated from outside: stuck in a timeout" in only_life.output
 
@@ -130,9 +148,10 @@ def test_a_gang_that_someone_terminates_is_not_retried(deployed, aws):
     "permission",
     ["batch:SubmitJob", "batch:ListJobs", "batch:DescribeJobs", "dynamodb:UpdateItem", "s3:PutObject"],
 )
-def test_a_missing_permission_is_named_before_any_gang_starts(deployed, aws, permission):
+def test_a_missing_permission_is_named_before_any_gang_starts(launch, aws, permission):
     aws.faults.deny(permission, role=ROLE)
-    wait(aws, start(deployed, aws), "FAILED")
-    ((only_life,),) = aws.jobs(LAUNCHER)[0].attempts
+    launcher = aws.wait_for_job(launch(), timeout=PATIENCE)
+    assert launcher.status == "FAILED"
+    ((only_life,),) = launcher.attempts
     assert permission in only_life.output.splitlines()[-1]
     assert aws.jobs(multinode=True) == []

@@ -9,7 +9,8 @@ pytestmark = pytest.mark.slow
 
 FLOW = FLOWS / "repairable_flow.py"
 TASKS = """
-answer = [
+run = Run("RepairableFlow/{run_id}")
+describe = lambda step: [
     {{
         "index": task.index,
         "successful": task.successful,
@@ -20,8 +21,10 @@ answer = [
         "exception": str(task.exception),
         "execution": task.metadata_dict.get("aws-step-functions-execution"),
     }}
-    for task in sorted(Step("RepairableFlow/{run_id}/{step}"), key=lambda task: task.index)
+    for task in sorted(run[step], key=lambda task: task.index)
 ]
+tasks = {{step: describe(step) for step in ("prepare", "train")}}
+answer = tasks, sorted(run["gather"].task.tags), run["prepare"].task.index
 """
 
 
@@ -33,13 +36,16 @@ def run(session_sandbox, service_environ, tmp_path_factory):
         run_id = trigger(workspace, FLOW)
         execution = wait(aws, run_id, "FAILED")
         (launcher,) = aws.jobs(LAUNCHER)
+        tasks, ordinary_tags, index = workspace.ask(TASKS.format(run_id=run_id))
         yield SimpleNamespace(
             id=run_id,
             workspace=workspace,
             execution=execution,
             launcher=launcher,
             gangs=aws.jobs(multinode=True),
-            tasks=lambda step: workspace.ask(TASKS.format(run_id=run_id, step=step)),
+            tasks=tasks,
+            ordinary_tags=ordinary_tags,
+            index_of_the_steps_task=index,
         )
 
 
@@ -53,7 +59,7 @@ def test_a_failed_gang_fails_the_execution_and_its_launchers_log_ends_with_the_r
 
 def test_a_retry_runs_the_whole_gang_again_and_the_client_reads_its_tasks(run):
     assert [(job.status, len(job.nodes)) for job in run.gangs[:2]] == [("FAILED", 2), ("SUCCEEDED", 2)]
-    tasks = run.tasks("prepare")
+    tasks = run.tasks["prepare"]
     facts = [(t["index"], t["successful"], t["attempt"], t["prepared"], t["execution"]) for t in tasks]
     assert facts == [(0, True, 1, "A", run.execution.name), (1, True, 1, "B", run.execution.name)]
     for task, item in zip(tasks, "ab", strict=True):
@@ -61,17 +67,14 @@ def test_a_retry_runs_the_whole_gang_again_and_the_client_reads_its_tasks(run):
 
 
 def test_node_0_is_the_steps_task_and_nodes_have_the_tags_of_any_other_task(run):
-    tags, index = run.workspace.ask(f"""
-        run = Run("RepairableFlow/{run.id}")
-        answer = sorted(run["gather"].task.tags), run["prepare"].task.index
-    """)
-    assert index == 0
+    tags = run.ordinary_tags
+    assert run.index_of_the_steps_task == 0
     assert {"nightly", "runtime:step-functions"} <= set(tags)
-    assert [task["tags"] for task in run.tasks("prepare")] == [tags, tags]
+    assert [task["tags"] for task in run.tasks["prepare"]] == [tags, tags]
 
 
 def test_the_client_shows_the_failure_on_every_node(run):
-    tasks = run.tasks("train")
+    tasks = run.tasks["train"]
     assert [(task["successful"], "shard B is corrupt" in task["exception"]) for task in tasks] == [
         (False, True),
         (False, True),

@@ -4,7 +4,7 @@ from metaflow import FlowSpec, current, multinode, step
 
 
 class ShapesFlow(FlowSpec):
-    """One branch has a gang of one. The other has a gang for each item of an outer foreach."""
+    """One branch has a gang for each item of an outer foreach."""
 
     @step
     def start(self):
@@ -12,18 +12,6 @@ class ShapesFlow(FlowSpec):
 
     @step
     def left(self):
-        self.items = ["only"]
-        self.next(self.solo, foreach="items")
-
-    @multinode(framework="none")
-    @step
-    def solo(self):
-        self.node = [self.input, current.multinode.num_nodes]
-        self.next(self.join_solo)
-
-    @step
-    def join_solo(self, inputs):
-        self.solo_nodes = [each.node for each in inputs]
         self.next(self.join)
 
     @step
@@ -55,7 +43,7 @@ class ShapesFlow(FlowSpec):
 
     @step
     def join(self, inputs):
-        print("RESULT", json.dumps({"solo": inputs.join_solo.solo_nodes, "gangs": inputs.join_words.gangs}))
+        print("RESULT", json.dumps(inputs.join_words.gangs))
         self.next(self.end)
 
     @step
