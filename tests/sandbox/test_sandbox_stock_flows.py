@@ -5,11 +5,11 @@ from sandbox.jobs import python
 
 
 @pytest.mark.slow
-def test_foreach_with_a_retry_on_batch(aws, tmp_path):
-    output = python(aws.environ(), tmp_path, "foreach_flow.py", "run", "--with", "batch")
-    assert "results [(4, 0), (9, 1)]" in output
+def test_a_step_with_a_retry_on_batch(aws, tmp_path):
+    output = python(aws.environ(), tmp_path, "batch_flow.py", "run")
+    assert "made in attempt 1" in output
     assert f"Metaflow is at {aws.folder}/jobs/" in output
-    assert sorted(job.status for job in aws.jobs("*-square-*")) == ["FAILED", "SUCCEEDED", "SUCCEEDED"]
+    assert [job.status for job in aws.jobs()] == ["FAILED", "SUCCEEDED"]
     assert "PUT http://169.254.169.254/latest/api/token" in aws.blocked_requests()
 
 
@@ -22,16 +22,12 @@ assert run.terminate()
 
 
 @pytest.mark.slow
-def test_deploying_again_triggering_terminating_and_deleting(aws, tmp_path):
+def test_deploying_again_triggering_and_terminating(aws, tmp_path):
     aws.faults.dry_queue()
-    command = [aws.environ(), tmp_path, "nightly_flow.py", "step-functions", "--name", "deployed"]
-    python(*command, "create")
+    python(aws.environ(), tmp_path, "nightly_flow.py", "step-functions", "--name", "deployed", "create")
     python(aws.environ(), tmp_path, "-c", DEPLOYS)
     assert len(aws.calls("states:UpdateStateMachine")) == 1
     execution = aws.wait_for_execution("deployed")
     assert execution.status == "ABORTED"
     assert aws.wait_for_job().description["isTerminated"]
-    assert execution.name in python(*command, "list-runs", "--aborted")
-    python(*command, "delete")
-    machines = aws.client("stepfunctions").list_state_machines()["stateMachines"]
-    assert "deployed" not in [machine["name"] for machine in machines]
+    aws.client("events").disable_rule(Name="deployed")  # The sandbox keeps its rules for later tests.

@@ -6,6 +6,8 @@ import signal
 import pytest
 from harness import PATIENCE
 
+from metaflow_extensions.multinode.gang.control.coordinator import CHECK_IN_NEWS_SECONDS
+
 UP_FOR_EVER = "print('UP')\nwait_for_ever()"
 slow = pytest.mark.slow
 
@@ -15,22 +17,19 @@ def first_process_is_pid_1(aws):
     aws.faults.ignore_unhandled_sigterm()
 
 
-@pytest.mark.parametrize("status", ["SUBMITTED", "STARTING", "RUNNING"])
+@pytest.mark.parametrize("status", ["SUBMITTED", "STARTING"])
 @pytest.mark.slow
 def test_ctrl_c_terminates_the_job(aws, on_batch, status):
-    if status != "RUNNING":
-        aws.faults.hold(status)
+    """test_batch_stopping.py has a job that runs."""
+    aws.faults.hold(status)
     run = on_batch(UP_FOR_EVER)
     job = aws.wait_for_job(status=status)
-    if status == "RUNNING":
-        run.wait_for(r"\[rank \d\] UP", 2)
     run.interrupt()
     run.finish(ok=False)
     assert aws.calls("batch:TerminateJob")
     aws.faults.release()
     job = aws.wait_for_job(job.id)
     assert job.status == "FAILED" and "metaflow-multinode" in job.reason
-    # 137 would mean that SIGTERM reached nobody.
     assert 137 not in [node.exit_code for node in job.nodes]
 
 
@@ -59,18 +58,19 @@ def test_batch_list_and_batch_kill_see_the_job(aws, cloud, on_batch):
 
 @pytest.mark.slow
 def test_node_that_cannot_place_its_ranks_gives_a_report(aws, cloud, on_batch):
-    run = on_batch(procs_per_node=1000, pin_cores=True).finish(ok=False)
+    run = on_batch(nodes=1, procs_per_node=1000, pin_cores=True).finish(ok=False)
     assert "pin_cores needs a core" in run.root_cause and "Traceback" not in run.output
     stored = cloud.ask('answer = [t.metadata_dict for t in Flow("GangFlow").latest_run["train"]]')
     assert any("pin_cores needs a core" in fields.get("multinode-root-cause", "") for fields in stored)
 
 
 @slow
-def test_nodes_missing_at_start_timeout_are_listed(aws, on_batch):
+def test_missing_nodes_are_counted_and_at_start_timeout_listed(aws, on_batch):
     for node in (1, 2):
         aws.faults.never_start(node)
-    cause = on_batch(nodes=3, start_timeout=3).finish(ok=False).root_cause
-    assert "nodes 1-2 did not check in" in cause
+    run = on_batch(nodes=3, start_timeout=3 * CHECK_IN_NEWS_SECONDS).finish(ok=False)
+    assert "1 of 3 nodes have checked in (" in run.output
+    assert "nodes 1-2 did not check in" in run.root_cause
 
 
 @slow

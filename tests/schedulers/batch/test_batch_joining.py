@@ -69,7 +69,7 @@ def test_retry_joins_the_gang_of_a_killed_launcher(aws, on_batch, gate):
 
 def test_run_that_has_joined_a_job_ends_it_and_the_next_starts_anew(aws, cloud, on_batch):
     aws.faults.dry_queue()
-    run = on_batch()
+    run = on_batch(nodes=1)
     run.wait_for("Waiting for instances")
     os.killpg(run.process.pid, signal.SIGKILL)
     (job,) = aws.jobs()

@@ -65,7 +65,7 @@ def test_p6_gets_every_rdma_device_since_efas_are_not_numbered_first(efa, paths)
 
 
 @pytest.mark.slow
-def test_settings_of_batch_and_resources_are_honoured(submit):
+def test_settings_of_batch_and_resources_are_honoured_with_batch_below_multinode(cloud, submit):
     batch = (
         "queue='sandbox-p4d', image='my/image:1', cpu=8, shared_memory=2048, efa=1, inferentia=1,"
         "swappiness=5, max_swap=100, use_tmpfs=True, tmpfs_size=512, host_volumes=['/scratch'],"
@@ -81,7 +81,8 @@ def test_settings_of_batch_and_resources_are_honoured(submit):
         "METAFLOW_MULTINODE_QUEUES": '{"p4d.24xlarge": "sandbox-cpu"}',
         "METAFLOW_MULTINODE_IMAGE": "other:1",
     }
-    job = submit(instance_type="p4d.24xlarge", batch=batch, above=above, env=env)
+    flow = gang_flow(cloud, instance_type="p4d.24xlarge", above=above, below=[f"@metaflow.batch({batch})"])
+    job = submit(lambda: cloud.start(flow, "--datastore", "s3", "run", env=env))
     asked, linux = container(job), container(job)["linuxParameters"]
     assert (job.request["jobQueue"], asked["image"]) == ("sandbox-p4d", "my/image:1")
     assert resources(job) == {"VCPU": 8, "GPU": 2, "MEMORY": 30000}
@@ -103,13 +104,6 @@ def test_one_definition_and_one_size_of_request_for_any_gang(aws, submit):
     assert small.request["jobDefinition"] == large.request["jobDefinition"]
     assert len(aws.calls("batch:RegisterJobDefinition")) <= 1
     assert len(json.dumps(large.request)) - len(json.dumps(small.request)) < 10
-
-
-@pytest.mark.slow
-def test_batch_below_multinode(cloud, submit):
-    flow = gang_flow(cloud, below=["@metaflow.batch(cpu=2)"])
-    job = submit(lambda: cloud.start(flow, "--datastore", "s3", "run"))
-    assert job.multinode and resources(job)["VCPU"] == 2
 
 
 @pytest.mark.slow

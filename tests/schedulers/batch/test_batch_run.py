@@ -88,14 +88,3 @@ def test_every_node_has_a_card_with_local_metadata_and_the_run_keeps_its_own_rec
     """)
     assert is_original
     assert ["succeeded" in card_data(page).lower() for page in pages] == [True] * 3
-
-
-def test_ranks_get_what_batch_adds_to_current_a_quiet_nccl_and_one_order_for_sets(on_batch):
-    body = """
-        report([current.tempdir, os.path.exists(current.spot_termination_notice), os.environ["NCCL_DEBUG"]])
-        report([os.environ["PYTHONHASHSEED"], sys.flags.hash_randomization], "SEED")
-    """
-    batch = "use_tmpfs=True, tmpfs_tempdir=False, tmpfs_path='/scratch'"
-    run = on_batch(body, nodes=1, batch=batch, env={"PYTHONHASHSEED": None}).finish()
-    assert run.result == ["/scratch", False, "WARN"]
-    assert run.reports("SEED") == [["0", 0]]

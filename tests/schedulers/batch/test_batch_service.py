@@ -6,7 +6,7 @@ from harness import Workspace
 
 
 @pytest.mark.slow
-def test_whole_flow_on_batch_with_a_metadata_service_secrets_and_a_card(aws, service_environ, tmp_path):
+def test_gang_on_batch_with_a_metadata_service_secrets_and_a_card(aws, service_environ, tmp_path):
     workspace = Workspace(tmp_path, service_environ)
     aws.client("secretsmanager").create_secret(
         Name=tmp_path.name, SecretString=json.dumps({"TOKEN": "s3cret"})
@@ -22,10 +22,11 @@ def test_whole_flow_on_batch_with_a_metadata_service_secrets_and_a_card(aws, ser
         f"@metaflow.secrets(sources=[{{'type': 'aws-secrets-manager', 'id': {tmp_path.name!r}}}])",
         """@environment(vars={"ODD": "$(touch x) 'a' `b`", "PYTHONHASHSEED": "7"})""",
         "@card(type='blank')",
+        "@metaflow.batch",
     ]
     flow = gang_flow(workspace, body, items="'ab'", above=above, join="self.seen = [i.seen for i in inputs]")
     tag = "nightly"
-    first, second = workspace.run(flow, "run", "--with", "batch", "--tag", tag).reports()
+    first, second = workspace.run(flow, "run", "--tag", tag).reports()
     assert first == second and first[0] == "7"
     seen, tags, logs = workspace.ask("""
         run = Flow("GangFlow").latest_run
@@ -35,7 +36,7 @@ def test_whole_flow_on_batch_with_a_metadata_service_secrets_and_a_card(aws, ser
     assert tag in tags
     assert [f"hello from {node}" in logs[str(node)] for node in range(2)] == [True, True]
     assert "added by rank 1" in card_data(card_pages(workspace)[1])
-    assert [job.multinode for job in aws.jobs()] == [False, True, False, False]
+    assert [job.multinode for job in aws.jobs()] == [True]
     assert workspace.survivors() == []
 
 

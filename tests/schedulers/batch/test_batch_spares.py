@@ -1,12 +1,7 @@
-"""Spares on Batch, where a node that was given up may live on."""
-
-import re
+"""Spares on Batch. test_batch_namespaces.py has a node that was given up and lives on."""
 
 import pytest
 from gang_flow import gang_flow
-from harness import PATIENCE, Workspace
-
-from metaflow_multinode_sandbox import Sandbox
 
 pytestmark = pytest.mark.slow
 
@@ -61,32 +56,6 @@ def test_with_no_spare_left_the_job_ends_with_batchs_reason(aws, on_batch):
 def test_plan_counts_the_spares(cloud):
     flow = gang_flow(cloud, above=["@metaflow.batch"], spare_nodes=2, max_restarts=1)
     assert '"numNodes": 5' in cloud.run(flow, "multinode", "plan", "--nodes", "3", "--json").output
-
-
-@pytest.mark.root
-def test_node_that_comes_back_from_a_partition_writes_nothing(tmp_path):
-    with Sandbox(network_namespaces=True) as aws:
-        workspace = Workspace(tmp_path / "flows", aws.environ() | {"METAFLOW_MULTINODE_SILENCE_LIMIT": "15"})
-        above = [f"@environment(vars={{'GATE': {str(tmp_path)!r}}})", "@metaflow.batch"]
-        run = workspace.start(gang_flow(workspace, BODY, above=above, **OPTIONS), "--datastore", "s3", "run")
-        run.wait_for("UP in round 0", 2)
-        (job,) = aws.jobs()
-        (spare,) = map(int, run.wait_for(r"A spare is ready: machine (\d)"))
-        lost = 3 - spare
-        aws.faults.partition(job.id, lost)
-        run.wait_for("UP in round 1", 2)
-
-        def files_of_node_1():
-            (bucket,) = re.findall("s3://([^/]+)", workspace.env["METAFLOW_DATASTORE_SYSROOT_S3"])
-            listed = aws.client("s3").list_objects_v2(Bucket=bucket)["Contents"]
-            return {each["Key"]: each["ETag"] for each in listed if "-node-1/" in each["Key"]}
-
-        assert (before := files_of_node_1())
-        aws.faults.partition(job.id, lost, cut=False)
-        aws.wait_for_job(job.id, status="FAILED", node=lost, timeout=PATIENCE)
-        assert files_of_node_1() == before
-        (tmp_path / "open").touch()
-        assert run.finish().result == [[0, "0"], [1, str(spare)]]
 
 
 def test_with_min_nodes_it_starts_without_a_host_that_does_not_come(aws, cloud, on_batch):

@@ -42,15 +42,18 @@ def test_gang_saves_before_its_capacity_block_ends(aws, on_batch):
         "CapacityReservationSpecification": {"CapacityReservationTarget": {"CapacityReservationId": block}},
     }
     queue = pools.pool(template=template)
-    run = on_batch(COUNT_CALLS, batch=f"queue={queue!r}", instance_type="p4d.24xlarge", procs_per_node=1)
+    run = on_batch(
+        COUNT_CALLS, batch=f"queue={queue!r}", instance_type="p4d.24xlarge", nodes=1, procs_per_node=2
+    )
     assert "the Capacity Block's instances are taken away at 20" in run.finish(ok=False).root_cause
     assert stopped_together(run)
 
 
-def test_stacks_come_through_the_datastore_which_one_node_polls(aws, cloud, on_batch):
+def test_stacks_come_through_the_datastore_which_one_node_polls_and_ctrl_c_ends_the_job(aws, cloud, on_batch):
     def polls():
         return sum(str(call.resource).endswith("_stop.json") for call in aws.calls("s3:GetObject"))
 
+    aws.faults.ignore_unhandled_sigterm()
     run = on_batch("print('UP')\nwait_for_ever()", nodes=3)
     run.wait_for("UP", 3)
     began, before = time.monotonic(), polls()
@@ -59,3 +62,8 @@ def test_stacks_come_through_the_datastore_which_one_node_polls(aws, cloud, on_b
     assert 0 < polls() - before <= (time.monotonic() - began) / POLL_SECONDS + 1
     run.interrupt()
     run.finish(ok=False)
+    assert aws.calls("batch:TerminateJob")
+    job = aws.wait_for_job()
+    assert job.status == "FAILED" and "metaflow-multinode" in job.reason
+    # 137 would mean that SIGTERM reached nobody.
+    assert 137 not in [node.exit_code for node in job.nodes]

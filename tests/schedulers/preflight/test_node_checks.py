@@ -1,8 +1,10 @@
 """What a node checks before user code. A folder stands for the root of its file system."""
 
 import json
+import runpy
 import shutil
 import sys
+from importlib.metadata import distribution
 from types import SimpleNamespace
 
 import pytest
@@ -157,23 +159,24 @@ def test_which_kernels_run_on_which_gpu(capability, built_for, runs):
     assert torch_health.has_kernels_for(capability, [built_for]) == runs
 
 
-def list_a_gpu(workspace):
+def list_gpus(workspace, count):
     """Returns the folder of an nvidia-smi that does."""
-    smi = workspace.write("nvidia-smi", "#!/bin/sh\necho 'GPU 0: Tesla V100 (UUID: GPU-0)'\n")
+    lines = "".join(f"echo 'GPU {n}: Tesla V100 (UUID: GPU-{n})'\n" for n in range(count))
+    smi = workspace.write("nvidia-smi", "#!/bin/sh\n" + lines)
     (workspace.folder / smi).chmod(0o755)
     return workspace.folder
 
 
 @pytest.mark.slow
 def test_a_cpu_only_torch_is_one_message_for_the_gang(cloud):
-    profile = cloud.write("profile.sh", f"PATH={list_a_gpu(cloud)}:$PATH; unset CUDA_VISIBLE_DEVICES")
+    profile = cloud.write("profile.sh", f"PATH={list_gpus(cloud, 2)}:$PATH; unset CUDA_VISIBLE_DEVICES")
     on_nodes = {
         "BASH_ENV": str(cloud.folder / profile),
         "METAFLOW_MULTINODE_REHEARSAL": "0",
         "CPU_ONLY_TORCH": "1",
     }
-    env = {"NODE_VARIABLES": json.dumps(on_nodes)}
-    run = start_on_batch(cloud, "batch(gpu=1, queue='sandbox-p4d')", env, framework="torch").finish(ok=False)
+    env = {"NODES": "1", "NODE_VARIABLES": json.dumps(on_nodes)}
+    run = start_on_batch(cloud, "batch(gpu=2, queue='sandbox-p4d')", env, framework="torch").finish(ok=False)
     assert "is a CPU-only build" in run.root_cause
     assert run.output.count("CPU-only") == 1
     assert run.reports() == []
@@ -181,8 +184,9 @@ def test_a_cpu_only_torch_is_one_message_for_the_gang(cloud):
 
 @pytest.mark.slow
 def test_a_local_run_leaves_the_gpus_to_a_torch_that_can_use_them(local):
-    env = {"PATH": f"{list_a_gpu(local)}:{local.env['PATH']}", "CUDA_VISIBLE_DEVICES": None}
-    is_cpu_only = local.ask("import torch; answer = not (torch.version.cuda or torch.version.hip)")
+    env = {"PATH": f"{list_gpus(local, 1)}:{local.env['PATH']}", "CUDA_VISIBLE_DEVICES": None}
+    build = runpy.run_path(distribution("torch").locate_file("torch/version.py"))
+    is_cpu_only = not (build["cuda"] or build["hip"])
     # With another build, the outcome depends on whether this machine really has a GPU.
     run = start(local, "run", env=env, framework="torch").finish(ok=is_cpu_only or None)
     assert run.output.count("Running on the CPU, because this torch is a CPU-only build") == is_cpu_only

@@ -14,14 +14,6 @@ P3DN = "p3dn.24xlarge"
 ONE_NODE = {"NODES": "1"}
 
 
-def test_the_main_node_counts_those_that_have_checked_in(cloud, aws):
-    aws.faults.never_start(1)
-    run = start_on_batch(cloud)
-    run.wait_for(r"1 of 2 nodes have checked in \(\d+ s\)")
-    run.interrupt()
-    run.finish(ok=False)
-
-
 def test_queue_timeout_moves_to_the_next_zone_and_then_the_next_type(cloud, aws, pools):
     zones = ["sandbox-p4d", pools.fair_share(pools.environment(pools.network(zone="us-east-1b")))]
     for queue in zones:
