@@ -56,16 +56,18 @@ def test_an_upgrade_destroys_no_bucket_table_or_queue_and_keeps_the_image(old_st
     assert "METAFLOW_MULTINODE_IMAGE" not in profile
 
 
-def test_an_upgrade_waits_for_running_gangs_unless_it_is_told_not_to(old_stack: harness.Stack) -> None:
+def test_an_upgrade_waits_for_running_gangs(old_stack: harness.Stack) -> None:
     with harness.instance_of(old_stack, "metaflow-multinode-block"):
         (refusal,) = old_stack.plan("-refresh=false").errors
-        assert old_stack.plan("-refresh=false", update_busy_pools=True).errors == []
     assert "Apply it when the pool is idle" in refusal
 
 
-def test_adding_a_zone_adds_a_queue_and_keeps_the_first(old_stack: harness.Stack) -> None:
+def test_adding_a_zone_adds_a_queue_and_keeps_the_first_and_busy_pools_can_be_forced(
+    old_stack: harness.Stack,
+) -> None:
     p4d = {"instance_type": "p4d.24xlarge", "availability_zones": ["us-east-1a", "us-east-1b"]}
-    plan = old_stack.plan("-refresh=false", pools={**POOLS, "p4d": p4d})
+    with harness.instance_of(old_stack, "metaflow-multinode-block"):
+        plan = old_stack.plan("-refresh=false", pools={**POOLS, "p4d": p4d}, update_busy_pools=True)
 
     assert losses(plan) == REPLACED | FORGOTTEN
     assert {address: action for address, action in plan.changes.items() if "job_queue" in address} == {
