@@ -5,7 +5,6 @@ Here they find what they would after an installation of their own extra.
 
 import functools
 import os
-import pickle
 import sys
 from contextlib import contextmanager, suppress
 
@@ -50,6 +49,8 @@ def transformers_alone(imports):
 
 
 def _kept_beside(source, function):
+    import pickle
+
     @functools.cache
     def kept(path, prefix=None):
         if "models" not in (prefix, os.path.basename(os.path.dirname(path))):

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
 
+import quick_libraries
+
 
 class Postponed(ModuleType):
     def __getattr__(self, attribute):
@@ -48,10 +50,6 @@ def read_json_into_plain_dicts(loaders):
     loaders.OrderedDict = None
 
 
-def library(name):
-    return lambda module: getattr(importlib.import_module("quick_libraries"), name)(module)
-
-
 @contextmanager
 def start_no_sidecars_beside_an_ordinary_remote_step(sidecars):
     """They take half of its time, and its log is stored at its end anyway. No gang has them."""
@@ -62,12 +60,12 @@ def start_no_sidecars_beside_an_ordinary_remote_step(sidecars):
 
 AROUND_IMPORT = {
     "metaflow.sidecar.sidecar_subprocess": start_no_sidecars_beside_an_ordinary_remote_step,
-    "accelerate.data_loader": library("accelerate_alone"),
-    "accelerate.utils.other": library("accelerate_alone"),
-    "deepspeed": library("without_optional_imports"),
-    "tensorflow": library("without_optional_imports"),
-    "torchmetrics": library("torchmetrics_alone"),
-    "transformers.utils.import_utils": library("transformers_alone"),
+    "accelerate.data_loader": quick_libraries.accelerate_alone,
+    "accelerate.utils.other": quick_libraries.accelerate_alone,
+    "deepspeed": quick_libraries.without_optional_imports,
+    "tensorflow": quick_libraries.without_optional_imports,
+    "torchmetrics": quick_libraries.torchmetrics_alone,
+    "transformers.utils.import_utils": quick_libraries.transformers_alone,
     "metaflow": postpone_what_few_plugins_use,
     "metaflow.extension_support.plugins": leave_out_an_unused_metadata_service,
     "botocore.loaders": read_json_into_plain_dicts,
