@@ -105,8 +105,7 @@ def _prices(name: str, value: Any) -> dict[str | None, float]:
         return values.number(name, re.sub(r"^\$|\s*(usd|\$)?\s*(/\s*h(r|our)?)?$", "", values.word(given)))
 
     try:
-        given = json.loads(value) if str(value).lstrip().startswith("{") and isinstance(value, str) else value
-        if isinstance(given, dict):
+        if isinstance(given := values.from_json(value), dict):
             return {values.word(instance_type): dollars(each) for instance_type, each in given.items()}
         return {None: dollars(given)}
     except (ValueError, GangError):

@@ -89,8 +89,8 @@ ENDINGS_TOP = """
     NEVER_CLOSED = open("results", "a")
 
     class Writer:
-        def __del__(self, write=os.write):
-            write(1, b"FINALISED\\n")
+        def __del__(self):
+            os.write(1, b"FINALISED\\n")
 
     class Library:
         def __del__(self, leave=os._exit):
@@ -109,6 +109,8 @@ ENDINGS = """
         atexit.register(KEPT[0].write, "handler")
     if gang.rank == 1:
         KEPT = Writer()
+        KEPT.cycle, KEPT.file = KEPT, gzip.open("held.gz", "wt")
+        KEPT.file.write("held")
     if gang.rank == 2:
         NEVER_CLOSED.close()
         KEPT, self.value = Library(), 7
@@ -132,7 +134,7 @@ def test_forked_rank_ends_as_a_script_does(endings, shared_local):
     assert endings.reports("PICKLED") == [True] and "[rank 1] FINALISED" in endings.output
     assert (folder / "results").read_text() == "kept"
     assert (folder / "plain").read_text() == "body thread handler"
-    for name in ("text", "bytes"):
+    for name in ("text", "bytes", "held"):
         assert gzip.decompress((folder / f"{name}.gz").read_bytes()).decode() == name
 
 

@@ -6,6 +6,8 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin
 
+from .errors import GangError
+
 T = TypeVar("T")
 Json = dict[str, Any]
 
@@ -13,6 +15,13 @@ Json = dict[str, Any]
 def revive(kind: type[T], data: Mapping[str, Any]) -> T:
     """Fields that the class no longer has are passed over."""
     return cast(T, _reviver(cast(Any, kind))(data))
+
+
+def readable(record: Json, version: int, what: str) -> Json:
+    """A stored record, unless its format is later than `version`."""
+    if record["version"] > version:
+        raise GangError(f"A newer metaflow-multinode stored {what}. Upgrade metaflow-multinode to read it.")
+    return record
 
 
 @cache

@@ -89,7 +89,7 @@ def name_or_class(name: str, value: object) -> str:
 
 
 def hosts(name: str, value: object) -> tuple[str, ...]:
-    given = _from_json(value)
+    given = from_json(value)
     is_list = isinstance(given, Collection) and not isinstance(given, str | Set | Mapping)
     found = (
         [str(each).strip() for each in cast(list[object], given)]
@@ -103,7 +103,7 @@ def hosts(name: str, value: object) -> tuple[str, ...]:
 
 def long_options(name: str, value: object) -> tuple[str, ...]:
     """From a dict or a command line: `option=value`, `option` for a flag, and `option=` for one left out."""
-    given, found = _from_json(value), []
+    given, found = from_json(value), []
     expected = "long options, such as {'partition': 'gpu'} or '--partition=gpu --exclusive'"
     if isinstance(given, Mapping):
         for option, each in given.items():
@@ -126,7 +126,7 @@ def long_options(name: str, value: object) -> tuple[str, ...]:
     return tuple(f"{option.lower().replace('_', '-')}{sign}{text}" for option, sign, text in parts)
 
 
-def _from_json(value: object) -> object:
+def from_json(value: object) -> object:
     """A variable can hold a list or a dict only as text."""
     try:
         return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in "[{" else value

@@ -8,9 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from .. import internals
-from ..gang.errors import GangError
 from ..gang.failure import Failure
-from ..gang.plain import Json, revive
+from ..gang.plain import Json, readable, revive
 from ..gang.spec import GangSpec
 from ..tasks.checkpoint_places import job_records
 from ..tasks.logs.console import Console
@@ -57,11 +56,7 @@ def last_job(spec: GangSpec) -> Job | None:
     """Of this gang, in this run or one that it continues."""
     records = Records(spec)
     found = next(filter(None, (internals.get_json(records.datastore, at) for at in _places(records))), None)
-    if not found:
-        return None
-    if found["version"] > VERSION:
-        raise GangError("a newer metaflow-multinode started the gang that this one continues. Upgrade")
-    return revive(Job, found["value"])
+    return revive(Job, readable(found, VERSION, "the gang's last job")["value"]) if found else None
 
 
 def successor(ended: Records) -> str | None:

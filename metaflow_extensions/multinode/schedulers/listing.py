@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote
 
 from .. import internals
 from ..gang.control.reporter import POLL_SECONDS
-from ..gang.errors import GangError
 from ..gang.failure import Failure, describe_error
+from ..gang.plain import readable
 from ..gang.spec import GangSpec
 from ..tasks.logs.console import Console
 from ..tasks.records import DATASTORE_THREADS, Records
@@ -116,9 +116,7 @@ def read_entries(datastore: Any, run_ids: set[str] | None, limit: int | None = N
         except json.JSONDecodeError:  # The local datastore of Metaflow 2.19.0 writes in place.
             time.sleep(0.1)
             record = internals.get_json(datastore, f"{FOLDER}/{name}")
-        if record["version"] > VERSION:
-            raise GangError("A newer metaflow-multinode has started a gang of this flow. Upgrade to see it.")
-        return Entry(**record["value"])
+        return Entry(**readable(record, VERSION, "a gang of this flow")["value"])
 
     with ThreadPoolExecutor(DATASTORE_THREADS) as pool:
         entries: dict[tuple[str, ...], Entry] = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import internals
 from ..gang.errors import GangError
+from ..gang.plain import readable
 from ..storage.outages import CLIENT_CONFIG, Patience
 from ..storage.s3 import S3Store, split_s3_url
 from ..storage.store import BlobStore, DirectoryStore
@@ -80,9 +81,8 @@ def _client(patience: Patience | None) -> Any:
 def _read_origins(flow_datastore: Any, run_id: str, step_name: str, gangs: list[str]) -> dict[str, list[str]]:
     """For each gang, the runs that it continues, newest first."""
     if record := internals.get_json(flow_datastore, f"{_run_folder(run_id)}/{step_name}/origins.json"):
-        if record["version"] > VERSION:
-            raise GangError(f"A newer metaflow-multinode resumed run {run_id}. Upgrade to read it.")
-        return {gang: record["origins"].get(gang, []) for gang in gangs}
+        origins = readable(record, VERSION, f"the origin of run {run_id}")["origins"]
+        return {gang: origins.get(gang, []) for gang in gangs}
     # Version 1 has one list for all the gangs of a run.
     record = internals.get_json(flow_datastore, f"{_run_folder(run_id)}/origins.json")
     return dict.fromkeys(gangs, record["origins"] if record else [])

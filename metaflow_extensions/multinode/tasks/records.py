@@ -13,7 +13,7 @@ from ..gang.control.board import Invitation
 from ..gang.errors import GangError
 from ..gang.failure import Failure
 from ..gang.membership.generation import Generation
-from ..gang.plain import revive
+from ..gang.plain import readable, revive
 from ..gang.spec import GangSpec
 from ..storage.s3 import S3Store
 from ..storage.store import BlobStore, DirectoryStore
@@ -264,9 +264,7 @@ def _read(task: Any, name: str) -> Any:
         record = task.load_metadata([_file_name(name)])[_file_name(name)]
     except json.JSONDecodeError:
         return None  # Still being written: the local datastore of Metaflow 2.19.0 writes in place.
-    if record and record["version"] > VERSION:
-        raise GangError(f"A newer metaflow-multinode wrote this gang's {name} record. Upgrade to read it.")
-    return record["value"] if record else None
+    return readable(record, VERSION, f"this gang's {name} record")["value"] if record else None
 
 
 def _file_name(name: str) -> str:

@@ -13,8 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import GangError
-from ..plain import Json
+from ..plain import Json, readable
 
 VERSION = 1
 SEGMENT_POINTS = 2000  # A segment is stored again and again until it has these.
@@ -150,9 +149,7 @@ def combine(segments: Iterable[tuple[str, Any]]) -> dict[str, Points]:
     """From each segment's path and record, oldest first."""
     rounds: dict[tuple[str, str], dict[int, Points]] = {}
     for path, record in segments:
-        if record["version"] > VERSION:
-            raise GangError("A newer metaflow-multinode stored this gang's metrics. Upgrade to read them.")
-        for name, rank, points in record["curves"]:
+        for name, rank, points in readable(record, VERSION, "this gang's curves")["curves"]:
             rounds.setdefault((path.rpartition("-")[0], name), {}).setdefault(rank, []).extend(points)
     curves: dict[str, dict[int, float]] = {}
     for (_, name), by_rank in rounds.items():

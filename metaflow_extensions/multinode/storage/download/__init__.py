@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...gang.errors import GangError
+from ...gang.plain import readable
 from ..store import BlobStore
 from .bucket import BucketSource
 from .disk import DiskSource
@@ -78,7 +79,5 @@ def _key(kind: str, address: str) -> str:
 def _read(store: BlobStore, key: str) -> str | None:
     with suppress(FileNotFoundError):
         store.get(key, content := io.BytesIO())
-        if (record := json.loads(content.getvalue()))["version"] > VERSION:
-            raise GangError("A newer metaflow-multinode noted this gang's downloads. Upgrade to read that.")
-        return str(record["value"])
+        return str(readable(json.loads(content.getvalue()), VERSION, "a download's version")["value"])
     return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ...gang.errors import GangError
+from ...gang.plain import readable
 from ..lineage import Format, Lineage, unfenced
 from ..store import BlobStore
 
@@ -146,12 +147,7 @@ def _read(store: BlobStore, key: str) -> Any:
         raise damaged(store, f"{key} is missing") from None
     if not key.endswith(f"-{digest_of(buffer.getvalue())[:16]}.json"):
         raise damaged(store, f"{key} does not match its checksum")
-    data = json.loads(buffer.getvalue())
-    if data["version"] > VERSION:
-        raise GangError(
-            f"The folder in {store} has layout version {data['version']}, and this metaflow-multinode reads "
-            f"up to version {VERSION}. Upgrade metaflow-multinode."
-        )
+    data = readable(json.loads(buffer.getvalue()), VERSION, f"the folder in {store}")
     return _from_version_1(data) if data["version"] == 1 else data
 
 

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from ...gang.errors import GangError
 from ...gang.metrics.logbook import round_name
-from ...gang.plain import revive
+from ...gang.plain import readable, revive
 from ...gang.spec import GangSpec
 from ...gang.topology import Topology
 from ...storage.store import BlobStore
@@ -81,6 +80,5 @@ def read(store: BlobStore, tracker: str) -> Iterator[tuple[str, Run]]:
     """Each run with its key, oldest first."""
     for key in sorted(key for key in store.list() if key.endswith(f".{tracker}.json")):
         store.get(key, content := io.BytesIO())
-        if (record := json.loads(content.getvalue()))["version"] > VERSION:
-            raise GangError(f"A newer metaflow-multinode wrote the tracker runs in {store}. Upgrade.")
+        record = readable(json.loads(content.getvalue()), VERSION, f"a tracker's run in {store}")
         yield key, revive(Run, record["value"])
