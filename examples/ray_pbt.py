@@ -1,7 +1,7 @@
 """Population-based training with Ray Tune, where each trial is a Lightning DDP job across nodes.
 
 After every epoch, the worst trials take over the weights of the best and vary their learning rate. A trial
-keeps its ranks between epochs and hands them on to the next, so that no exploit step starts new processes.
+that ends an epoch hands its ranks on to one that waits for room, which spares it the start of new processes.
 
 python ray_pbt.py run --rates 0.001,0.5
 """
@@ -14,7 +14,6 @@ from pathlib import Path
 
 import ray
 from metaflow import FlowSpec, Parameter, current, multinode, step
-from ray import tune
 
 RANKS = 2  # of each trial
 BATCH = 160
@@ -64,29 +63,37 @@ class Rank:
         return model.weights.detach().cpu().numpy(), trainer.callback_metrics["loss"].item()
 
 
-class Trial(tune.Trainable):
-    def setup(self, config, x, y, gpus):
-        self.reset_config(config)
-        self.ranks = [ray.remote(Rank).options(num_cpus=1, num_gpus=gpus).remote() for _ in range(RANKS)]
-        ip, port = ray.get(self.ranks[0].meeting_place.remote())
-        self.nodes = ray.get([one.join.remote(rank, ip, port, x, y) for rank, one in enumerate(self.ranks)])
+def trainable():
+    """The class is made in a function so that steps which do not need Tune do not import it."""
+    from ray import tune
 
-    def reset_config(self, config):
-        self.state = {"weights": [[0.0] * 10] * 64, "lineage": []}
-        return True
+    class Trial(tune.Trainable):
+        def setup(self, config, x, y, gpus):
+            self.reset_config(config)
+            actor = ray.remote(Rank).options(num_cpus=1, num_gpus=gpus)
+            self.ranks = [actor.remote() for _ in range(RANKS)]
+            ip, port = ray.get(self.ranks[0].meeting_place.remote())
+            joins = [one.join.remote(rank, ip, port, x, y) for rank, one in enumerate(self.ranks)]
+            self.nodes = ray.get(joins)
 
-    def step(self):
-        rate = self.config["rate"]
-        epochs = [one.train_epoch.remote(self.state["weights"], rate) for one in self.ranks]
-        weights, loss = ray.get(epochs)[0]
-        self.state = {"weights": weights, "lineage": [*self.state["lineage"], (self.trial_id, rate)]}
-        return {"loss": loss, "nodes": len(set(self.nodes))}
+        def reset_config(self, config):
+            self.state = {"weights": [[0.0] * 10] * 64, "lineage": []}
+            return True
 
-    def save_checkpoint(self, folder):
-        Path(folder, "state").write_bytes(pickle.dumps(self.state))
+        def step(self):
+            rate = self.config["rate"]
+            epochs = [one.train_epoch.remote(self.state["weights"], rate) for one in self.ranks]
+            weights, loss = ray.get(epochs)[0]
+            self.state = {"weights": weights, "lineage": [*self.state["lineage"], (self.trial_id, rate)]}
+            return {"loss": loss, "nodes": len(set(self.nodes))}
 
-    def load_checkpoint(self, folder):
-        self.state = read_state(folder)
+        def save_checkpoint(self, folder):
+            Path(folder, "state").write_bytes(pickle.dumps(self.state))
+
+        def load_checkpoint(self, folder):
+            self.state = read_state(folder)
+
+    return Trial
 
 
 def read_state(folder):
@@ -123,6 +130,8 @@ class PbtFlow(FlowSpec):
     @multinode(framework="ray")
     @step
     def search(self):
+        from ray import tune
+
         # This body runs once, on the main node.
         ray.init()
         gpus = 1 if ray.cluster_resources().get("GPU", 0) >= RANKS else 0
@@ -135,7 +144,7 @@ class PbtFlow(FlowSpec):
         )
         with tempfile.TemporaryDirectory() as folder:
             results = tune.Tuner(
-                tune.with_resources(tune.with_parameters(Trial, x=self.x, y=self.y, gpus=gpus), needs),
+                tune.with_resources(tune.with_parameters(trainable(), x=self.x, y=self.y, gpus=gpus), needs),
                 param_space={"rate": tune.grid_search([float(rate) for rate in self.rates.split(",")])},
                 tune_config=tune.TuneConfig(
                     metric="loss", mode="min", scheduler=scheduler, reuse_actors=True

@@ -45,7 +45,11 @@ FAIL = '    raise ValueError("the first try")'
 
 
 def test_pbt_hands_the_best_trials_weights_to_the_worst(on_batch):
-    run = on_batch.run(EXAMPLES / "ray_pbt.py", "--rates", "0.001,0.5", "--epochs", 2)
+    # A trial takes every core, so the other waits for its ranks instead of starting more.
+    source, all_cores = (EXAMPLES / "ray_pbt.py").read_text(), 'ray.nodes()[0]["Resources"]["CPU"]'
+    source, changes = re.subn(r'(num_cpus=|"CPU": )1,', rf"\1{all_cores},", source)
+    assert changes == 2
+    run = on_batch.run(on_batch.workspace.write("flow.py", source), "--rates", "0.001,0.5", "--epochs", 2)
     (end,) = artifacts(on_batch.workspace, "PbtFlow", "end", "trials")
 
     worst, best = sorted(end["trials"], key=lambda trial: trial["trial_id"])
