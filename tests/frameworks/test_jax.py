@@ -48,5 +48,7 @@ def test_the_rank_that_failed_is_named_and_the_gang_forms_again(local):
 
 
 def test_an_array_made_on_import_is_named(local):
-    flow = gang_flow(local, nodes=1, framework="jax", top="import jax; KEY = jax.numpy.zeros(1)")
+    # Only in the gang's processes, which spares the others the import.
+    top = "if 'fork_server' in str(sys.orig_argv): import jax; KEY = jax.numpy.zeros(1)"
+    flow = gang_flow(local, nodes=1, framework="jax", top=top)
     assert "JAX was used while the flow file was imported" in local.run(flow, "run", ok=False).root_cause

@@ -24,7 +24,8 @@ def test_mirrored_workers_equal_one_process_in_an_image_without_torch(on_batch):
 
 def test_an_image_without_tensorflow_names_the_extra(on_batch):
     on_batch.aws.define_image("no-tensorflow", without=["tensorflow"])
-    run = on_batch.run(gang_flow(on_batch.workspace, framework="tensorflow"), image="no-tensorflow", ok=False)
+    flow = gang_flow(on_batch.workspace, nodes=1, framework="tensorflow")
+    run = on_batch.run(flow, image="no-tensorflow", ok=False)
     assert "metaflow-multinode[tensorflow]" in run.root_cause
 
 

@@ -11,6 +11,8 @@ from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict
 
 pytestmark = pytest.mark.slow
 
+KINDS = "fsdp", "accelerate"
+
 
 def language_model(seed):
     """It has tied embeddings and dropout."""
@@ -62,16 +64,27 @@ def resume_language_model(topology, path, kind):
     return saved
 
 
-@pytest.mark.parametrize("kind", ["accelerate", "fsdp"])
-def test_a_hugging_face_model_carries_on_exactly_with_its_groups_reversed(tmp_path, kind):
-    saved, _ = run_ranks(resume_language_model, tmp_path, kind)
-    load_checkpoint(DirectoryStore(tmp_path), model=(model := language_model(2)))
+def resume_each_kind(topology, path):
+    return {kind: resume_language_model(topology, path / kind, kind) for kind in KINDS}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    path = tmp_path_factory.mktemp("trained")
+    weights, _ = run_ranks(resume_each_kind, path)
+    return {kind: (DirectoryStore(path / kind), weights[kind]) for kind in KINDS}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_hugging_face_model_carries_on_exactly_with_its_groups_reversed(trained, tmp_path, kind):
+    store, saved = trained[kind]
+    load_checkpoint(store, model=(model := language_model(2)))
     assert_same(dict(model.state_dict()), saved)
     assert model.lm_head.weight is model.transformer.wte.weight
 
     from transformers import AutoModelForCausalLM
 
-    folder = export(History([DirectoryStore(tmp_path)]), tmp_path / "export", "model", "safetensors")
+    folder = export(History([store]), tmp_path / "export", "model", "safetensors")
     model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(problems.values()) and model.config.architectures == ["GPT2LMHeadModel"]
     assert_same(dict(model.state_dict()), saved)
