@@ -1,4 +1,7 @@
-"""Copied as `sitecustomize`, it takes the launcher's place and calls the run's scheduler directly."""
+"""Copied as `sitecustomize`, it takes the launcher's place and calls the run's scheduler directly.
+
+Each attempt of the gang plays the next scenario, and adds a line to seen.jsonl.
+"""
 
 import json
 import os
@@ -8,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 
-def drive(instructions, scenario):
+def drive(instructions):
     from metaflow_extensions.multinode.gang.plain import revive
     from metaflow_extensions.multinode.gang.spec import GangSpec
     from metaflow_extensions.multinode.schedulers.interface import scheduler_class
@@ -24,6 +27,7 @@ def drive(instructions, scenario):
             stop.sleep(0.2)
         return status
 
+    scenario = ["stopped", "lost", "succeeds"][spec.attempt]
     seen = {"requests": [[asdict(request) for request in scheduler.requests()] for _ in range(2)]}
     scheduler.stop("there is no job yet")
     seen["ids"] = [scheduler.submit(scheduler.requests()[0]) for _ in range(2)]
@@ -42,8 +46,9 @@ def drive(instructions, scenario):
 
 if sys.orig_argv[-2:-1] == ["metaflow_extensions.multinode.schedulers.launcher"]:
     try:
-        result = drive(json.loads(Path(sys.orig_argv[-1]).read_text()), os.environ["SCENARIO"])
-        Path("seen.json").write_text(json.dumps(result))
+        result = drive(json.loads(Path(sys.orig_argv[-1]).read_text()))
+        with open("seen.jsonl", "a") as file:
+            print(json.dumps(result), file=file)
     except BaseException:
         traceback.print_exc()
     os._exit(1)

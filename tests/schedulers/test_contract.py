@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from gang_flow import gang_flow
-from harness import Workspace
+from harness import PATIENCE, QUICK, Workspace
 
 from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.options import parse_options
@@ -33,35 +33,58 @@ SCHEDULERS = {
     "ssh": ("login", [], ["--with", "multinode:scheduler=ssh,hosts=node1,node2"]),
     "own": ("as_you_are", [], ["--with", f"multinode:scheduler={OWN}"]),
 }
-KILL_NODE_1 = """
-    if "--split-index" in sys.argv and sys.argv[sys.argv.index("--split-index") + 1] == "1":
+BODY = "wait_for_ever() if current.retry_count < 2 else None"
+KILL_NODE_1_IN_ATTEMPT_1 = """
+    if {("--split-index", "1"), ("--retry-count", "1")} <= {*zip(sys.argv, sys.argv[1:])}:
         os._exit(7)
 """
 
 
-def driver(request, scheduler):
+def check_contract(request, scheduler):
+    """Three attempts of one gang: the first is stopped, the second loses a node, and the third succeeds."""
     fixture, above, options = SCHEDULERS[scheduler]
     workspace = request.getfixturevalue(fixture)
+    (site := workspace.folder.parent / "site").mkdir()
+    sources = (QUICK / "sitecustomize.py", Path(__file__).with_name("contract_driver.py"))
+    (site / "sitecustomize.py").write_text("\n".join(each.read_text() for each in sources))
+    own_path = filter(None, workspace.env.get("PYTHONPATH", "").split(os.pathsep) if OWN else ())
+    env = {"PYTHONPATH": os.pathsep.join([str(site), *map(os.path.abspath, own_path)])}
+    above = ["@retry(times=2, minutes_between_retries=0)", *above]
+    flow = gang_flow(workspace, BODY, top=KILL_NODE_1_IN_ATTEMPT_1, above=above)
+    (notes := workspace.folder / "seen.jsonl").touch()
+    notes.chmod(0o666)  # A cluster's flows run as another user.
+    run = workspace.run(flow, *options, "run", env=env, ok=False)
+    attempts = list(map(json.loads, notes.read_text().splitlines()))
+    assert len(attempts) == 3, run.output
+    for seen in attempts:
+        request_is_a_printable_value_and_gives_one_job(seen)
+    stop_ends_a_running_job_and_leaves_a_retry_possible(attempts[0])
+    node_that_ends_early_is_seen_and_described(attempts[1])
+    job_succeeds_with_its_gang(attempts[2])
 
-    def drive(scenario, body="", top=""):
-        site = workspace.folder.parent / "site"
-        site.mkdir()
-        shutil.copy(Path(__file__).with_name("contract_driver.py"), site / "sitecustomize.py")
-        own_path = filter(None, workspace.env.get("PYTHONPATH", "").split(os.pathsep) if OWN else ())
-        env = {
-            "PYTHONPATH": os.pathsep.join([str(site), *map(os.path.abspath, own_path)]),
-            "SCENARIO": scenario,
-        }
-        run = workspace.run(
-            gang_flow(workspace, body, top=top, above=above), *options, "run", env=env, ok=False
-        )
-        assert (workspace.folder / "seen.json").exists(), run.output
-        return json.loads((workspace.folder / "seen.json").read_text())
 
-    return drive
+def request_is_a_printable_value_and_gives_one_job(seen):
+    first, second = seen["requests"]
+    assert first == second and first[0]["body"] and first[0]["machines"]
+    assert seen["ids"][0] == seen["ids"][1] != ""
 
 
-# The files with a cluster run the scenarios on it, so that it boots only once.
+def stop_ends_a_running_job_and_leaves_a_retry_possible(seen):
+    assert (seen["status"]["state"], seen["later"]) == ("failed", "failed")
+    assert seen["status"]["may_retry"] and not seen["status"]["found_no_capacity"]
+
+
+def node_that_ends_early_is_seen_and_described(seen):
+    assert (seen["failed"], seen["status"]["state"], seen["status"]["interruption"]) == ([1], "failed", None)
+    assert (seen["end"]["kind"], seen["end"]["node"]) == ("lost", 1)
+
+
+def job_succeeds_with_its_gang(seen):
+    assert seen["status"]["state"] == seen["later"] == "succeeded"
+    assert seen["status"]["failed_machines"] == []
+
+
+# The files with a cluster check the contract on it, so that it boots only once.
 ELSEWHERE = [pytest.param(name, marks=pytest.mark.slow) for name in BY_DECORATOR if name != "kubernetes"]
 
 
@@ -72,37 +95,16 @@ def as_you_are(tmp_path):
     assert workspace.survivors() == []
 
 
-@pytest.fixture(params=["own"] if OWN else ["local", *ELSEWHERE])
-def drive(request):
-    return driver(request, request.param)
-
-
 def test_every_scheduler_is_tested():
     assert set(SCHEDULERS) == {"own", *BY_NAME, *BY_DECORATOR}
 
 
-def test_request_is_a_printable_value_and_gives_one_job_that_succeeds(drive):
-    seen = drive("succeeds")
-    first, second = seen["requests"]
-    assert first == second and first[0]["body"] and first[0]["machines"]
-    assert seen["ids"][0] == seen["ids"][1] != ""
-    assert seen["status"]["state"] == seen["later"] == "succeeded"
-    assert seen["status"]["failed_machines"] == []
+@pytest.mark.parametrize("scheduler", ["own"] if OWN else ["local", *ELSEWHERE])
+def test_keeps_the_contract(request, scheduler):
+    check_contract(request, scheduler)
 
 
-def test_stop_ends_a_running_job_and_leaves_a_retry_possible(drive):
-    seen = drive("stopped", "wait_for_ever()")
-    assert (seen["status"]["state"], seen["later"]) == ("failed", "failed")
-    assert seen["status"]["may_retry"] and not seen["status"]["found_no_capacity"]
-
-
-def test_node_that_ends_early_is_seen_and_described(drive):
-    seen = drive("lost", "wait_for_ever()", KILL_NODE_1)
-    assert (seen["failed"], seen["status"]["state"], seen["status"]["interruption"]) == ([1], "failed", None)
-    assert (seen["end"]["kind"], seen["end"]["node"]) == ("lost", 1)
-
-
-def test_own_scheduler_beside_the_flow(local):
+def test_own_scheduler_beside_the_flow_leaves_a_working_folder_only_where_the_step_wrote(local):
     (local.folder / "sub").mkdir()
     local.write(
         "sub/mine.py",
@@ -113,10 +115,17 @@ def test_own_scheduler_beside_the_flow(local):
             shell = classmethod(lambda cls, host: ["env", f"PLACE={host}", "sh"])
         """,
     )
+    body = """
+        self.place = [os.environ["PLACE"], os.getcwd()]
+        gang.is_main and open("model.txt", "w").write("trained")
+    """
     join = "report([each.place for each in inputs])"
-    flow = gang_flow(local, "self.place = os.environ['PLACE']", scheduler="mine:Here", hosts="a b", join=join)
+    flow = gang_flow(local, body, scheduler="mine:Here", hosts="a b", join=join)
     (local.folder / flow).rename(local.folder / "sub" / flow)
-    assert local.spawn(f"sub/{flow}", "run").finish().result == ["a", "b"]
+    places, (written, untouched) = zip(*local.spawn(f"sub/{flow}", "run").finish().result, strict=True)
+    assert places == ("a", "b") and local.survivors(PATIENCE) == []
+    assert Path(written, "model.txt").read_text() == "trained" and not os.path.exists(untouched)
+    shutil.rmtree(next(each for each in Path(written, "model.txt").parents if each.match("multinode-code-*")))
     (past,) = json.loads(
         local.spawn(f"sub/{flow}", "--quiet", "multinode", "status", "--all", "--json").finish().output
     )
@@ -147,10 +156,3 @@ def test_which_scheduler_a_step_gets(monkeypatch, option, setting, compute, expe
     except GangError as error:
         found = error
     assert expected in str(found)
-
-
-SCENARIOS = [
-    test_request_is_a_printable_value_and_gives_one_job_that_succeeds,
-    test_stop_ends_a_running_job_and_leaves_a_retry_possible,
-    test_node_that_ends_early_is_seen_and_described,
-]

@@ -151,7 +151,7 @@ class Namespace(Workspace):
         deadline = time.monotonic() + PATIENCE
         while left := self.items(kinds):
             assert time.monotonic() < deadline, [each["metadata"]["name"] for each in left]
-            time.sleep(0.5)
+            time.sleep(1.5)
 
 
 @contextmanager

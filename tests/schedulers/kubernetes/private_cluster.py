@@ -47,6 +47,7 @@ def running(folder):
     path = [folder / "bin", PROGRAMS / "conda/bin", PROGRAMS / "debian/usr/bin", os.environ["PATH"]]
     env = {"PATH": ":".join(map(str, path)), "KUBECONFIG": str(folder / "kubeconfig")}
     env |= {"HOME": str(folder), "XDG_CACHE_HOME": str(PROGRAMS.parents[1])}
+    env["GOGC"] = "300"  # The cluster's programs collect their garbage a third as often.
     with first_process(__file__, folder, env) as cluster:
         yield ["nsenter", f"--net=/proc/{cluster.pid}/ns/net"]
 
@@ -128,7 +129,8 @@ def _control_plane():
         f"kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address={HUB} --secure-port=443 "
         "--authorization-mode=RBAC --token-auth-file=tokens.csv --service-cluster-ip-range=10.77.255.0/24 "
         "--tls-cert-file=cert.pem --tls-private-key-file=key.pem --service-account-issuer=tests "
-        "--service-account-key-file=cert.pem --service-account-signing-key-file=key.pem",
+        "--service-account-key-file=cert.pem --service-account-signing-key-file=key.pem "
+        "--enable-priority-and-fairness=false",
     )
     until_it_works("kubectl get --raw /readyz")
     shared = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0"

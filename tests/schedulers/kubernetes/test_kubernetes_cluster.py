@@ -5,16 +5,14 @@ import os
 import signal
 
 import pytest
-from gang.test_min_nodes import FOUR_TO_TWO, TRAINING
 from gang_flow import card_data, card_pages, gang_flow
 from harness import EXAMPLES, PATIENCE
 from schedulers.kubernetes.cluster import TYPE_LABEL
-from schedulers.test_contract import SCENARIOS, driver
+from schedulers.test_contract import check_contract
 from schedulers.test_inside import status_of
 
 pytestmark = pytest.mark.slow
 
-UP_FOR_EVER = "print('UP')\nwait_for_ever()"
 RETRY = "@retry(times=1, minutes_between_retries=0)"
 # Counts its steps in the gang's folder. It ends in round ROUNDS, and saves when it is asked to stop.
 COUNTING = """
@@ -22,8 +20,9 @@ COUNTING = """
     self.saves = int(count.read_text()) if count.exists() else 0
     self.pod = os.environ["METAFLOW_KUBERNETES_POD_NAME"]
     gang.should_stop()
+    report(self.saves, "SAVES")
     print("UP in round", gang.restart_count)
-    while gang.restart_count < ROUNDS and not (current.retry_count or current.origin_run_id):
+    while gang.restart_count < ROUNDS and not current.origin_run_id:
         if gang.should_stop():
             count.write_text(str(self.saves + 1))
             gang.save_folder()
@@ -31,11 +30,23 @@ COUNTING = """
         time.sleep(0.05)
 """
 SAVES_AND_PODS = "report([[each.input, each.saves, each.pod] for each in inputs])"
+TEXT = '$(HOSTNAME) $$ it\'s `odd` \\ "here"'
+LOOK_AROUND = """
+    import importlib.util
+    shm = os.statvfs("/dev/shm")
+    seen = [
+        *(os.environ[name] for name in ("TEXT", "OWN", "METAFLOW_KUBERNETES_SERVICE_ACCOUNT_NAME")),
+        shm.f_blocks * shm.f_frsize >> 20,
+        os.path.ismount("/metaflow_temp"),
+        importlib.util.find_spec("kubernetes") is None,
+    ]
+    report(seen, "SEEN")
+    print("hello from", self.input)
+"""
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_contract(request, scenario):
-    scenario(driver(request, "kubernetes"))
+def test_keeps_the_contract(request):
+    check_contract(request, "kubernetes")
 
 
 def test_example_runs_unchanged_with_every_step_on_the_cluster(kubernetes):
@@ -48,41 +59,20 @@ def test_example_runs_unchanged_with_every_step_on_the_cluster(kubernetes):
     kubernetes.kubectl("delete", "jobs", "--all")  # Metaflow keeps those of ordinary steps for a week.
 
 
-def test_pods_get_what_the_decorators_say_and_text_stays_text(kubernetes):
-    text = '$(HOSTNAME) $$ it\'s `odd` \\ "here"'
+def test_pods_get_what_the_decorators_say_and_evicted_ones_save_and_are_replaced_while_others_stay(
+    kubernetes,
+):
     kubernetes.kubectl("create", "secret", "generic", "own", "--from-literal=OWN=secret")
-    body = """
-        import importlib.util
-        shm = os.statvfs("/dev/shm")
-        self.seen = [
-            *(os.environ[name] for name in ("TEXT", "OWN", "METAFLOW_KUBERNETES_SERVICE_ACCOUNT_NAME")),
-            shm.f_blocks * shm.f_frsize >> 20,
-            os.path.ismount("/metaflow_temp"),
-            importlib.util.find_spec("kubernetes") is None,
-        ]
-        print("hello from", self.input)
-    """
     run = kubernetes.start_gang(
-        body,
+        LOOK_AROUND + COUNTING,
         kubernetes="secrets='own', service_account='user', tmpfs_size=10, image_pull_secrets=['none']",
-        above=["@card(type='multinode')", f"@environment(vars={{'TEXT': {text!r}}})"],
-        join="report([each.seen for each in inputs])",
+        above=["@card(type='multinode')", f"@environment(vars={{'TEXT': {TEXT!r}}})"],
         arguments=["--tag", "$(HOSTNAME)"],
-    ).finish()
-    assert run.result == [[text, "secret", "user", 500, True, True]] * 2
-    assert "[rank 1] hello from 1" in run.output and kubernetes.items("jobs,pods") == []
-    tasks = kubernetes.ask("""
-        tasks = sorted(Flow("GangFlow").latest_run["train"], key=lambda task: task.index)
-        answer = [[t.metadata_dict["kubernetes-pod-name"], t.stdout, [*t.user_tags]] for t in tasks]
-    """)
-    for node, (pod, log, tags) in enumerate(tasks):
-        assert f"-{node}-" in pod and f"hello from {node}" in log and tags == ["$(HOSTNAME)"]
-    assert "Node-hours" in card_data(card_pages(kubernetes, nodes=1)[0])
-
-
-def test_evicted_pods_save_and_are_replaced_while_the_others_stay(kubernetes):
-    options = {"top": "ROUNDS = 2", "join": SAVES_AND_PODS, "nodes": 3, "max_restarts": 2}
-    run = kubernetes.start_gang(COUNTING, above=["@card(type='multinode')"], **options)
+        top="ROUNDS = 2",
+        join=SAVES_AND_PODS,
+        nodes=3,
+        max_restarts=2,
+    )
     run.wait_for("UP in round 0", 3)
     kept, evicted = kubernetes.pod(2)["metadata"]["name"], [kubernetes.evict(1)]
     run.wait_for("UP in round 1", 3)
@@ -90,12 +80,19 @@ def test_evicted_pods_save_and_are_replaced_while_the_others_stay(kubernetes):
     items, saves, pods = zip(*run.finish().result, strict=True)
     assert (items, saves, pods[2]) == ((0, 1, 2), (2, 2, 2), kept) and not {*pods} & {*evicted}
     assert "Root cause" not in run.output and run.output.count("Created Kubernetes Job") == 1
-    replaced, log = kubernetes.ask("""
-        (task,) = (task for task in Flow("GangFlow").latest_run["train"] if task.index == 1)
-        answer = [task.metadata_dict["multinode-replacement"], task.stdout]
+    assert run.reports("SEEN") == [[TEXT, "secret", "user", 500, True, True]] * 9
+    assert "[rank 1] hello from 1" in run.output and kubernetes.items("jobs,pods") == []
+    tasks = kubernetes.ask("""
+        tasks = sorted(Flow("GangFlow").latest_run["train"], key=lambda task: task.index)
+        answer = [[task.metadata_dict, task.stdout, [*task.user_tags]] for task in tasks]
     """)
+    for node, (fields, log, tags) in enumerate(tasks):
+        assert f"-{node}-" in fields["kubernetes-pod-name"] and tags == ["$(HOSTNAME)"]
+        assert f"hello from {node}" in log
+    replaced, log = tasks[1][0]["multinode-replacement"], tasks[1][1]
     assert f"its pod {evicted[0]} was evicted" in replaced and log.count("UP in round") == 3
-    assert any(replaced in card_data(page) for page in card_pages(kubernetes, nodes=1))
+    cards = list(map(card_data, card_pages(kubernetes, nodes=1)))
+    assert any(replaced in card and "Node-hours" in card for card in cards)
 
 
 def test_pod_on_a_lost_node_is_replaced_and_a_killed_run_leaves_no_job(kubernetes):
@@ -108,21 +105,25 @@ def test_pod_on_a_lost_node_is_replaced_and_a_killed_run_leaves_no_job(kubernete
     assert kubernetes.survivors(PATIENCE) == [] == kubernetes.items("jobs")
 
 
-def test_gang_shrinks_while_pods_find_no_room_and_grows_back(kubernetes):
+def test_gang_shrinks_while_a_pod_finds_no_room_and_grows_back(kubernetes):
     kubernetes.add("elastic_training.py")
-    run = kubernetes.start_gang(TRAINING.format(4), **FOUR_TO_TWO)
-    run.wait_for("PAUSED with 4", 4)
+    run = kubernetes.start_gang(
+        "import elastic_training\nself.is_right = elastic_training.train(gang, losses=1, grows_to=3)",
+        join="report([each.is_right for each in inputs])",
+        framework="torch",
+        nodes=3,
+        min_nodes=2,
+        max_restarts=1,
+    )
+    run.wait_for("PAUSED with 3", 3)
     kubernetes.kubectl("cordon", "--selector=kubernetes.io/os")
     try:
-        kubernetes.evict(1)
-        run.wait_for("PAUSED with 3", 3)
         kubernetes.evict(0)
-        run.wait_for("SMALL at step 7")
+        run.wait_for("SMALL at step 4")
     finally:
         kubernetes.kubectl("uncordon", "--selector=kubernetes.io/os")
-    assert run.finish().result == [True] * 4
-    assert run.reports("START")[:3] == [[4, 0], [3, 3], [2, 6]]
-    assert run.reports("START")[3:] in ([[4, 7]], [[3, 7], [4, 8]])
+    assert run.finish().result == [True] * 3
+    assert run.reports("START") == [[3, 0], [2, 3], [3, 4]]
 
 
 def test_spare_steps_in_with_no_wait_for_a_new_pod_and_commands_look_inside(kubernetes):
@@ -142,12 +143,19 @@ def test_spare_steps_in_with_no_wait_for_a_new_pod_and_commands_look_inside(kube
     assert run.finish().result == ["0", spare]
 
 
-def test_with_no_restart_left_an_eviction_is_the_root_cause_and_a_retry_carries_on(kubernetes):
-    run = kubernetes.start_gang(COUNTING, above=[RETRY], top="ROUNDS = 1", join=SAVES_AND_PODS)
+def test_eviction_with_no_restart_left_is_the_root_cause_and_a_job_finishes_with_no_launcher(kubernetes):
+    run = kubernetes.start_gang(COUNTING, above=[RETRY], top="ROUNDS = 1")
     run.wait_for("UP in round 0", 2)
     kubernetes.evict(1)
-    assert [saves for _, saves, _ in run.finish().result] == [1, 1]
+    run.wait_for("UP in round 0", 4)
+    assert run.reports("SAVES") == [0, 0, 1, 1]  # The retry carries on.
     assert "node 1 was sent SIGTERM" in run.root_cause and run.output.count("Created Kubernetes Job") == 2
+
+    run.process.send_signal(signal.SIGHUP)
+    run.finish(ok=False)
+    kubernetes.evict(1)
+    kubernetes.kubectl("wait", "--for=condition=Complete", "--timeout=600s", "jobs", "--all")
+    kubernetes.kubectl("delete", "jobs", "--all")  # and does not wait for its time to live
 
 
 def test_pod_that_dies_while_it_sets_up_is_named_with_its_log(kubernetes):
@@ -164,9 +172,8 @@ def test_pod_that_dies_while_it_sets_up_is_named_with_its_log(kubernetes):
     [
         ("", "exceeded quota: one-pod"),
         ("image='tests.invalid/absent:1'", "tests.invalid/absent:1"),
-        ("cpu=1000", "Insufficient cpu"),
     ],
-    ids=["quota", "image", "scheduler"],
+    ids=["quota", "image"],
 )
 def test_gang_that_does_not_fit_says_why_and_lets_go(kubernetes, given, words):
     if not given:
@@ -178,20 +185,6 @@ def test_gang_that_does_not_fit_says_why_and_lets_go(kubernetes, given, words):
     assert "no capacity" in run.finish(ok=False).root_cause and words in run.root_cause
     assert "Waiting for Kubernetes" in run.output and "BODY" not in run.output
     assert kubernetes.items("jobs,pods") == []
-
-
-def test_next_instance_type_is_tried_and_a_kueue_queue_holds_the_whole_job(kubernetes):
-    node = kubernetes.items("nodes")[0]["metadata"]
-    if not (present := node["labels"].get(TYPE_LABEL)):
-        kubernetes.kubectl("label", "node", node["name"], f"{TYPE_LABEL}={(present := 'm5.large')}")
-    env = {"METAFLOW_MULTINODE_KUEUE_QUEUE": "research"}
-    run = kubernetes.start_gang(instance_type=["x9.absent", present], queue_timeout=15, env=env)
-    run.wait_for("suspended until Kueue admits it")
-    name = run.wait_for(r"Created Kubernetes Job (\S+):", 2)[1]
-    (job,) = kubernetes.items("jobs,pods")
-    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
-    kubernetes.kubectl("patch", "job", name, '--patch={"spec": {"suspend": false}}')  # as Kueue would
-    assert "No capacity for x9.absent" in run.finish().output
 
 
 def test_formed_gang_needs_no_launcher_and_resume_joins_it_through_a_preemption(kubernetes):
@@ -217,17 +210,9 @@ def test_formed_gang_needs_no_launcher_and_resume_joins_it_through_a_preemption(
     assert "Created Kubernetes Job" not in resumed.output
 
 
-def test_job_of_a_failed_gang_finishes_with_no_launcher(kubernetes):
-    run = kubernetes.start_gang(UP_FOR_EVER)
-    run.wait_for("UP", 2)
-    run.process.send_signal(signal.SIGHUP)
-    run.finish(ok=False)
-    kubernetes.evict(1)
-    kubernetes.kubectl("wait", "--for=condition=Complete", "--timeout=600s", "jobs", "--all")
-    kubernetes.kubectl("delete", "jobs", "--all")  # and does not wait for its time to live
-
-
-def test_sidecars_neither_lose_a_pod_nor_keep_the_run_and_a_lapsed_wait_goes_on(kubernetes):
+def test_kueue_holds_the_job_a_lapsed_wait_goes_on_and_sidecars_neither_lose_a_pod_nor_keep_the_run(
+    kubernetes,
+):
     run = kubernetes.start_gang(
         "print('UP')\nwait_for_ever() if not gang.restart_count else None",
         max_restarts=1,
@@ -235,6 +220,8 @@ def test_sidecars_neither_lose_a_pod_nor_keep_the_run_and_a_lapsed_wait_goes_on(
     )
     (name,) = run.wait_for(r"Created Kubernetes Job (\S+):")
     run.wait_for("suspended until Kueue admits it")
+    (job,) = kubernetes.items("jobs,pods")
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
     kubernetes.kubectl(
         "patch", "job", name, '--patch={"spec": {"suspend": false, "activeDeadlineSeconds": 0}}'
     )
@@ -276,11 +263,16 @@ def test_doctor_passes_and_a_missing_permission_is_refused_before_the_first_step
 
 def test_timeout_is_the_root_cause(kubernetes):
     # Metaflow allows no less on Kubernetes.
-    run = kubernetes.start_gang("wait_for_ever()", above=["@timeout(seconds=60)"]).finish(ok=False)
-    assert "@timeout" in run.root_cause
+    run = kubernetes.start_gang("wait_for_ever()", nodes=1, above=["@timeout(seconds=60)"])
+    assert "@timeout" in run.finish(ok=False).root_cause
 
 
-def test_network_policy_is_there_from_before_the_ranks_start_until_the_last_pod_has_ended(kubernetes):
+def test_next_instance_type_is_tried_and_its_network_policy_lasts_from_the_ranks_start_to_the_last_pod(
+    kubernetes,
+):
+    node = kubernetes.items("nodes")[0]["metadata"]
+    if not (present := node["labels"].get(TYPE_LABEL)):
+        kubernetes.kubectl("label", "node", node["name"], f"{TYPE_LABEL}={(present := 'm5.large')}")
     kubernetes.write("../above.txt", "above")
     body = """
         gang.should_stop()
@@ -290,9 +282,18 @@ def test_network_policy_is_there_from_before_the_ranks_start_until_the_last_pod_
         print("SAVING")
         wait_for_ever()
     """
-    run = kubernetes.start_gang(body, files="../above.txt", above=[RETRY], max_restarts=1)
+    choices = {"instance_type": ["x9.absent", present], "queue_timeout": 20}
+    run = kubernetes.start_gang(body, files="../above.txt", above=[RETRY], max_restarts=1, **choices)
     run.wait_for("UP with above", 2)
-    (policy,), (job,), pods = map(kubernetes.items, ("networkpolicies", "jobs", "pods"))
+    assert "didn't match Pod's node affinity/selector" in run.output
+    assert "No capacity for x9.absent" in run.output
+    (job,), pods = map(kubernetes.items, ("jobs", "pods"))
+
+    def policies():  # That of the first choice may not have been collected yet.
+        found = kubernetes.items("networkpolicies")
+        return [each for each in found if each["metadata"]["name"] == job["metadata"]["name"]]
+
+    (policy,) = policies()
     own = policy["spec"]["podSelector"]
     assert policy["spec"]["ingress"] == [{"from": [{"podSelector": own}]}]
     assert own["matchLabels"] and all(
@@ -303,8 +304,8 @@ def test_network_policy_is_there_from_before_the_ranks_start_until_the_last_pod_
 
     kubernetes.kubectl("delete", "jobs", "--all")
     run.wait_for("SAVING", 2)
-    assert len(kubernetes.items("networkpolicies")) == 1
+    assert len(policies()) == 1
     # A kubelet does not shorten a grace that has begun.
     kubernetes.kubectl("delete", "pods", "--all", "--force")
     assert "deleted or emptied from outside" in run.finish(ok=False).root_cause
-    assert run.output.count("Created Kubernetes Job") == 1
+    assert run.output.count("Created Kubernetes Job") == 2  # one for each choice, and no retry

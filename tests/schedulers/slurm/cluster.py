@@ -21,10 +21,11 @@ PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def eventually(look):
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (found := look()):
-        assert time.monotonic() < deadline
-        time.sleep(0.3)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE
+        time.sleep(min(0.3 + waited / 5, 2))
     return found
 
 
@@ -60,12 +61,10 @@ class Cluster:
     def command_lines(self):
         """Of the user's processes, on any of the machines."""
         found = []
-        for process in psutil.process_iter(["uids", "cmdline"]):
+        for process in self._login.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                if process.info["uids"].real == UID and self._process.pid in [
-                    p.pid for p in process.parents()
-                ]:
-                    found.append(" ".join(process.info["cmdline"] or ()).strip())
+                if process.uids().real == UID:
+                    found.append(" ".join(process.cmdline()).strip())
         return list(filter(None, found))
 
     def _order(self, line):

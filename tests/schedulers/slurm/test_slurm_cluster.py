@@ -7,9 +7,9 @@ import signal
 
 import pytest
 from gang_flow import card_pages, gang_flow
-from schedulers import test_contract
 from schedulers.slurm import cluster as clusters
 from schedulers.slurm.cluster import eventually
+from schedulers.test_contract import check_contract
 
 pytestmark = pytest.mark.slow
 
@@ -63,10 +63,9 @@ def stored_text(login):
     return b"".join(path.read_bytes() for path in (login.folder / ".metaflow").rglob("*.json"))
 
 
-@pytest.mark.parametrize("scenario", test_contract.SCENARIOS)
 @pytest.mark.parametrize("scheduler", ["slurm", "ssh"])
-def test_keeps_the_contract(request, scheduler, scenario):
-    scenario(test_contract.driver(request, scheduler))
+def test_keeps_the_contract(request, scheduler):
+    check_contract(request, scheduler)
 
 
 def test_ddp_waits_in_the_queue_with_its_own_code_and_saves_when_preempted(login, machines):
@@ -197,11 +196,14 @@ def test_node_that_is_cut_off_ends_and_stores_nothing_beside_the_next_lap(login,
     machines.mend()
 
 
-def test_gang_starts_on_what_is_free_shares_gpus_and_is_retried(login, machines):
+def test_gang_starts_on_what_is_free_shares_gpus_is_retried_and_leaves_only_a_folder_that_it_wrote_to(
+    login, machines
+):
     body = """
         if current.retry_count == 0:
             raise ValueError("once") if gang.node_rank == 1 else wait_for_ever()
         self.host = [gang.num_nodes, *map(os.environ.get, ["SLURM_SHARDS_ON_NODE", "TOKEN", "A"])]
+        gang.is_main and open("model.txt", "w").write("trained")
     """
     flow = gang_flow(
         login,
@@ -222,6 +224,15 @@ def test_gang_starts_on_what_is_free_shares_gpus_and_is_retried(login, machines)
     assert "raised ValueError: once" in run.root_cause and "did not come" not in run.output
     assert "from 4 to 3 nodes: the job did not get more machines" in run.output
     assert run.result == [[3, "2", None, "x,y"]] * 3 + [None]
+    places = login.ask("""
+        tasks = sorted(Flow("GangFlow").latest_run["train"], key=lambda task: task.index)[:2]
+        answer = [task.metadata_dict["multinode-directory"].split(":") for task in tasks]
+    """)
+    eventually(lambda: not (machines.queue() or machines.command_lines()))
+    found = [
+        machines.call("ssh", host, f"cat {path}/model.txt || ls -d {path} || true") for host, path in places
+    ]
+    assert found == ["trained", ""]
 
 
 def test_what_cannot_run_is_refused_and_plan_and_doctor_work(login, machines):
@@ -267,19 +278,3 @@ def test_ssh_outlives_its_connections_and_a_host_and_leaves_nothing_when_stopped
     run.interrupt()
     run.finish(ok=False)
     assert SECRET.encode() not in stored_text(login)
-
-
-@pytest.mark.parametrize("scheduler", ["slurm", "ssh"])
-def test_working_folder_stays_only_where_the_step_has_written_to_it(login, machines, scheduler):
-    body = "gang.is_main and open('model.txt', 'w').write('trained')"
-    hosts = {"hosts": ["node1", "node2"]} if scheduler == "ssh" else {}
-    login.run(gang_flow(login, body, scheduler=scheduler, **hosts), "run")
-    places = login.ask("""
-        tasks = sorted(Flow("GangFlow").latest_run["train"], key=lambda task: task.index)
-        answer = [task.metadata_dict["multinode-directory"].split(":") for task in tasks]
-    """)
-    eventually(lambda: not (machines.queue() or machines.command_lines()))
-    found = [
-        machines.call("ssh", host, f"cat {path}/model.txt || ls -d {path} || true") for host, path in places
-    ]
-    assert found == ["trained", ""]
