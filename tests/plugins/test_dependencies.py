@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from gang_flow import gang_flow
@@ -61,8 +62,7 @@ def mamba(tmp_path_factory):
     tool = f"{folder}/tool/bin/micromamba"
     env = {"METAFLOW_PATH_TO_MICROMAMBA": tool, "MAMBA_ROOT_PREFIX": f"{folder}/root"}
     fetch("micromamba", f"--prefix={folder}/tool", "micromamba=1.5.7")
-    # Metaflow adds boto3 and requests to an environment that uses S3.
-    packages = [f"python=={PYTHON}", f"tomli=={TOMLI}", "pip", "boto3", "requests"]
+    packages = [f"python=={PYTHON}", f"tomli=={TOMLI}", "pip", "requests"]  # Metaflow adds the last two.
     fetch(tool, f"--prefix={folder}/unused", "--download-only", *packages, env=env)
     return env
 
@@ -105,29 +105,43 @@ def test_local_gang_under_conda(local, mamba):
     check_commit(local, nodes=2, has_changes=True)
 
 
-def test_gang_on_hosts_with_s3_under_conda(cloud, mamba):
-    flow = repository(cloud, above=[f"@metaflow.conda({NEEDS})"], scheduler="shells:Here", hosts="a,b")
-    only_the_gang_has_an_environment(cloud.folder / flow)
+@pytest.fixture(scope="module")
+def under_pypi(session_sandbox, service_environ, tmp_path_factory, mamba):
+    """A deployed flow that has run. Its environment is dear to build, so it serves both tests."""
+    with deployed.module_workspace(session_sandbox, tmp_path_factory, service_environ) as cloud:
+        flow = repository(cloud, nodes=1, below=[f"@metaflow.pypi({NEEDS})"])
+        only_the_gang_has_an_environment(cloud.folder / flow)
+        command = [flow, "--environment=pypi", "step-functions"]
+        cloud.spawn(*command, "create", env=mamba | ONLINE).finish()
+        deployed.wait(session_sandbox, cloud.spawn(*command, "trigger", env=mamba).finish().run_id)
+        (launcher,) = session_sandbox.jobs(deployed.LAUNCHER)
+        yield SimpleNamespace(cloud=cloud, flow=flow, output=launcher.nodes[0].output)
+
+
+def test_gang_on_step_functions_under_pypi(under_pypi):
+    check(under_pypi.output, ranks=2)
+    check_commit(under_pypi.cloud, nodes=1, has_changes=True)
+
+
+def test_gang_on_hosts_with_s3_under_pypi(under_pypi, session_sandbox, mamba):
+    cloud = Workspace(under_pypi.cloud.folder, session_sandbox.environ())
+    cloud.env["PYTHONPATH"] = under_pypi.cloud.env["PYTHONPATH"]
     shells = """
         from metaflow_extensions.multinode.schedulers.ssh import SshScheduler
         class Here(SshScheduler):
             shell = staticmethod(lambda host: ["sh"])
     """
-    write(cloud.folder, {"flows/shells.py": shells})
-    run = cloud.spawn(flow, "--datastore=s3", "--environment=conda", "run", env=mamba | ONLINE)
+    flow = (cloud.folder / under_pypi.flow).read_text().replace("range(1)", "range(2)")
+    write(cloud.folder, {"flows/shells.py": shells, "flows/on_hosts.py": flow})
+    options = [
+        "--datastore=s3",
+        "--environment=pypi",
+        "--with",
+        "multinode:scheduler=shells:Here,hosts=a,b",
+    ]
+    run = cloud.spawn("flows/on_hosts.py", *options, "run", env=mamba | ONLINE)
     check(run.finish().output, ranks=4)
-
-
-def test_gang_on_step_functions_under_pypi(aws, service_environ, tmp_path, mamba):
-    cloud = Workspace(tmp_path / "flows", service_environ)
-    flow = repository(cloud, nodes=1, below=[f"@metaflow.pypi({NEEDS})"])
-    only_the_gang_has_an_environment(cloud.folder / flow)
-    cloud.spawn(flow, "--environment=pypi", "step-functions", "create", env=mamba | ONLINE).finish()
-    deployed.wait(
-        aws, cloud.spawn(flow, "--environment=pypi", "step-functions", "trigger", env=mamba).finish().run_id
-    )
-    check(aws.jobs(deployed.LAUNCHER)[0].nodes[0].output, ranks=2)
-    check_commit(cloud, nodes=1, has_changes=True)
+    assert cloud.survivors() == []
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +191,7 @@ def test_step_functions_run_under_the_antlr_that_hydra_installs(tools, monkeypat
 
 def test_an_older_python_can_load_the_code_package_and_is_told_what_a_gang_needs(local, mamba, tmp_path):
     tool = mamba["METAFLOW_PATH_TO_MICROMAMBA"]
-    fetch(tool, f"--prefix={tmp_path}/old", "python=3.9", "requests", env=mamba)
+    fetch(tool, f"--prefix={tmp_path}/old", "--no-pyc", "python=3.9", "requests", env=mamba)
     local.run(gang_flow(local), "package", "save", "package.tar.gz")
     subprocess.run(["tar", "xf", local.folder / "package.tar.gz"], cwd=tmp_path, check=True)
     env = local.env | {"PYTHONPATH": f"{tmp_path}/.mf_code", "METAFLOW_EXTRACTED_ROOT": str(tmp_path)}
