@@ -44,7 +44,7 @@ def check_contract(request, scheduler):
     """Three attempts of one gang: the first is stopped, the second loses a node, and the third succeeds."""
     fixture, above, options = SCHEDULERS[scheduler]
     workspace = request.getfixturevalue(fixture)
-    (site := workspace.folder.parent / "site").mkdir()
+    site = shutil.copytree(QUICK, workspace.folder.parent / "site")
     sources = (QUICK / "sitecustomize.py", Path(__file__).with_name("contract_driver.py"))
     (site / "sitecustomize.py").write_text("\n".join(each.read_text() for each in sources))
     own_path = filter(None, workspace.env.get("PYTHONPATH", "").split(os.pathsep) if OWN else ())
