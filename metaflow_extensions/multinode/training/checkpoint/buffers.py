@@ -32,6 +32,11 @@ def mapped(path: Path) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
+def touch(memory: memoryview) -> None:
+    """Have mapped pages read now, without holding the interpreter's lock."""
+    as_tensor(memory)[:: 1 << 16].sum()
+
+
 class Staging:
     """Host memory for a background save's copies. The next save takes it again, which spares page faults."""
 

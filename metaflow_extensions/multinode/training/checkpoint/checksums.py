@@ -18,7 +18,7 @@ DIGITS = 16
 _ROW_BYTES, _FOLDED_BYTES = 16 << 10, 16
 _LEAST_FOLDED = 128 << 10  # Below this, the calls of torch take longer than SHA-256.
 # What stays in a CPU's cache, and a third of what a save borrows of a GPU's memory.
-_AT_ONCE_ON_CPU, _AT_ONCE_ON_GPU = 1 << 20, 16 << 20
+_AT_ONCE_ON_CPU, _AT_ONCE_ON_GPU = 512 << 10, 16 << 20
 
 
 def of_tensor(tensor: torch.Tensor) -> str:
@@ -50,7 +50,7 @@ def _fold(data: torch.Tensor) -> torch.Tensor:
     count = (_AT_ONCE_ON_CPU if data.is_cpu else _AT_ONCE_ON_GPU) // _ROW_BYTES
     is_aligned = not (data.data_ptr() % 8 or data.storage_offset() % 8)
     parts, (first, second) = data.view(-1, _ROW_BYTES).split(count), _factors(data.device)
-    # One buffer for all, since new memory for each part would double the time.
+    # One buffer for all, since new memory for each part would cost page faults.
     sums, turned = list[torch.Tensor](), torch.empty_like(parts[0]).view(torch.int32)
     for part in parts:
         rows, room = (part if is_aligned else part.clone()).view(torch.int32), turned[: len(part)]

@@ -225,8 +225,8 @@ class Holding:
         self.kept = Kept(save, about, draft, memory, dict(zip(chunks, starts, strict=True)))
         # The next save goes to the other slot, whose page faults would make its pause four times as long.
         for other in (each for each in slots if each is not memory):
-            pages = buffers.as_tensor(other)[min(starts) : max(starts) : 1 << 16]
-            threading.Thread(target=pages.sum, name="multinode-checkpoint").start()
+            pages = other[min(starts) : max(starts)]
+            threading.Thread(target=buffers.touch, args=[pages], name="multinode-checkpoint").start()
 
     def _check(self) -> None:
         assert self.kept

@@ -1,6 +1,7 @@
 """Fetch and check the bytes of one complete checkpoint, and only those that this process needs."""
 
 import math
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -168,12 +169,17 @@ class Reader:
     def _read(
         self, spans: Sequence[Span], take: Callable[[int, memoryview], None], is_kept: bool = False
     ) -> None:
+        # All threads may wait for data. More than the rank has cores would check it half as fast.
+        cores = threading.Semaphore(torch.get_num_threads())
+
         def pass_on(batch: _Batch, data: memoryview) -> None:
             if len(data) != batch.end - batch.start:
                 raise self.damaged(f"{batch.file} is too short")
-            for first, end, index in batch.spans:
-                blocks = data[first - batch.start : end - batch.start]
-                take(index, self._checked(spans[index], batch.file, first, blocks))
+            buffers.touch(data)
+            with cores:
+                for first, end, index in batch.spans:
+                    blocks = data[first - batch.start : end - batch.start]
+                    take(index, self._checked(spans[index], batch.file, first, blocks))
 
         def read(request: list[_Batch]) -> None:
             file, start = request[0].file, request[0].start
