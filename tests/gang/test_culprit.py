@@ -358,7 +358,7 @@ def test_what_a_launcher_finds(name):
     check(root_cause(evidence), expected)
 
 
-@pytest.mark.parametrize("depth", [0, 3, 30])
+@pytest.mark.parametrize("depth", [*range(8), 30])
 def test_what_a_rank_does_stays_below_the_root_cause_however_deep_its_stack(depth):
     stack = '  File "train.py", line 1, in train\n    step()\n' * depth
     states = [replace(waiting(0, "a"), stack=stack), running(1, silent_for=61, stack=stack)]

@@ -96,8 +96,9 @@ class Failure:
 def _tail(lines: Sequence[str]) -> Sequence[str]:
     """A stack that is cut keeps its heading, which says whose it is and what that rank does."""
     above, tail = lines[:-TAIL_LINES], lines[-TAIL_LINES:]
-    heading = [line for line in above if line[:1].strip()][-1:] if tail[0].startswith(" ") else []
-    return [*heading, "  ...", *tail[2:]] if heading else tail
+    heading = [line for line in above if line[:1].strip()][-1:]
+    is_inside = all(line.startswith(" ") for line in tail[:2])
+    return [*heading, "  ...", *tail[2:]] if heading and is_inside else tail
 
 
 def from_exception(error: BaseException, hidden_directories: Sequence[str] = ()) -> Failure:
