@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..gang.errors import GangError
+from ..gang.failure import describe_error
 from ..gang.plain import Json, revive
 from ..gang.processes.title import show_role
 from ..gang.spec import GangSpec
@@ -86,7 +87,7 @@ def _answering_for(scheduler: Scheduler) -> Iterator[None]:
             sys.exit(EXIT_WITHOUT_RETRY)
         if not isinstance(error, GangError):
             raise
-        console.say(f"The gang could not be run on {scheduler.name}: {error}.")
+        console.say(f"The gang could not be run on {scheduler.name}: {describe_error(error)}.")
         sys.exit(1)
 
 
@@ -122,7 +123,7 @@ def main(file: Path) -> int:
         result = _run(file, instructions, spec, console)
         return 0 if result.failure is None else 1 if result.may_retry else EXIT_WITHOUT_RETRY
     except GangError as error:
-        console.say(f"The gang could not be run: {error}.")
+        console.say(f"The gang could not be run: {describe_error(error)}.")
         return 1
     finally:
         console.flush()

@@ -175,7 +175,6 @@ class Reader:
         def pass_on(batch: _Batch, data: memoryview) -> None:
             if len(data) != batch.end - batch.start:
                 raise self.damaged(f"{batch.file} is too short")
-            buffers.touch(data)
             with cores:
                 for first, end, index in batch.spans:
                     blocks = data[first - batch.start : end - batch.start]
@@ -185,7 +184,8 @@ class Reader:
             file, start = request[0].file, request[0].start
             if (mapped := self._mapped(file)) is not None:
                 for batch in request:
-                    pass_on(batch, mapped[batch.start : batch.end])
+                    buffers.touch(pages := mapped[batch.start : batch.end])
+                    pass_on(batch, pages)
                 return
             next(filling := _fill(request, pass_on, is_kept))
             try:
