@@ -83,13 +83,13 @@ def test_checkout_is_taken_as_it_is_on_disk_and_elsewhere_what_is_not_hidden(rep
 
 @pytest.mark.parametrize("is_checkout", [True, False])
 def test_link_in_a_folder_brings_nothing_new(tmp_path, is_checkout):
-    root = write(tmp_path / "project", {"flows/a.txt": "", "shared/b.txt": "", "../private/key": ""})
-    links = {"inside": "../shared", "folder": "../../private", "file": "../../private/key", "loop": "loop"}
+    root = write(tmp_path / "project", {"flows/a.txt": "", "common/b.txt": "", "../private/key": ""})
+    links = {"inside": "../common", "folder": "../../private", "file": "../../private/key", "loop": "loop"}
     for name, target in links.items():
         (root / "flows" / name).symlink_to(target)
     if is_checkout:
         track(root)
-    assert selected(root, [".."]) == ["flows/a.txt", "flows/inside/b.txt", "shared/b.txt"]
+    assert selected(root, [".."]) == ["common/b.txt", "flows/a.txt", "flows/inside/b.txt"]
     assert selected(root, ["folder", "file"]) == ["flows/file", "flows/folder/key"]
 
 
