@@ -186,6 +186,7 @@ def test_editable_package_that_would_stay_behind_is_pointed_out(repository, revi
         monkeypatch.syspath_prepend(folder)
     (warning,) = review(f"import library, absent\n{source}")
     assert "will not get mine," in warning and warning.endswith("files='../lib/mine').")
+    assert "Any copy of mine that they have is used instead" in warning
     assert review(source, "../lib/mine") == []
 
 
@@ -345,6 +346,8 @@ def test_deployed_gang_gets_its_files_and_no_variable_is_in_the_datastore(cloud,
     assert f"SCRIPT {json.dumps(SEEN)}" in launcher.nodes[0].output
     assert f"GOT {json.dumps([*variables.values()])}" in launcher.nodes[0].output
     given = {each["name"]: each["value"] for each in launcher.request["containerOverrides"]["environment"]}
+    assert variables["BULK"] in {*launcher.request["parameters"].values()} - {*given.values()}
+    assert variables["KEY"] in given.values()
     key = given["METAFLOW_MULTINODE_ORDER"].split("/", 3)[3]
     stored = aws.client("s3").get_object(Bucket=account.BUCKET, Key=key)["Body"].read().decode()
     assert [value for value in variables.values() if value in stored] == []

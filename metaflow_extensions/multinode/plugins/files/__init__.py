@@ -75,9 +75,10 @@ class Cargo:
                 raise GangError(text)
             warnings.append(f"{text}.")
         if others := {name: path for name, path in left.others.items() if name not in left.scripts}:
+            stale = f" Any copy of {name_some(left.editable)} that they have is used instead, however old."
             warnings.append(
-                f"{lack(others)}, which the flow names. If they need that, and all who can read the run may "
-                f"see it, write {self._option_with(others.values())}."
+                f"{lack(others)}, which the flow names.{stale if left.editable else ''} If they need that, "
+                f"and all who can read the run may see it, write {self._option_with(others.values())}."
             )
         if links := sorted(self._selection.links - {*left.others.values()}):
             warnings.append(

@@ -25,6 +25,7 @@ class LeftBehind:
 
     scripts: dict[str, Path] = field(default_factory=dict)
     others: dict[str, Path] = field(default_factory=dict)
+    editable: list[str] = field(default_factory=list)  # of the others
 
 
 def left_behind(flow_file: Path, start: Path, travels: Callable[[Path], bool]) -> LeftBehind:
@@ -53,6 +54,7 @@ def left_behind(flow_file: Path, start: Path, travels: Callable[[Path], bool]) -
     for name in sorted(filter(str.isidentifier, installed)):
         if (origin := editable_source(name)) and not travels(origin):
             found.others[name] = origin.parent if origin.stem == "__init__" else origin
+            found.editable.append(name)
     return found
 
 
