@@ -99,18 +99,21 @@ def test_trainers_save_is_there_whole_or_not_at_all(gang, finishes):
     assert ("(part of a Trainer's save that did not finish)" in gang.said[0]) != finishes
 
 
-def test_lost_node_sends_all_back_to_the_snapshot_and_a_download_has_the_others_later_files(gang, caplog):
-    gang.write(0, {"old": "saved", "model": "saved"})
+def test_after_a_lost_node_the_snapshot_is_whole_and_a_download_also_has_what_was_added(gang, caplog):
+    saved = {"old": "saved", "shard-0": "saved", "shard-1": "saved", "log": "1"}
+    for path, text in saved.items():
+        gang.write(int(path == "shard-1"), {path: text})
     gang.snapshot()
     (gang.paths[0] / "old").unlink()
-    gang.write(0, {"model": "later"})
+    gang.write(0, {"shard-0": "later", "new": "later"})
+    gang.append(0, "log", "2")
     gang.end(lost=1)
     assert gang.said[0].startswith("Folder 'output' goes back to its snapshot of ")
     gang.copies[0].store_for_download(())
-    assert gang.files() == {"old": "saved", "model": "later"}
+    assert gang.files() == saved | {"new": "later", "log": "12"}
     assert "not those of a node that was lost" in caplog.text
     gang._start()
-    assert on_nodes(gang) == [{"old": "saved", "model": "saved"}] * 2 == [gang.files()] * 2
+    assert on_nodes(gang) == [saved] * 2 == [gang.files()] * 2
 
 
 def test_checkpoint_has_what_was_flushed_to_an_open_file(gang):
@@ -164,7 +167,7 @@ def test_background_snapshots_that_never_work_fail_the_gang(new_gang):
     assert gang.snapshots.failure.node == 1
 
 
-def test_a_file_that_cannot_be_caught_at_the_steps_end_fails_it(gang, monkeypatch):
+def test_file_that_cannot_be_caught_stays_as_it_was_in_a_save_and_fails_the_steps_end(gang, monkeypatch):
     read = reading.read
 
     def read_too_late(*arguments):
@@ -173,7 +176,11 @@ def test_a_file_that_cannot_be_caught_at_the_steps_end_fails_it(gang, monkeypatc
         return read(*arguments)
 
     gang.write(0, {"busy": "1"})
+    gang.save()
+    gang.write(0, {"busy": "2", "model": "2"})
     monkeypatch.setattr(reading, "read", read_too_late)
+    gang.save()
+    assert gang.files() == {"busy": "1", "model": "2"} and "no new version of 'busy'" in gang.said[0]
     gang.end(has_failed=False)
     assert "kept changing 'busy'" in gang.snapshots.failure.summary
 

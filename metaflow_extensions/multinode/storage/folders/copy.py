@@ -109,11 +109,14 @@ class Copy:
             self._is_stored_to_the_end = is_last
 
     def store_for_download(self, exited: Collection[int]) -> None:
-        """The gang ends without a last snapshot. People still get this node's later files, but no restart."""
+        """The gang ends without a last snapshot. People still get what this node has added, but no restart.
+
+        What it has overwritten stays as in the snapshot, or it would not match a lost node's files.
+        """
         with self._lock:
             if not self._is_stored_to_the_end:
                 self._cancelled.clear()
-                part, _ = self._capture(Capture(insists=True, forgets=True), exited)
+                part, _ = self._capture(Capture(insists=True, rewinds=True, forgets=True), exited)
                 stem = f"parts/{time.time_ns()}-node-{self._node}"
                 layout.write_part(self._stored.failed, stem, replace(part, follows=self._stored.newest()))
 
