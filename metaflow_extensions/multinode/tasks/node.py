@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from dataclasses import asdict
@@ -77,6 +78,7 @@ class NodeRole(Role):
         internals.name_cards_after(f"{self.spec.task_paths[self.node_rank]} {self.spec.attempt}")
         internals.replace_body(step.decorators, self._supervise)
         internals.drop_user_decorators(step)  # They wrap the body, so they run in the ranks.
+        self._variables = set(os.environ)  # before @secrets adds its own
         super().take_over(flow, step)
 
     def task_pre_step(self, step_name: str, task_datastore: Any, metadata: Any, run_id: str, *_: Any) -> None:
@@ -124,7 +126,9 @@ class NodeRole(Role):
             sys.exit(1)  # The launcher prints the root cause, once.
 
     def _supervise(self) -> None:
-        spec = self.spec
+        spec, is_signalled = self.spec, threading.Event()
+        folders = NodeFolders(spec, self.node_rank, self._checkpoint_urls, self._output.say, self._fence)
+        secrets = [os.environ[name] for name in os.environ.keys() - self._variables]
         node = Node(
             spec=spec,
             index=self.node_rank,
@@ -135,7 +139,7 @@ class NodeRole(Role):
             framework=get_framework(spec.step.options.framework),
             spawner=self._spawner,
             output=self._output,
-            folders=NodeFolders(spec, self.node_rank, self._checkpoint_urls, self._output.say, self._fence),
+            folders=folders,
             bind_address=self._arguments["bind_address"],
             own_ip=self._arguments["own_ip"],
             rank_entry=f"{rank.__name__}:main",
@@ -163,7 +167,12 @@ class NodeRole(Role):
             lambda: inspect_node(spec, self._placement, warns=self.node_rank == 0),
             partial(internals.refresh_cards, CARD_TYPE),
         )
-        signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop("the node was sent SIGTERM"))
+
+        def on_signal(*_: Any) -> None:
+            is_signalled.set()
+            supervisor.request_stop("the node was sent SIGTERM")
+
+        signal.signal(signal.SIGTERM, on_signal)
         outcome = supervisor.run()
         if outcome.failure and outcome.failure.kind == "outage":
             self._leave_for_outage(outcome.failure.summary)
@@ -182,6 +191,7 @@ class NodeRole(Role):
                 self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
             self._output.wait_until_said()
             raise GangError(outcome.failure.summary)
+        folders.rescue(secrets, is_signalled)
         stored, differing = rank_values.combine(self._datastore, [each.artifacts for each in outcome.stored])
         if self.node_rank == 0 and (size := len(self._records.generation().machines)) < spec.num_nodes:
             write_absent_tasks(self._records, size, self._shared_fields, changed=stored["objects"])
