@@ -17,10 +17,10 @@ def revive(kind: type[T], data: Mapping[str, Any]) -> T:
     return cast(T, _reviver(cast(Any, kind))(data))
 
 
-def readable(record: Json, version: int, what: str) -> Json:
+def readable(record: Json, version: int, what: str, error: type[GangError] = GangError) -> Json:
     """A stored record, unless its format is later than `version`."""
     if record["version"] > version:
-        raise GangError(f"A newer metaflow-multinode stored {what}. Upgrade metaflow-multinode to read it.")
+        raise error(f"A newer metaflow-multinode stored {what}. Upgrade metaflow-multinode to read it.")
     return record
 
 

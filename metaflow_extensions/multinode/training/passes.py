@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..gang.errors import GangError
+from ..gang.plain import readable
 from .row_order import Witness
 
 VERSION = 2  # of a stored position. The first had no number, and differs only in which keys it has.
@@ -174,9 +175,8 @@ class Passes:
         return at.order | own | {"epoch": at.epoch, "rows": at.rows, "trains": at.trains}
 
     def restore(self, state: dict[str, Any]) -> None:
-        order = dict(state)
-        if order.pop("version", 1) > VERSION:
-            raise GangError("A newer metaflow-multinode saved this loader's position. Upgrade to restore it.")
+        order = readable({"version": 1} | state, VERSION, "this loader's position")
+        del order["version"]
         epoch, rows, trains = order.pop("epoch"), order.pop("rows"), order.pop("trains", True)
         if order.pop("ends_epoch", False):
             epoch, rows = epoch + 1, 0

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict, cast
 
 from ...gang.errors import GangError
+from ...gang.plain import readable
 from ..lineage import Format
 from ..store import Below, BlobStore
 
@@ -159,11 +160,8 @@ def read_manifest(store: BlobStore, folder: str) -> Manifest:
 def find_manifest(store: BlobStore, folder: str) -> Manifest | None:
     try:
         manifest, is_sealed = _decode(store, folder, MANIFEST)
-        if (version := manifest["version"]) > VERSION:
-            raise Damaged(
-                f"Checkpoint {folder} in {store} has layout version {version}, and this metaflow-multinode "
-                f"reads up to version {VERSION}. Upgrade metaflow-multinode."
-            )
+        version = manifest["version"]
+        readable(manifest, VERSION, f"checkpoint {folder} in {store}, in layout version {version}", Damaged)
         if version > 1 and not is_sealed:
             raise KeyError("checksum")
         manifest = _upgraded(manifest, folder) if version < VERSION else manifest
