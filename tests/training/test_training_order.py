@@ -1,17 +1,20 @@
-"""Ranks whose data sets or models are in different orders are told, and no others."""
+"""Ranks whose rows or models are in another order than their peers', or than when saved, are told."""
 
 import os
 import random
+from dataclasses import replace
+from pathlib import Path
 
 import numpy
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset, random_split
-from training.ranks import run_ranks
+from training.ranks import alone, run_ranks
+from training.test_training_passes import step
 
 from metaflow_extensions.multinode.gang.errors import GangError
-from metaflow_extensions.multinode.training.group import barrier
+from metaflow_extensions.multinode.training.group import barrier, gather
 from metaflow_extensions.multinode.training.loader import loader
 from metaflow_extensions.multinode.training.parallel import ddp, mesh, shard
 
@@ -39,6 +42,15 @@ def jitter(image, row):
     return image + torch.rand(3) + random.random() + numpy.random.rand()
 
 
+def position(batches, restored=None):
+    """One step later."""
+    if restored:
+        batches.load_state_dict(restored)
+    for _ in batches:
+        step()
+        return batches.state_dict()
+
+
 def other_orders(topology):
     torch.manual_seed(topology.rank)
     own = numpy.random.default_rng()
@@ -54,7 +66,13 @@ def other_orders(topology):
     ]:
         with pytest.raises(GangError, match=r"Ranks \d and \d have different rows.*Sort.*split='node'"):
             loader(topology, dataset, 4, **options)
-    loader(topology, listing(topology), 4, split="node")
+    saved = position(loader(topology, listing(topology), 4, split="node"))
+    assert gather(topology, saved) == [saved] * 2
+    assert position(loader(topology, listing(topology), 4, split="node"), saved)["rows"] == 8
+    with pytest.raises(GangError, match="now has other rows"):
+        position(
+            loader(topology, listing(topology)[:: 1 if topology.is_main else -1], 4, split="node"), saved
+        )
     loader(topology, listing(topology), 4, check_order=False)
     if topology.is_main:
         loader(topology, listing(topology), 4, train=False)
@@ -77,7 +95,9 @@ def augmented(topology):
     before = random.getstate(), torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist()
     for each in augmentations:
         loader(topology, Images(augment=each), 4)
-    loader(topology, [(f"disk-{topology.rank}/{row}", IMAGES[row]) for row in range(200)], 4)
+    saved = position(loader(topology, [(f"{topology.rank}-{row}", IMAGES[row]) for row in range(200)], 4))
+    assert gather(topology, saved) == [saved] * 2
+    loader(topology, [Path(f"/disk-{topology.rank}/{row}.jpg") for row in range(200)], 4)
     assert before == (random.getstate(), torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist())
     lazy = Images()
     loader(topology, lazy, 4, num_workers=1)
@@ -86,6 +106,61 @@ def augmented(topology):
 
 def test_random_augmentation_is_no_alarm_and_the_check_leaves_no_trace():
     run_ranks(augmented)
+
+
+def lone_loader(dataset, **options):
+    return loader(replace(alone(), main_port=1), dataset, 4, **options)
+
+
+def files(directory, order=range(200)):
+    return [f"{directory}/{row}/image.jpg" for row in order]
+
+
+def own_noise(image, row):
+    return image + numpy.random.default_rng().random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda order: files("/data", order),
+        lambda order: Images(order, jitter),
+        lambda order: Images(order, own_noise),
+        lambda order: Images(sorted(order, key=lambda row: row % 10)),
+        lambda _: random_split(TensorDataset(IMAGES), [0.8, 0.2])[0],
+    ],
+    ids=["paths", "seeded augmentation", "unseeded augmentation", "within labels", "random_split"],
+)
+def test_a_begun_epoch_is_not_continued_on_other_rows(make):
+    saved, resumed = position(lone_loader(make(range(200)))), lone_loader(make(range(200)[::-1]))
+    with pytest.raises(GangError, match=r"now has other rows.*check_order=False.*set_epoch\(1\)"):
+        position(resumed, saved)
+    resumed.set_epoch(1)
+    assert position(resumed)["epoch"] == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "unchecked"),
+    [
+        (Images(augment=jitter), Images(augment=jitter), None),
+        (Images(augment=own_noise), Images(augment=own_noise), None),
+        (files("/scratch/data/0"), files("/scratch/data.2/1"), None),
+        (list(enumerate(IMAGES)), list(enumerate(IMAGES / 2)), None),
+        (IMAGES, IMAGES / 2, "second"),
+        (IMAGES, IMAGES, "first"),
+    ],
+    ids=[
+        "seeded augmentation",
+        "unseeded augmentation",
+        "moved",
+        "same ids",
+        "check off",
+        "no stored sample",
+    ],
+)
+def test_a_begun_epoch_is_continued_on_the_same_rows(first, second, unchecked):
+    saved = position(lone_loader(first, check_order=unchecked != "first"))
+    assert position(lone_loader(second, check_order=unchecked != "second"), saved)["rows"] == 8
 
 
 def heads(names, buffers=""):

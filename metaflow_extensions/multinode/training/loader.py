@@ -19,7 +19,7 @@ from .base_loader import BaseLoader, require_even
 from .global_batch import GlobalBatch
 from .group import gather
 from .passes import Passes, Position
-from .row_order import OwnOrder, Witness
+from .row_order import OwnOrder, Sample, Witness
 from .streams import Share, StreamLoader
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ class GangSampler(DistributedSampler[int]):
 
     own: OwnOrder | None = None
     global_batch: GlobalBatch | None = None
+    sample: Sample | None = None  # of the gang's rows
     shard: int | None = None  # Nodes with shards of their own shuffle each in its own way.
     start: Position | None = None  # of the pass that is reading
     rows: int
@@ -82,12 +83,18 @@ class GangSampler(DistributedSampler[int]):
         order: dict[str, Any] = {"seed": self.seed if self.shuffle else None, "length": self.padded_rows}
         if self.own:
             order = {"order": self.own.of(start.epoch if self.padded_rows else 0)[1]}
+        order |= {"sample": self.sample} if self.sample else {}
         if not start.rows:
             return order if self.shard is None else order | {"shuffled_by_node": True}
         if "order" in order | start.order and order.get("order") != start.order.get("order"):
             change = "its sampler now gives that epoch another order"
         elif start.order.get("length", self.padded_rows) != self.padded_rows:
             change = f"its data set had {start.order['length']} rows and now has {self.padded_rows}"
+        elif not row_order.is_same(self.sample or {}, start.order.get("sample", {})):
+            change = (
+                "its data set now has other rows at the same indices, as after an unsorted file listing or "
+                "a random_split with no seed (if only their preparation has changed, pass check_order=False)"
+            )
         else:
             return order | start.order
         raise GangError(
@@ -231,8 +238,8 @@ def loader(
             "all the same values. Augmentation in workers differs by rank anyway."
         )
     sharers = topology.local_world_size if by_node else topology.world_size
-    if check_order and sharers > 1 and len(dataset) and topology.main_port:
-        row_order.check_order(topology, dataset, options, by_node=by_node, together=together)
+    if check_order and (train or sharers > 1) and len(dataset) and topology.main_port:
+        sampler.sample = row_order.check_order(topology, dataset, options, by_node=by_node, together=together)
     if own is not None:
         witness = Witness(topology, f"sampler/{train}/{shard}/{len(dataset)}")
         own_seed = seed + (shard or 0) * EPOCHS_BETWEEN_SHARDS

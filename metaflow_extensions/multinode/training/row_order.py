@@ -3,10 +3,12 @@
 import ctypes
 import hashlib
 import json
+import os
 import pickle
 import random
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +23,8 @@ from .randomness import GlobalRandomness
 SAMPLE_ROWS = 32
 MAX_FIELDS = 32
 WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "timeout")
-Row = dict[str, str]  # a digest of each field, such as the image and the label
+Row = dict[str, str]  # each field, such as the image and the label: its text, or else its digest
+Sample = dict[str, tuple[str, bool]]  # of each field: a digest of some rows, and whether it tells them apart
 _witnesses: Counter[str] = Counter()
 
 
@@ -98,8 +101,38 @@ class OwnOrder:
 
 def check_order(
     topology: Topology, dataset: Any, options: Mapping[str, Any], *, by_node: bool, together: bool
-) -> None:
-    """Raise unless this rank has the same rows as the first to get here. `together`, all ranks raise."""
+) -> Sample:
+    """Raise unless this rank has the same rows as the first to get here.
+
+    `together`, all ranks raise, or else return one sample, which stands for the rows of the whole gang.
+    """
+    here = _sample(dataset, options)
+    witness = Witness(topology, f"rows/{together}/{by_node and topology.node_rank}/{len(dataset)}")
+    other, text = witness.first("sample", json.dumps(here))
+    finding = f"Ranks {other} and {topology.rank} have different rows at the same index."
+    report = None if is_same(here, json.loads(text)) else finding, here
+    reports = gather(topology, report) if together else [report]
+    for found in filter(None, (found for found, _ in reports)):
+        raise GangError(
+            f"{found} Ranks take rows by index, so some would be lost and others doubled. Sort file "
+            "listings, and give random data, random_split or a shuffle one seed on all ranks. If each node "
+            "has a shard of its own, pass split='node'. If they differ on purpose, pass check_order=False."
+        )
+    shards = [sample for _, sample in (reports[:: topology.local_world_size] if by_node else reports[:1])]
+    return {
+        name: (digest("".join(each[name][0] for each in shards)), all(each[name][1] for each in shards))
+        for name in shards[0]
+        if all(name in each for each in shards)
+    }
+
+
+def is_same(here: Sample, there: Sample) -> bool:
+    equal = {name: here[name][0] == there[name][0] for name in here.keys() & there.keys()}
+    # A field that tells the rows apart proves their order, even if another, such as a path, differs.
+    return all(equal.values()) or any(equal[name] and here[name][1] for name in equal)
+
+
+def _sample(dataset: Any, options: Mapping[str, Any]) -> Sample:
     length = len(dataset)
     indices = sorted({0, length - 1, *random.Random(0).sample(range(length), min(length, SAMPLE_ROWS))})
     # Where the loader will read, since a data set may open its files in the first process that does.
@@ -109,23 +142,18 @@ def check_order(
     reader = DataLoader(dataset, sampler=[0, *indices, *indices], collate_fn=_digest_and_seed, **given)
     with GlobalRandomness().kept():
         rows = list(reader)[1:]
-    fields = {name: [row.get(name) for row in rows] for row in rows for name in row}
+    fields = {name: [row.get(name, "") for row in rows] for row in rows for name in row}
     # A field that differs between two readings is augmented from a generator of the data set's own.
     half = len(indices)
-    here = {name: column[:half] for name, column in fields.items() if column[:half] == column[half:]}
-    witness = Witness(topology, f"rows/{together}/{by_node and topology.node_rank}/{length}")
-    other, text = witness.first("sample", json.dumps(here))
-    there = json.loads(text)
-    equal = {name: column == there[name] for name, column in here.items() if name in there}
-    # A field that tells the rows apart proves their order, even if another, such as a path, differs.
-    is_same = all(equal.values()) or any(equal[name] and len(set(here[name])) == half for name in equal)
-    finding = None if is_same else f"Ranks {other} and {topology.rank} have different rows at the same index."
-    for found in filter(None, gather(topology, finding) if together else [finding]):
-        raise GangError(
-            f"{found} Ranks take rows by index, so some would be lost and others doubled. Sort file "
-            "listings, and give random data, random_split or a shuffle one seed on all ranks. If each node "
-            "has a shard of its own, pass split='node'. If they differ on purpose, pass check_order=False."
-        )
+    return {
+        name: _summary(column[:half]) for name, column in fields.items() if column[:half] == column[half:]
+    }
+
+
+def _summary(column: list[str]) -> tuple[str, bool]:
+    # Paths count from their common directory, since a download lies elsewhere on another node or attempt.
+    start = os.path.commonprefix(column).rfind("/") + 1  # noqa: RUF071 (commonpath refuses other text)
+    return digest(json.dumps([each[start:] for each in column])), len(set(column)) == len(column)
 
 
 def _digest_and_seed(batch: list[Any]) -> Row:
@@ -135,7 +163,7 @@ def _digest_and_seed(batch: list[Any]) -> Row:
     if isinstance(row, list | tuple):
         row = dict(enumerate(row))
     fields = row if isinstance(row, Mapping) and len(row) <= MAX_FIELDS else {"": row}
-    return {str(name): digest(value) for name, value in fields.items()}
+    return {str(key): str(it) if isinstance(it, str | PurePath) else digest(it) for key, it in fields.items()}
 
 
 class _ValuePickler(pickle.Pickler):
