@@ -4,8 +4,10 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import WeightedRandomSampler
 from training.ranks import adam, alone, assert_same, make_model, run_ranks
+from training.test_checkpoint_ranks import listen
 from training.test_training_passes import Reshuffled, Stream, read
 from training.test_training_streams import ByWorker
 
@@ -14,7 +16,7 @@ from metaflow_extensions.multinode.gang.topology import Topology
 from metaflow_extensions.multinode.training.checkpoint import Checkpoints, DirectoryStore
 from metaflow_extensions.multinode.training.global_batch import GlobalBatch
 from metaflow_extensions.multinode.training.loader import loader
-from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, shard
+from metaflow_extensions.multinode.training.parallel import ddp, full_state_dict, mesh, shard
 
 TABLE = torch.randn(46, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 # With 7 rows to a step, the last has too few for three ranks.
@@ -109,8 +111,41 @@ def lengths(topology):
             assert len(batches) == len(list(batches)) == steps
 
 
-def test_every_rank_has_as_many_steps_as_one_process():
-    run_ranks(lengths)
+def training_apart(topology):
+    def train(batches, model, after_step=lambda _: None):
+        optimizer = adam(model)
+        for rows in batches:
+            loss(model, rows).backward()
+            optimizer.step()
+            after_step(model)
+
+    def average(model):
+        for each in model.parameters():
+            dist.all_reduce(each.data.div_(2))
+
+    warnings, wrapped = listen(), ddp(topology, make_model())
+    for rows, model in (
+        (range(12), make_model()),
+        (Stream(range(12)), make_model()),
+        (range(12), wrapped.module),
+    ):
+        with pytest.raises(GangError, match=r"without communicating.*gang.ddp\(model\).*pass batch_size"):
+            train(loader(topology, rows, global_batch_size=2), model)
+    train(loader(topology, range(12), global_batch_size=2), make_model(), average)
+    train(loader(topology, range(12), 1), ddp(topology, make_model()))
+    train(loader(topology, range(12), 1, mesh=mesh(topology, dp=1, pp=2)), make_model())
+    assert not warnings
+    train(loader(topology, range(12), 1), make_model())
+    assert ["without communicating" in each.getMessage() for each in warnings] == [True] * topology.is_main
+
+
+def lengths_and_training_apart(topology):
+    lengths(topology)
+    training_apart(topology)
+
+
+def test_ranks_have_the_steps_of_one_process_and_may_not_take_them_apart():
+    run_ranks(lengths_and_training_apart)
 
 
 def test_the_weight_is_that_of_the_batch_which_the_loop_has():

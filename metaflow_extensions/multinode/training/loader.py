@@ -20,6 +20,7 @@ from .global_batch import GlobalBatch
 from .group import gather
 from .passes import Passes, Position
 from .row_order import OwnOrder, Sample, Witness
+from .solitude import Solitude
 from .streams import Share, StreamLoader
 
 T = TypeVar("T")
@@ -210,6 +211,8 @@ def loader(
     by_node, together = split == "node", train and topology.world_size > 1
     options.setdefault("pin_memory", topology.device != "cpu")
     passes = Passes(epoch, Witness(topology, "epochs") if together else None)
+    if together and (parts > 1 or by_node):
+        passes.on_step = Solitude(topology, has_global_batch=steps is not None).step
     if isinstance(dataset, IterableDataset):
         share = {
             "gang": Share(0, 1, part, parts),

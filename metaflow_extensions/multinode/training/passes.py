@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..gang.errors import GangError
 from ..gang.plain import readable
@@ -59,6 +59,7 @@ class Passes:
     def __init__(self, epoch: int, witness: Witness | None = None) -> None:
         self.inside: int | None = None  # the epoch that epochs(), or a Trainer, is at
         self.fetches_ahead = False  # by one batch, as Lightning does
+        self.on_step: Callable[[Optimizer], None] | None = None  # for the first after each batch
         self._position = self._chosen = Position(epoch)
         self._mover: Pass | None = None  # the last to move the position since it was chosen
         self._newest: Pass | None = None  # whose batch the loop has
@@ -145,7 +146,7 @@ class Passes:
             if outer and outer.is_open and self._newest is current:
                 self._newest = outer
 
-    def step(self) -> None:
+    def step(self, optimizer: Optimizer | None = None) -> None:
         """The weights now hold the batches that were taken."""
         takers = [
             each for each in reversed(self._takers) if each.is_open or not (each.measures or each.is_peek)
@@ -159,6 +160,8 @@ class Passes:
             self._stride = max(self._stride or 0, current.batches - current.stepped)
             current.stepped, self._uses_epochs = current.batches, self.inside is not None
             self._move(current, current.before if self.fetches_ahead and current.is_open else current.taken)
+            if optimizer and self.on_step:
+                self.on_step(optimizer)
 
     def state(self) -> dict[str, Any]:
         if self._stride is None and (open_ := [p for p in self._takers if p.is_open and not p.measures]):
@@ -248,9 +251,9 @@ def _listeners() -> "weakref.WeakSet[Passes]":
     """Those that hear of every optimizer's steps."""
     listeners = weakref.WeakSet[Passes]()
 
-    def announce(*_: object) -> None:
+    def announce(optimizer: Optimizer, *_: object) -> None:
         for passes in list(listeners):
-            passes.step()
+            passes.step(optimizer)
 
     register_optimizer_step_post_hook(torch.compiler.disable(announce))
     return listeners

@@ -19,6 +19,7 @@ from .base_loader import BaseLoader, require_even
 from .group import ensure_process_group
 from .passes import Passes, Position
 from .row_order import SAMPLE_ROWS, WORKER_OPTIONS, Witness, digest
+from .solitude import LOADERS_GROUP
 from .stream_reader import Place, Reader, Route, Step, load_state
 
 _DIFFERENT = (
@@ -240,7 +241,7 @@ class StreamLoader(BaseLoader[Any]):
 @functools.lru_cache(maxsize=1)
 def _cpu_group(world: object) -> Any:
     """A group of its own, since on NCCL each step's answer would have to wait for the GPU."""
-    return dist.new_group(backend="gloo")
+    return dist.new_group(backend="gloo", group_desc=LOADERS_GROUP)
 
 
 def _unchanged(step: Any) -> Any:
