@@ -5,6 +5,7 @@ With MULTINODE_TEST_SCHEDULER=package.module:Class, they run on that one alone, 
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -104,7 +105,7 @@ def test_keeps_the_contract(request, scheduler):
     check_contract(request, scheduler)
 
 
-def test_own_scheduler_beside_the_flow_stores_what_the_step_wrote_and_leaves_no_working_folder(local):
+def test_own_scheduler_beside_the_flow_leaves_a_working_folder_only_where_the_step_wrote(local):
     (local.folder / "sub").mkdir()
     local.write(
         "sub/mine.py",
@@ -119,16 +120,15 @@ def test_own_scheduler_beside_the_flow_stores_what_the_step_wrote_and_leaves_no_
         self.place = [os.environ["PLACE"], os.getcwd()]
         gang.is_main and open("model.txt", "w").write("trained")
     """
-    join = """
-        from metaflow_extensions.multinode.api import download_folder
-        assert (download_folder(inputs[0], "working-directory", "got") / "model.txt").read_text() == "trained"
-        report([each.place for each in inputs])
-    """
+    join = "report([each.place for each in inputs])"
     flow = gang_flow(local, body, scheduler="mine:Here", hosts="a b", join=join)
     (local.folder / flow).rename(local.folder / "sub" / flow)
-    places, folders = zip(*local.spawn(f"sub/{flow}", "run").finish().result, strict=True)
+    run = local.spawn(f"sub/{flow}", "run").finish()
+    places, (written, untouched) = zip(*run.result, strict=True)
+    assert re.findall("the step wrote (.*), which exists only", run.output) == [f"'model.txt' to {written}"]
     assert places == ("a", "b") and local.survivors(PATIENCE) == []
-    assert not any(map(os.path.exists, folders))
+    assert Path(written, "model.txt").read_text() == "trained" and not os.path.exists(untouched)
+    shutil.rmtree(next(each for each in Path(written, "model.txt").parents if each.match("multinode-code-*")))
     (past,) = json.loads(
         local.spawn(f"sub/{flow}", "--quiet", "multinode", "status", "--all", "--json").finish().output
     )

@@ -10,7 +10,6 @@ from typing import Any
 from .. import internals, settings
 from ..gang.plain import revive
 from ..gang.spec import GangSpec
-from ..storage.folders import rescue
 from ..storage.s3 import split_s3_url
 from ..tasks.logs.console import Console
 from ..tasks.node_runner import NodeRunner, Site
@@ -44,9 +43,8 @@ def own_instructions() -> dict[str, Any]:
 def own_spec(instructions: dict[str, Any]) -> GangSpec:
     """Call once: it moves to the working directory that the flow was started in."""
     spec = revive(GangSpec, instructions["spec"])
-    (script, *options), tree = spec.step.flow_command, file_tree.TREE.absolute()
+    script, *options = spec.step.flow_command
     spec = replace(spec, step=replace(spec.step, flow_command=[str(file_tree.enter() / script), *options]))
-    rescue.mark(tree if tree.is_dir() else Path.cwd())
     return replace(spec, hardware=None) if settings.is_rehearsal() else spec
 
 

@@ -11,7 +11,6 @@ from .. import internals
 from ..gang.control.reporter import FOLLOWER, FOLLOWER_SECONDS, PROGRESS
 from ..gang.errors import GangError
 from ..gang.failure import describe_error
-from ..storage.folders import rescue
 from ..storage.folders.following import Follower
 from ..tasks.checkpoint_places import checkpoint_urls
 from ..tasks.stored_folders import existing_folder, folder_name, folder_names, stored_folder
@@ -40,7 +39,7 @@ class _Copy:
         if self._follower is None and (places or not may_wait or news[2]):
             # An earlier release has not recorded them.
             places = places or checkpoint_urls(datastore, gang.entry.run_id, gang.entry.step, [])
-            names = folder_names(places) - {rescue.NAME}
+            names = folder_names(places)
             name = self._name or (min(names) if len(names) == 1 else "output")
             if not may_wait or stored_folder(places, name).newest():
                 self._follower = Follower(existing_folder(places, name), self._root, self._takes_all)

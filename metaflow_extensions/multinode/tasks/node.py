@@ -5,11 +5,11 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from metaflow.unbounded_foreach import CONTROL_TASK_TAG, UBF_CONTROL
@@ -28,7 +28,7 @@ from ..gang.plain import revive
 from ..gang.processes.spawner import Spawner
 from ..gang.spec import CARD_TYPE, GangSpec
 from ..storage.outages import Patience
-from . import checkpoint_places, rank, rank_values
+from . import checkpoint_places, leftovers, rank, rank_values
 from .inspection import inspect_node
 from .node_folders import NodeFolders
 from .node_runner import LEFT_ITS_TASK
@@ -78,7 +78,6 @@ class NodeRole(Role):
         internals.name_cards_after(f"{self.spec.task_paths[self.node_rank]} {self.spec.attempt}")
         internals.replace_body(step.decorators, self._supervise)
         internals.drop_user_decorators(step)  # They wrap the body, so they run in the ranks.
-        self._variables = set(os.environ)  # before @secrets adds its own
         super().take_over(flow, step)
 
     def task_pre_step(self, step_name: str, task_datastore: Any, metadata: Any, run_id: str, *_: Any) -> None:
@@ -126,9 +125,7 @@ class NodeRole(Role):
             sys.exit(1)  # The launcher prints the root cause, once.
 
     def _supervise(self) -> None:
-        spec, is_signalled = self.spec, threading.Event()
-        folders = NodeFolders(spec, self.node_rank, self._checkpoint_urls, self._output.say, self._fence)
-        secrets = [os.environ[name] for name in os.environ.keys() - self._variables]
+        spec, began, directory = self.spec, time.time(), Path.cwd()
         node = Node(
             spec=spec,
             index=self.node_rank,
@@ -139,7 +136,7 @@ class NodeRole(Role):
             framework=get_framework(spec.step.options.framework),
             spawner=self._spawner,
             output=self._output,
-            folders=folders,
+            folders=NodeFolders(spec, self.node_rank, self._checkpoint_urls, self._output.say, self._fence),
             bind_address=self._arguments["bind_address"],
             own_ip=self._arguments["own_ip"],
             rank_entry=f"{rank.__name__}:main",
@@ -147,7 +144,7 @@ class NodeRole(Role):
                 "spec": asdict(spec),
                 "scratch": self._arguments["scratch"],
                 "keeper": self._arguments["keeper"],
-                "began": time.time(),
+                "began": began,
                 "launch_id": self._arguments["launch_id"],
                 "machine": self._arguments["machine"],
                 "card_ids": internals.card_ids(),
@@ -167,12 +164,7 @@ class NodeRole(Role):
             lambda: inspect_node(spec, self._placement, warns=self.node_rank == 0),
             partial(internals.refresh_cards, CARD_TYPE),
         )
-
-        def on_signal(*_: Any) -> None:
-            is_signalled.set()
-            supervisor.request_stop("the node was sent SIGTERM")
-
-        signal.signal(signal.SIGTERM, on_signal)
+        signal.signal(signal.SIGTERM, lambda *_: supervisor.request_stop("the node was sent SIGTERM"))
         outcome = supervisor.run()
         if outcome.failure and outcome.failure.kind == "outage":
             self._leave_for_outage(outcome.failure.summary)
@@ -191,7 +183,8 @@ class NodeRole(Role):
                 self._register({ROOT_CAUSE_FIELD: outcome.failure.report()})
             self._output.wait_until_said()
             raise GangError(outcome.failure.summary)
-        folders.rescue(secrets, is_signalled)
+        if self._arguments["in_container"] and (notice := leftovers.notice(directory, began)):
+            self._output.say(notice)
         stored, differing = rank_values.combine(self._datastore, [each.artifacts for each in outcome.stored])
         if self.node_rank == 0 and (size := len(self._records.generation().machines)) < spec.num_nodes:
             write_absent_tasks(self._records, size, self._shared_fields, changed=stored["objects"])

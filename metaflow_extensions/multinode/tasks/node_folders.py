@@ -1,15 +1,13 @@
 """A gang's folders as a node keeps them, on its disk."""
 
 import hashlib
-import math
 import threading
-import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 from ..gang.errors import GangError
-from ..gang.failure import describe_error, name_some
+from ..gang.failure import describe_error
 from ..gang.spec import GangSpec
 from ..storage.lineage import Fence
 from .stored_folders import existing_folder, stored_folder
@@ -70,35 +68,6 @@ class NodeFolders:
             copy.close()
         if self._claim:
             self._claim.release()
-
-    def rescue(self, secrets: Collection[str], cancelled: threading.Event) -> None:
-        """The gang has succeeded, and neither an error nor a delay here may change that."""
-        from ..storage.folders import rescue
-
-        if not (root := rescue.root_above(self._spec.step.flow_command[0])):
-            return
-        time_left = sum(self._spec.job_time_limit or [math.inf]) - time.time()
-        timer = threading.Timer(min(self._spec.step.tuning.store_timeout, time_left) / 2, cancelled.set)
-        files, kept = list[str](), list[str]()
-        why = "A node stores only so much of its working directory, and no file that holds a secret"
-        try:
-            if files := list(found := rescue.written(root)):
-                timer.start()
-                stored = stored_folder(self._urls, rescue.NAME)
-                kept = rescue.store(root, found, stored, self._node, secrets, cancelled)
-        except Exception as error:
-            why = describe_error(error)
-        timer.cancel()
-        if kept:
-            self._say(
-                f"The step wrote {name_some(list(map(repr, kept)))} to its working directory. To fetch "
-                f"that, call api.download_folder(inputs[0], {rescue.NAME!r}) in the join, or give the run."
-            )
-        if left := sorted(map(repr, {*files} - {*kept})):
-            self._say(
-                f"Warning: {name_some(left)} in {root} could not be stored. {why}. Write results to "
-                "gang.folder(), and data and keys to a hidden or temporary directory."
-            )
 
     def _store_for_download(self, exited: Collection[int]) -> None:
         for copy in self._copies.values():

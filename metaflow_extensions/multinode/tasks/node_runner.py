@@ -274,7 +274,7 @@ class NodeRunner:
         self, machine: int, node: int, generation: Generation, replacement: str | None = None
     ) -> None:
         site, arguments = self.site, self._arguments(machine, node) | {"generation": asdict(generation)}
-        arguments["keeper"] = self._keeper_of(machine)
+        arguments |= {"keeper": self._keeper_of(machine), "in_container": site.in_container}
         is_back = machine in self.nodes
         has_log = generation.replacements or is_back or self._spec.past.laps
         earlier = self._take_over_log(node, machine) if has_log else dict.fromkeys(STREAM_NAMES, b"")

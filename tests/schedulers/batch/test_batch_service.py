@@ -9,13 +9,12 @@ from harness import Workspace
 def test_gang_on_batch_with_a_metadata_service_secrets_and_a_card(aws, service_environ, tmp_path):
     workspace = Workspace(tmp_path, service_environ)
     aws.client("secretsmanager").create_secret(
-        Name=tmp_path.name, SecretString=json.dumps({"TOKEN": "my-s3cret"})
+        Name=tmp_path.name, SecretString=json.dumps({"TOKEN": "s3cret"})
     )
     body = """
         from metaflow.cards import Markdown
         current.card.append(Markdown(f"added by rank {gang.rank}"))
         print("hello from", gang.rank)
-        open("key.json", "w").write(os.environ["TOKEN"]), open("model.txt", "w").write("trained")
         self.seen = [self.input, os.environ["TOKEN"], os.environ["ODD"]]
         report([os.environ["PYTHONHASHSEED"], list({f"word{i}" for i in range(50)})])
     """
@@ -29,14 +28,12 @@ def test_gang_on_batch_with_a_metadata_service_secrets_and_a_card(aws, service_e
     tag = "nightly"
     first, second = workspace.run(flow, "run", "--tag", tag).reports()
     assert first == second and first[0] == "7"
-    seen, tags, logs, rescued = workspace.ask("""
-        from metaflow_extensions.multinode.api import download_folder
+    seen, tags, logs = workspace.ask("""
         run = Flow("GangFlow").latest_run
         answer = [run.data.seen, list(run.tags), {task.index: task.stdout for task in run["train"]}]
-        answer.append([path.name for path in download_folder(run, "working-directory", "got").iterdir()])
     """)
-    assert seen == [[item, "my-s3cret", "$(touch x) 'a' `b`"] for item in "ab"]
-    assert tag in tags and rescued == ["model.txt"]
+    assert seen == [[item, "s3cret", "$(touch x) 'a' `b`"] for item in "ab"]
+    assert tag in tags
     assert [f"hello from {node}" in logs[str(node)] for node in range(2)] == [True, True]
     assert "added by rank 1" in card_data(card_pages(workspace)[1])
     assert [job.multinode for job in aws.jobs()] == [True]

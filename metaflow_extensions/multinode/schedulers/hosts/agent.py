@@ -21,7 +21,6 @@ from ...gang.machine.network import LOOPBACK
 from ...gang.plain import Json
 from ...gang.processes.title import show_role
 from ...gang.spec import GangSpec
-from ...storage.folders import rescue
 from ...tasks.logs.console import Console
 from ...tasks.logs.log_format import stamp
 from ...tasks.node_runner import NodeRunner, Site
@@ -37,10 +36,10 @@ class _Quiet(Console):
 
 @contextmanager
 def unpacked() -> Iterator[tuple[Json, GangSpec]]:
-    """Yields the order and its gang. In the end it removes the code, unless files beside it are unstored."""
+    """Yields the order and its gang. In the end it removes the code, unless the step wrote beside it."""
     show_role("agent")
     interrupts.on_signals(lambda reason: sys.exit(reason))
-    home, root = Path.cwd(), None
+    home, before = Path.cwd(), None
     try:
         order = json.loads(Path(".order.json").read_text())
         step, package, local = order["spec"]["step"], order["package"], Path(file_tree.LOCAL_METADATA)
@@ -49,12 +48,22 @@ def unpacked() -> Iterator[tuple[Json, GangSpec]]:
         os.environ.update({f"METAFLOW_CODE_{field.upper()}": value for field, value in package.items()})
         os.environ.update(METAFLOW_CODE_DS=step["datastore_type"], PYTHONUNBUFFERED="x", PWD=str(home))
         spec = containers.own_spec(order)
-        root = rescue.root_above(spec.step.flow_command[0])
+        before = _stamps(home)
         yield order, spec
     finally:
-        with suppress(OSError):  # The step has deleted the mark, so any file may be its own.
-            if not (root and rescue.written(root)):
-                shutil.rmtree(home, ignore_errors=True)
+        if before is None or _stamps(home) <= before:
+            shutil.rmtree(home, ignore_errors=True)
+
+
+def _stamps(home: Path) -> set[tuple[str, int]]:
+    """Each file with the time of its last change, but for what Python and Metaflow keep for themselves."""
+    found = set()
+    for folder, below, names in os.walk(home):
+        below[:] = set(below) - {"__pycache__", file_tree.LOCAL_METADATA}
+        for path in (os.path.join(folder, name) for name in names):
+            with suppress(FileNotFoundError):
+                found.add((path, os.lstat(path).st_mtime_ns))
+    return found
 
 
 def own_address(peers: Sequence[str]) -> str:

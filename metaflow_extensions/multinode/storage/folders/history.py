@@ -13,7 +13,7 @@ from ...gang.control.snapshots import Pruned
 from ...gang.errors import GangError
 from ...gang.failure import name_all, name_some
 from ..lineage import Fence, Holds, Lineage, unfenced
-from . import layout, rescue, transfer, union
+from . import layout, transfer, union
 from .layout import Damaged, Snapshot, StoredFolder, Tree
 from .transfer import Pool
 
@@ -135,7 +135,7 @@ def _held(stored: StoredFolder, snapshot: str | None) -> Iterator[None]:
 
 
 def download(stored: StoredFolder, to: Path) -> None:
-    """The newest snapshot. If a node was lost after it, also what the others had added since."""
+    """The newest snapshot. If a node was lost after it, also what the others had written since."""
     newest = stored.newest()
     while True:
         try:
@@ -159,8 +159,7 @@ def _download(stored: StoredFolder, newest: str | None, to: Path) -> None:
             # Nothing leaves the snapshot: the checkpoint that was to replace an old one may be unfinished.
             later[node] = replace(part, replaced={path: was[path] for path in part.entries if path in was})
     tree = union.whole(union.apply(snapshot.layers, later, is_shared=True))[0]
-    is_later = any(path not in before or before[path].content != tree[path].content for path in tree)
-    if is_later and stored.name != rescue.NAME:
+    if any(path not in before or before[path].content != entry.content for path, entry in tree.items()):
         _log.warning(
             "Folder %r has files from after the gang's last snapshot, but not those of a node that was lost.",
             stored.name,
