@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,6 +41,34 @@ def test_rank_does_not_get_the_result_for_anothers_arguments(call, one, other):
     assert call(str, one) == call(str, copy.deepcopy(one)) == str(one)
     with pytest.raises(GangError, match="different arguments"):
         call(str, other)
+
+
+@pytest.mark.parametrize(
+    "function_of",
+    [lambda rows: lambda: len(rows), lambda rows: lambda own=rows: len(own), partial(partial, len)],
+    ids=["variable", "default", "partial"],
+)
+def test_what_a_lambda_or_partial_holds_counts_as_its_arguments(call, function_of):
+    assert call(function_of([0])) == call(function_of([0])) == 1
+    with pytest.raises(GangError, match="different arguments"):
+        call(function_of([1, 2]))
+
+
+def test_a_def_may_mention_the_rank_that_does_the_work(call):
+    def function_of(rank):
+        def prepare():
+            return f"by {rank}"
+
+        return prepare
+
+    assert call(function_of(1)) == call(function_of(0)) == "by 1"
+
+
+def test_work_is_done_again_once_a_list_that_it_reads_has_changed(call):
+    scope = {}
+    function = eval("lambda: [each * len(FILES) for each in (1, 2)]", scope)
+    for restarts, scope["FILES"] in enumerate([["a"], ["a", "b"]]):
+        assert call(function, restarts=restarts) == [restarts + 1, 2 * restarts + 2]
 
 
 def test_work_is_done_again_only_once_a_folder_has_lost_it(call, tmp_path, capsys):

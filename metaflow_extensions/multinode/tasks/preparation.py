@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from metaflow import FlowSpec
@@ -110,7 +110,7 @@ class Preparations:
         self._calls[place] += 1
         slot = self._slot(f"{self._topology.restart_count} {place} {self._calls[place]}")
         with self._turn(slot, then_pause=True):
-            _require_same_arguments(slot.with_suffix(".arguments"), args, kwargs)
+            _require_same_arguments(slot.with_suffix(".arguments"), [args, kwargs, _written_into(function)])
             if slot.exists():
                 return self._read(slot)  # type: ignore[no-any-return]
             self._write(slot, failure="the process ended")
@@ -213,7 +213,23 @@ def _s3_client() -> Any:
     )
 
 
-def _require_same_arguments(record: Path, args: Any, kwargs: Any) -> None:
+def _written_into(function: Any) -> list[Any]:
+    """The arguments that a partial or a lambda holds.
+
+    Not a `def`'s variables, which may differ with no harm: a rank to print, or a time to count from.
+    """
+    if isinstance(function, functools.partial):
+        return [function.args, function.keywords, _written_into(function.func)]
+    if not isinstance(function, FunctionType) or function.__name__ != "<lambda>":
+        return []
+    held = [function.__defaults__, function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            held.append(cell.cell_contents)
+    return held
+
+
+def _require_same_arguments(record: Path, arguments: list[Any]) -> None:
     """Otherwise the result would be that of whichever rank happened to come first."""
 
     def plain(value: Any) -> Any:
@@ -222,13 +238,14 @@ def _require_same_arguments(record: Path, args: Any, kwargs: Any) -> None:
         is_plain = type(value) in _PLAIN or isinstance(value, Path | type | FunctionType)
         return value if is_plain or hasattr(type(value), "__array_interface__") else ()
 
-    own = str(digest_of([args, kwargs], plain))
+    own = str(digest_of(arguments, plain))
     if not record.exists():
         record.write_text(own)
     elif record.read_text() != own:
         raise GangError(
-            "The ranks of a node gave gang.once_per_node different arguments, but all get one result. Pass "
-            "only what is the same on the node, such as gang.node_rank, or call the function in each rank."
+            "The ranks of a node gave gang.once_per_node different arguments, or a lambda with different "
+            "variables, but all get one result. Pass only what is the same on the node, such as "
+            "gang.node_rank, or call the function in each rank."
         )
 
 
@@ -247,13 +264,19 @@ def fingerprint(call: object) -> str | None:
     return digest_of(call, _described)
 
 
+def _names_in(code: CodeType) -> list[str]:
+    """Also in its comprehensions and inner functions."""
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+
+
 def _described(value: Any) -> Any:
     """What stands for the things that pickle takes by name alone, or not at all."""
     if isinstance(value, FunctionType):
         code, captured = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
         scopes = [value.__globals__, *(vars(each) for each in captured if isinstance(each, FlowSpec))]
-        named = [scope.get(name) for scope in scopes for name in code.co_names]
-        plain = [each for each in named if isinstance(each, (int, float, str, Path))]
+        named = [scope.get(name) for scope in scopes for name in _names_in(code)]
+        plain = [each for each in named if isinstance(each, (int, float, str, Path)) or type(each) in _PLAIN]
         place = f"{code.co_filename}:{code.co_firstlineno}:{code.co_name}"
         return place, captured, value.__defaults__, value.__kwdefaults__, plain
     if isinstance(value, ModuleType):
