@@ -1,11 +1,13 @@
 """One training is one run in MLflow, W&B and TensorBoard, and `multinode sync` follows it."""
 
 import json
+import socket
 import time
 import urllib.request
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 from gang.played import gang_spec
@@ -13,7 +15,7 @@ from gang_flow import gang_flow
 from harness import PATIENCE
 
 from metaflow_extensions.multinode.tasks.checkpoint_places import training_id
-from metaflow_extensions.multinode.tasks.trackers import for_mlflow, for_wandb
+from metaflow_extensions.multinode.tasks.trackers import for_mlflow, for_tensorboard, for_wandb
 from metaflow_extensions.multinode.tasks.trackers.runs import Run, Runs
 
 # Nothing may try to leave this machine.
@@ -201,6 +203,27 @@ def test_finished_run_is_continued_only_under_its_name(tmp_path, ended, name, co
         finally:
             first.note_end("first")
     assert runs_of(tmp_path, 1).to_continue("mlflow", name) == continued
+
+
+@pytest.mark.parametrize(
+    ("starts", "expected"),
+    [([[1], [2]], [2]), ([[1, 2], [3]], [1, 1, 1])],
+    ids=["one training", "a restart in the second fold"],
+)
+def test_how_many_writers_share_each_default_directory_of_tensorboard(tmp_path, starts, expected):
+    for restarts, seconds in enumerate(starts):
+
+        class Writer:
+            add_event = id
+
+            def __init__(self, logdir, flush_secs=120, filename_suffix=""):
+                (directory := tmp_path / logdir).mkdir(parents=True, exist_ok=True)
+                (directory / f"events.{len([*directory.iterdir()])}{filename_suffix}").touch()
+
+        for_tensorboard.join_writer(runs_of(tmp_path, restarts), MagicMock(EventFileWriter=Writer))
+        for second in seconds:
+            Writer(f"{tmp_path}/runs/Dec31_17-00-0{second}_{socket.gethostname()}")
+    assert [len([*directory.iterdir()]) for directory in tmp_path.glob("runs/*")] == expected
 
 
 def test_mlflow_run_that_may_not_be_continued_does_not_stop_training(tmp_path, capsys):

@@ -32,11 +32,12 @@ def join_writer(runs: Runs, module: ModuleType) -> None:
         given, directory = call.arguments, str(call.arguments["logdir"])
         if not runs.is_rank:
             return start(*args, **kwargs)
-        if (
-            replaced.setdefault(steady := default.sub(runs.own_id, directory), directory)
-            == directory
-            != steady
-        ):
+        steady = default.sub(runs.own_id, directory)
+        if steady not in replaced:
+            # After second writers, as of later folds, a restart cannot tell which one its first continues.
+            seconds = f"{default.sub('*_??-??-??_*', glob.escape(directory))}/*.{runs.gang_id}*"
+            replaced[steady] = "" if glob.glob(seconds) else directory
+        if replaced[steady] == directory != steady:
             if directory.startswith("runs/"):  # Code may put files into its writer's `log_dir`.
                 os.makedirs(directory, exist_ok=True)
             given["logdir"] = steady
