@@ -3,13 +3,16 @@
 import importlib.util
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import yaml
+from gang.played import gang_spec
 from gang_flow import gang_flow
 from harness import ROOT
 
-from metaflow_extensions.multinode.schedulers.kubernetes import kueue
+from metaflow_extensions.multinode.gang.spec import Supply
+from metaflow_extensions.multinode.schedulers.kubernetes import kueue, pod_watch
 from metaflow_extensions.multinode.schedulers.kubernetes.api import PERMISSIONS, Refused
 from metaflow_extensions.multinode.schedulers.kubernetes.pods import INDEX, Pod
 
@@ -137,6 +140,24 @@ def test_pod_ends_with_our_container_whatever_its_sidecar_does(code, succeeded, 
     containers = [*ended(exitCode=code)["containerStatuses"], {"name": "proxy", "state": {"running": {}}}]
     pod = pod_with({"phase": "Running", "containerStatuses": containers})
     assert (pod.has_ended, pod.has_succeeded, pod.has_crashed) == (True, succeeded, crashed)
+
+
+@pytest.mark.parametrize(
+    ("machine", "has_enlisted", "seconds", "failed"),
+    [(1, False, 0, (1,)), (3, True, 0, (3,)), (3, False, 600, ()), (3, False, 3600, (3,))],
+    ids=["a first pod", "after its set-up", "a replacement in an outage", "past the limit"],
+)
+def test_only_a_replacement_may_fail_its_set_up(monkeypatch, machine, has_enlisted, seconds, failed):
+    spec = gang_spec(max_restarts=1, supply=Supply(brings_new=True))
+    records = Mock(spec=["machine_of", "relay", "launch_id", "get", "generation"])
+    records.spec, records.machine_of.return_value = spec, (machine, has_enlisted)
+    monkeypatch.setattr(pod_watch, "time", clock := Mock(**{"monotonic.return_value": 0}))
+    watch = pod_watch.PodWatch(records, Mock(), Mock())
+    for uid, clock.monotonic.return_value in enumerate([0, seconds]):
+        pod = pod_with({"phase": "Failed"} | ended(exitCode=1))
+        pod.uid = str(uid)
+        status = watch.review({"spec": {}, "metadata": {"labels": {}}}, [pod], "it is about to be replaced")
+    assert status.failed_machines == failed
 
 
 KUEUE = "/apis/kueue.x-k8s.io/v1beta2"

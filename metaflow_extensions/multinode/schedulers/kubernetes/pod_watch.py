@@ -26,6 +26,7 @@ class PodWatch:
         self._succeeded: set[int] = set()
         self._seen: dict[str, Pod] = {}  # by uid, as last seen before its end was noted
         self._noted: set[str] = set()
+        self._failing_since: dict[int, float] = {}  # by the machine whose new pods fail to set up
         self._said: set[str] = set()
         self._short_since = self._stuck_at = self._whole_or_none_at = self._reviewed_at = time.monotonic()
 
@@ -84,11 +85,20 @@ class PodWatch:
         machine, has_enlisted = self._records.machine_of(pod.index, pod.uid)
         if pod.has_succeeded:
             self._succeeded.add(machine)
+        elif pod.has_crashed and not has_enlisted and self._may_set_up_again(machine):
+            end = pod.end()
+            text = f"A new pod could not set up, so another follows: {end.summary}. {end.details}".strip()
+            self._say_once(f"set-up of {machine}", text)
         elif has_enlisted or pod.has_crashed:
             self.ends.setdefault(machine, pod.end())
             self._records.relay(machine, pod.end())
             if (pod.has_crashed or not self._spec.has_substitutes) and machine not in self._failed:
                 self._failed.append(machine)
+
+    def _may_set_up_again(self, machine: int) -> bool:
+        """The same set-up has worked for the pod before it, so what it fetches from is probably away."""
+        since = self._failing_since.setdefault(machine, now := time.monotonic())
+        return machine >= self._spec.num_machines and now - since < self._spec.step.tuning.outage_limit
 
     def _wait(self, live: dict[int, Pod], running: set[int], no_pod_because: str, may_lack: int) -> Status:
         now, indexes = time.monotonic(), range(self._spec.num_machines)
