@@ -78,6 +78,10 @@ def share() -> dict[str, Any]:
     return {"shareIdentifier": name, "schedulingPriorityOverride": priority} if name else {}
 
 
+def joins_old_code() -> bool:
+    return bool(setting("JOIN_OLD_CODE", False, values.flag))
+
+
 def is_rehearsal() -> bool:
     return bool(setting("REHEARSAL", False, values.flag))
 

@@ -136,6 +136,7 @@ CONTRACTS = {
     "add_to_code_package": {
         "package:MetaflowPackage": ["def _user_code_tuples(self)", "self._user_code_tuples"]
     },
+    "packaged_files": {"package:MetaflowPackage.user_tuples": ["yield path, arcname"]},
     "is_packaged": {
         "package": ["union(suffixes, DEFAULT_SUFFIXES_LIST)", "suffix_filter(self._suffixes)"],
         "packaging_sys.utils": ["def suffix_filter(suffixes", "exclude_hidden: bool = True"],

@@ -13,7 +13,14 @@ from metaflow_extensions.multinode.gang.errors import GangError
 from metaflow_extensions.multinode.gang.failure import Failure
 from metaflow_extensions.multinode.gang.options import Options
 from metaflow_extensions.multinode.gang.spec import GangSpec, StepSpec, Tuning
-from metaflow_extensions.multinode.schedulers import inside, interrupts, joining, launcher, watching
+from metaflow_extensions.multinode.schedulers import (
+    gang_code,
+    inside,
+    interrupts,
+    joining,
+    launcher,
+    watching,
+)
 from metaflow_extensions.multinode.schedulers.interface import Request, Status, Unavailable
 from metaflow_extensions.multinode.schedulers.kubernetes.scheduler import KubernetesScheduler
 from metaflow_extensions.multinode.schedulers.listing import Entry, Listing, read_entries
@@ -127,7 +134,7 @@ def test_resume_starts_anew_after_a_gang_that_was_ending_and_fails_with_one_that
         Scripted(spec, *script),
         GangSpec(spec.step, "7", "8", "7/start/1", 2, origin_run_id="1"),
     )
-    result = joining.join(joining.Job("", spec, "job", "p4d", {}), scheduler, resumed)
+    result = joining.join(joining.Job("", spec, "job", "p4d", {}), scheduler, resumed, {})
     assert isinstance(result and result.failure, Failure) == fails
     assert scheduler.script == scheduler.stops == []
 
@@ -140,6 +147,48 @@ def resumed(spec, monkeypatch):
     monkeypatch.setattr(internals, "foreach_position", lambda *_: [])
     checkpoint_places.record_origin(Records(spec).datastore, "7", "train", "1", [()])
     return GangSpec(spec.step, "7", "8", "7/start/1", 2, origin_run_id="1")
+
+
+FLOW = """
+class F(FlowSpec):
+    @step
+    def train(self):
+        fit(rate=1)
+
+    @step
+    def join(self):
+        plot()
+"""
+
+
+@pytest.mark.parametrize(
+    ("edits", "status", "refused_for"),
+    [
+        ({"flow.py": FLOW.replace("rate=1", "rate=2")}, RUNNING, "flow.py"),
+        ({"flow.py": f"import numpy{FLOW}"}, RUNNING, "flow.py"),
+        ({"model.py": "fixed"}, Status("queued"), "model.py"),
+        ({"model.py": "fixed"}, SUCCEEDED, None),
+        ({"flow.py": FLOW.replace("plot", "show").replace("rate=1)", "rate = 1)  # why")}, RUNNING, None),
+        ({"notes.py": "new"}, RUNNING, None),
+    ],
+    ids=["its step", "the flow's top", "a module", "finished", "a comment and another step", "a new file"],
+)
+def test_resume_leaves_a_gang_running_whose_code_has_changed(
+    spec, resumed, tmp_path, monkeypatch, edits, status, refused_for
+):
+    def code(files):
+        for name, text in files.items():
+            (tmp_path / name).write_text(text)
+        return gang_code.digests([(tmp_path / name, name) for name in files], "flow.py", {"join"})
+
+    monkeypatch.setattr(joining, "copy_tasks", Mock())
+    files, scheduler = {"flow.py": FLOW, "model.py": "bug"}, Scripted(spec, status, SUCCEEDED)
+    job = joining.Job("", spec, "job", "p4d", {}, code(files))
+    result = joining.join(job, scheduler, resumed, code(files | edits))
+    if refused_for:
+        assert f"older {refused_for}, " in scheduler.said[0] and "`multinode stop 1`" in scheduler.said[0]
+    assert (bool(result.failure), result.may_retry) == (bool(refused_for), not refused_for)
+    assert scheduler.stops == []
 
 
 def launch(spec, *script):
@@ -168,7 +217,7 @@ def test_a_person_may_resume_a_gang_that_another_run_has_carried_on_from(spec, r
 
 def test_of_two_runs_that_watched_a_job_only_one_tries_the_next_machines(spec, resumed):
     dry, job = Status("failed", found_no_capacity=True), joining.Job("", spec, "job-1-0-0", "p4d", {})
-    assert joining.join(job, Scripted(spec, Status("queued"), dry), resumed) is None
+    assert joining.join(job, Scripted(spec, Status("queued"), dry), resumed, {}) is None
     jobs, result = launch(spec, dry)
     assert (jobs, result.may_retry) == (1, False)
 

@@ -39,6 +39,11 @@ def upload_package() -> CodePackage:
     return CodePackage(url, sha, state.package.package_metadata)
 
 
+def packaged_files() -> list[tuple[str, str]]:
+    """The user's files in the run's code package, each as its path and its name there."""
+    return list(command_state().package.user_tuples())
+
+
 def variables_once_unpacked(package: CodePackage, directory: str) -> dict[str, str]:
     """A name that ends in a colon is set, and any other gets its value put in front."""
     from metaflow.package import MetaflowPackage

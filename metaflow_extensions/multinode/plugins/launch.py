@@ -17,9 +17,9 @@ from ..gang.errors import GangError
 from ..gang.options import Options
 from ..gang.plain import Json
 from ..gang.spec import GangSpec
-from ..schedulers import interrupts, launcher
+from ..schedulers import gang_code, interrupts, launcher
 from ..schedulers.interface import Scheduler, scheduler_class, scheduler_name
-from ..schedulers.steps import MultinodeError, blaming, describe_step
+from ..schedulers.steps import MultinodeError, blaming, describe_step, gang_options
 from ..tasks.checkpoint_places import record_origin
 from ..tasks.logs.console import Console
 
@@ -50,6 +50,7 @@ class GangStep:
         with blaming(name):
             settings.tuning()
             self._configure = self._scheduler.preflight(self._step, self._options, self._say)
+            self._for_joining = {"code": self._code(), "joins_old_code": settings.joins_old_code()}
             if self._origin:
                 self._record_continued_gangs(str(run_id), *self._origin)
                 self._become_latest = internals.way_to_become_latest(self._state, str(run_id))
@@ -78,6 +79,12 @@ class GangStep:
             for job in joining.noted_jobs(Path(self._directory.name)):
                 self._stop(job.attach, "the run that had joined it has ended")
         self._directory.cleanup()
+
+    def _code(self) -> dict[str, str]:
+        if not self._scheduler.outlives_launcher:
+            return {}
+        others = {step.__name__ for step in self._state.flow if not gang_options(step)}
+        return gang_code.digests(internals.packaged_files(), os.path.basename(sys.argv[0]), others)
 
     def _explain_end(self, run_id: str) -> None:
         from ..schedulers.listing import read_entries
@@ -143,7 +150,8 @@ class GangStep:
         assert self._directory
         with tempfile.NamedTemporaryFile("w", dir=self._directory.name, suffix=".json", delete=False) as file:
             instructions = {"scheduler": scheduler_name(self._step), "spec": asdict(spec), "config": config}
-            json.dump(instructions | {"flow_directory": os.path.dirname(os.path.realpath(sys.argv[0]))}, file)
+            directory = os.path.dirname(os.path.realpath(sys.argv[0]))
+            json.dump({**instructions, **self._for_joining, "flow_directory": directory}, file)
         return [python, "-m", launcher.__name__, file.name]
 
     def _describe(self, task: Any, script: str, top_level_options: dict[str, Any]) -> GangSpec:

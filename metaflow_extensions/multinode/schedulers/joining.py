@@ -1,20 +1,21 @@
 """A `resume` or a retry joins the gang that it continues, if that has outlived its launcher."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from .. import internals
-from ..gang.failure import Failure
+from ..gang.failure import Failure, name_some
 from ..gang.plain import Json, readable, revive
 from ..gang.spec import GangSpec
 from ..tasks.checkpoint_places import job_records
 from ..tasks.logs.console import Console
 from ..tasks.records import Records
 from ..tasks.stand_ins import copy_tasks
+from . import gang_code
 from .inside import ENDED, is_heard_from
 from .interface import Scheduler, Status, scheduler_class
 from .interrupts import StopRequest
@@ -35,6 +36,7 @@ class Job:
     id: str
     machines: str
     handle: Json
+    code: dict[str, str] = field(default_factory=dict)  # from `gang_code.digests`
 
     def record(self, records: Records) -> None:
         own, *_ = _places(records)
@@ -77,14 +79,20 @@ def give_way(ended: Records, spec: GangSpec, console: Console, insists: bool = F
     if insists or (other := successor(ended)) in (None, spec.run_id):
         ended.put(f"successor_{ended.job_id}", spec.run_id)
         return None
-    failure = carried_on_by(str(other))
+    return _stand_back(spec, carried_on_by(str(other)), console)
+
+
+def _stand_back(spec: GangSpec, failure: Failure, console: Console) -> Result:
     console.say(f"The gang of step {spec.step.name} stopped: {failure.summary}.")
     Listing(Records(spec), console).close("stopped", failure.summary)
     return Result(failure, may_retry=False)
 
 
-def join(job: Job, scheduler: Scheduler, spec: GangSpec) -> Result | None:
-    """The result of `spec`'s attempt, or None if that needs a gang of its own. The job has then ended."""
+def join(job: Job, scheduler: Scheduler, spec: GangSpec, code: Mapping[str, str]) -> Result | None:
+    """The result of `spec`'s attempt, or None if that needs a gang of its own. The job has then ended.
+
+    A job that is not over must have `code`. One that has succeeded is reused, as any finished step is.
+    """
     console, watch = scheduler.console, Watch(scheduler, job.id, job.machines)
     is_retry = job.spec.run_id == spec.run_id
     whose = f"attempt {job.spec.attempt}" if is_retry else f"run {job.spec.run_id}"
@@ -93,6 +101,13 @@ def join(job: Job, scheduler: Scheduler, spec: GangSpec) -> Result | None:
         if failure := watch.patiently(watch.records.failure):
             console.say(f"The gang of {whose} has ended, so a new one carries on: {failure.summary}")
         return None
+    if not status.has_ended and (changed := gang_code.changed(job.code, code)):
+        reason = (
+            f"that of {whose} goes on with an older {name_some(changed)}, so this run neither joins it nor "
+            f"starts a second. For the new code, first say `multinode stop {job.spec.run_id}`. To join it as "
+            "it is, set METAFLOW_MULTINODE_JOIN_OLD_CODE=1"
+        )
+        return _stand_back(spec, Failure("stopped", reason), console)
     console.say(
         f"Joining the gang of {whose}, {scheduler.name} job {job.id}. It keeps the code and options that it "
         "started with."

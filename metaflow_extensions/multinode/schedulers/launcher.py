@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 EXIT_WITHOUT_RETRY = 202
 
 
-def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> "Result":
+def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True, code: Json | None = None) -> "Result":
     """When told to stop, this raises Stopped and leaves a remote job alive: another launcher may follow."""
     requests, listing, kind = scheduler.requests(), None, type(scheduler)
     spec, console = scheduler.spec, scheduler.console
@@ -51,7 +51,7 @@ def run_attempt(scheduler: Scheduler, *, fetch_metadata: bool = True) -> "Result
         watch = Watch(scheduler, job_id, request.machines)
         if scheduler.outlives_launcher:
             name = f"{kind.__module__}:{kind.__name__}"
-            job = Job(name, spec, job_id, request.machines, scheduler.handle())
+            job = Job(name, spec, job_id, request.machines, scheduler.handle(), code or {})
             watch.patiently(partial(job.record, watch.records))
         watch.patiently(watch.records.begin_attempt)
         listing = listing or Listing(watch.records, console)
@@ -100,13 +100,14 @@ def _run(file: Path, instructions: Json, spec: GangSpec, console: Console) -> "R
     if _may_have_earlier_job(spec):
         from . import joining
 
+        required = {} if instructions["joins_old_code"] else instructions["code"]
         if job := joining.earlier_job(spec):
             with joining.noted(job, file), _answering_for(theirs := job.attach(console, stop)):
-                if result := joining.join(job, theirs, spec):
+                if result := joining.join(job, theirs, spec, required):
                     return result
     scheduler = scheduler_class(instructions["scheduler"])(spec, instructions["config"], console, stop)
     with _answering_for(scheduler):
-        return run_attempt(scheduler)
+        return run_attempt(scheduler, code=instructions["code"])
 
 
 def main(file: Path) -> int:
