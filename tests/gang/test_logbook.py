@@ -82,30 +82,6 @@ def test_each_name_is_the_lowest_ranks_and_a_restart_replaces_its_steps():
     assert play(script, max_restarts=1) == {"loss": [(1, 1), (2, 2), (3, 30), (4, 40)], "own": [(1, 5)]}
 
 
-@pytest.mark.parametrize(
-    ("resumes", "restored", "steps", "expected"),
-    [
-        (True, None, [None, None], [0, 0, 0, 1, 1]),
-        (False, None, [None, None], [1, 1, 0]),
-        (True, 2, [None, None], [0, 0, 1, 1]),
-        (True, None, [2, None], [0, 1, 1]),
-    ],
-    ids=["from its folder", "from the start", "from a checkpoint", "at a step that it gives"],
-)
-def test_where_the_values_go_that_a_restart_logs(resumes, restored, steps, expected):
-    archive, stored = logbook.Archive(), {}
-    for life, calls in enumerate([[None] * 3, steps]):
-        figures = Figures(False, (lines := []).append)
-        if life and restored:
-            figures.count_on_from(restored)
-        for step in calls:
-            figures.log(step, {"life": life}, lambda: resumes)
-        archive.begin_round(0, life)
-        archive.take(logged(0, life=[(step, numbers["life"]) for step, numbers in lines]))
-    archive.store(stored.__setitem__)
-    assert read(stored) == {"life": list(enumerate(expected, 1))}
-
-
 def test_newer_format_is_refused():
     with pytest.raises(GangError, match="Upgrade"):
         logbook.combine([("0-0-0.json", {"version": logbook.VERSION + 1})])

@@ -251,7 +251,7 @@ class Gang:
         It does not communicate, so any rank may call it at any time. A call on the main thread also shows
         that the rank is alive, so ranks that wait for it are not taken for hung.
         """
-        self._figures.log(step, values, self._may_resume_from_folder)
+        self._figures.log(step, values)
 
     def should_stop(self) -> bool:
         """Whether the gang is about to be stopped, so that it is time to save and return. Call it each step.
@@ -364,10 +364,6 @@ class Gang:
                 shelter=shelter,
             )
         return self._checkpoints
-
-    def _may_resume_from_folder(self) -> bool:
-        folders = list(self._folders.paths.values())
-        return self._checkpoints is None and any(any(folder.glob("*")) for folder in folders)
 
     def _for_torch(self, member: str) -> Topology:
         if not isinstance(self._framework, Torch):

@@ -60,16 +60,13 @@ class Figures:
         self.logged_at: float | None = None  # the step's last sign of life
         self._checkpoint_at = 0.0
         self._is_numbered = False  # whether the step has given a step of its own
-        self._follows_on = False  # whether its count began at no known step of an earlier round
         self.read_back: ReadBack | None = None
 
-    def log(self, step: int | None, values: Mapping[str, Any], resumes: Callable[[], bool] = bool) -> None:
-        """`resumes` says whether the code may be carrying on in a way of its own."""
+    def log(self, step: int | None, values: Mapping[str, Any]) -> None:
         # A monitor's thread would go on logging beside a step that is stuck.
         if threading.current_thread() is threading.main_thread():
             self.logged_at = time.monotonic()
         self._is_numbered |= step is not None
-        self._follows_on = step is None and (self._follows_on if self._last else resumes())
         previous = self._last[0] if self._last else 0
         self._counts_steps |= step is None
         step, numbers = previous + 1 if step is None else _whole(step), {}
@@ -91,7 +88,7 @@ class Figures:
         if not self._steps and self._last:
             self._steps.append(self._last)
         if numbers:
-            self.write((f"+{step}" if self._follows_on else step, numbers))
+            self.write((step, numbers))
             self.calls += 1
 
     @property
@@ -100,7 +97,7 @@ class Figures:
         return self._last[0] if self._last and self._counts_steps else None
 
     def count_on_from(self, step: int) -> None:
-        self._last, self._counts_steps, self._follows_on = (step, time.monotonic()), True, False
+        self._last, self._counts_steps = (step, time.monotonic()), True
         self._steps.clear()
 
     def sample(self, is_in_collective: bool) -> None:

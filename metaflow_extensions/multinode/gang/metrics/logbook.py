@@ -17,7 +17,7 @@ from ..plain import Json, readable
 
 VERSION = 1
 SEGMENT_POINTS = 2000  # A segment is stored again and again until it has these.
-Points = list[tuple[int | str, float]]  # A step such as "+3" counts from the last one of earlier rounds.
+Points = list[tuple[int, float]]
 
 
 class Pen:
@@ -145,19 +145,13 @@ def round_name(attempt: int, round_number: int, lap: int) -> str:
     return f"{attempt:04d}{f'.{lap:06d}' if lap else ''}-{round_number:06d}"
 
 
-def combine(segments: Iterable[tuple[str, Any]]) -> dict[str, list[tuple[int, float]]]:
+def combine(segments: Iterable[tuple[str, Any]]) -> dict[str, Points]:
     """From each segment's path and record, oldest first."""
-    rounds: dict[str, dict[str, dict[int, Points]]] = {}  # by round, name and rank
+    rounds: dict[tuple[str, str], dict[int, Points]] = {}
     for path, record in segments:
         for name, rank, points in readable(record, VERSION, "this gang's curves")["curves"]:
-            by_rank = rounds.setdefault(path.rpartition("-")[0], {}).setdefault(name, {})
-            by_rank.setdefault(rank, []).extend(points)
+            rounds.setdefault((path.rpartition("-")[0], name), {}).setdefault(rank, []).extend(points)
     curves: dict[str, dict[int, float]] = {}
-    for by_name in rounds.values():
-        last = max((max(curve) for curve in curves.values() if curve), default=0)
-        for name, by_rank in by_name.items():
-            curves.setdefault(name, {}).update(
-                (last + int(step) if isinstance(step, str) else step, value)
-                for step, value in by_rank[min(by_rank)]
-            )
+    for (_, name), by_rank in rounds.items():
+        curves.setdefault(name, {}).update(by_rank[min(by_rank)])
     return {name: sorted(curve.items()) for name, curve in curves.items()}
