@@ -6,7 +6,9 @@ Here they find what they would after an installation of their own extra.
 import functools
 import os
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+
+from quick_caches import kept, version_of
 
 
 @contextmanager
@@ -45,25 +47,21 @@ def transformers_alone(imports):
     """It also reads the source of all its models, twice, to list their names."""
     yield
     imports.is_datasets_available = imports.is_scipy_available = imports.is_sklearn_available = lambda: False
-    imports.define_import_structure = _kept_beside(imports.__file__, imports.define_import_structure)
+    define = imports.define_import_structure
 
+    def structure(path, prefix=None):
+        import pickle
 
-def _kept_beside(source, function):
-    import pickle
-
-    @functools.cache
-    def kept(path, prefix=None):
         if "models" not in (prefix, os.path.basename(os.path.dirname(path))):
-            return function(path, prefix)
-        name = f"{prefix}-{os.stat(source).st_mtime_ns}.pickle"
-        cache = os.path.join(os.path.dirname(source), "__pycache__", name)
-        with suppress(OSError), open(cache, "rb") as file:
-            return pickle.load(file)
-        found, partial = function(path, prefix), f"{cache}.{os.urandom(8).hex()}"
-        with suppress(OSError):
-            with open(partial, "wb") as file:
-                pickle.dump(found, file)
-            os.replace(partial, cache)
-        return found
+            return define(path, prefix)
+        key = version_of(imports.__file__), prefix
+        return pickle.loads(kept(key, lambda: pickle.dumps(define(path, prefix))))
 
-    return kept
+    imports.define_import_structure = functools.cache(structure)
+
+
+@contextmanager
+def name_callers_without_reading_their_source(utils):
+    """torch notes who registers each operator, for which `inspect` searches all modules."""
+    yield
+    utils.get_source = lambda depth: f"{(frame := sys._getframe(depth)).f_code.co_filename}:{frame.f_lineno}"

@@ -1,6 +1,6 @@
 """Runs as each Python of the tests starts, in containers too. Most of the suite's time is start-ups.
 
-It takes work from Metaflow, boto3 and the garbage collector, and none from this package.
+It takes work from Python, Metaflow, boto3 and the libraries, and none from this package.
 """
 
 import atexit
@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
 
+import quick_caches
 import quick_libraries
 
 
@@ -45,17 +46,19 @@ def leave_out_an_unused_metadata_service(plugins):
 
 
 @contextmanager
-def read_json_into_plain_dicts(loaders):
-    yield
-    loaders.OrderedDict = None
-
-
-@contextmanager
 def start_no_sidecars_beside_an_ordinary_remote_step(sidecars):
     """They take half of its time, and its log is stored at its end anyway. No gang has them."""
     yield
     unneeded = ("save_logs_periodically", "spot_termination_monitor")
     sidecars.NULL_SIDECAR_PREFIX = (sidecars.NULL_SIDECAR_PREFIX, *unneeded)
+
+
+@contextmanager
+def pack_code_without_squeezing_it(backend):
+    yield
+    tar = backend.tarfile
+    backend.tarfile = ModuleType(tar.__name__)
+    vars(backend.tarfile).update(vars(tar), open=lambda **given: tar.open(**given | {"compresslevel": 0}))
 
 
 AROUND_IMPORT = {
@@ -68,7 +71,12 @@ AROUND_IMPORT = {
     "transformers.utils.import_utils": quick_libraries.transformers_alone,
     "metaflow": postpone_what_few_plugins_use,
     "metaflow.extension_support.plugins": leave_out_an_unused_metadata_service,
-    "botocore.loaders": read_json_into_plain_dicts,
+    "metaflow.packaging_sys.tar_backend": pack_code_without_squeezing_it,
+    "torch._library.utils": quick_libraries.name_callers_without_reading_their_source,
+    "botocore.loaders": quick_caches.models_of_aws,
+    "collections": quick_caches.methods_of_named_tuples,
+    "dataclasses": quick_caches.methods_of_dataclasses,
+    "re._compiler": quick_caches.regular_expressions,
 }
 
 
@@ -88,6 +96,9 @@ class Importer(SourceFileLoader):
 
 
 sys.meta_path.insert(0, Importer)
+for name in AROUND_IMPORT.keys() & sys.modules.keys():
+    with AROUND_IMPORT[name](sys.modules[name]):
+        pass
 gc.set_threshold(100_000)
 # The last collections walk every module. How a rank ends is under test, so it keeps them.
 if not any(word.endswith(".fork_server") for word in sys.orig_argv):

@@ -46,6 +46,8 @@ def quicken(environment):
     for module in (TESTS / "quick").glob("*.py"):
         shutil.copy(module, site)
     (bytecode := environment / "bytecode").mkdir()
+    (site / "__pycache__").mkdir(exist_ok=True)
+    (site / "__pycache__/kept").symlink_to(bytecode)  # A pod can write nowhere else.
     return bytecode
 
 
