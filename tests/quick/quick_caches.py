@@ -77,7 +77,7 @@ class _Packed(dict):
         return marshal.loads(super().__getitem__(name))
 
     def get(self, name, default=None):
-        return self[name] if name in self else default
+        return marshal.loads(super().get(name)) if name in self else default
 
 
 @contextmanager
