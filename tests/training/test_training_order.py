@@ -128,8 +128,14 @@ def own_noise(image, row):
         lambda order: Images(order, own_noise),
         lambda order: Images(sorted(order, key=lambda row: row % 10)),
         lambda _: random_split(TensorDataset(IMAGES), [0.8, 0.2])[0],
+        lambda order: list(enumerate(IMAGES[list(order)])),
+        lambda order: TensorDataset(IMAGES[list(order)], torch.arange(200)),
+        lambda order: list(zip(files(f"/shard-{order[0]}"), IMAGES + order[0], strict=True)),
     ],
-    ids=["paths", "seeded augmentation", "unseeded augmentation", "within labels", "random_split"],
+    ids=[
+        *("paths", "seeded augmentation", "unseeded augmentation", "within labels", "random_split"),
+        *("own index", "own index as a tensor", "another shard with the same names"),
+    ],
 )
 def test_a_begun_epoch_is_not_continued_on_other_rows(make):
     saved, resumed = position(lone_loader(make(range(200)))), lone_loader(make(range(200)[::-1]))
@@ -145,7 +151,8 @@ def test_a_begun_epoch_is_not_continued_on_other_rows(make):
         (Images(augment=jitter), Images(augment=jitter), None),
         (Images(augment=own_noise), Images(augment=own_noise), None),
         (files("/scratch/data/0"), files("/scratch/data.2/1"), None),
-        (list(enumerate(IMAGES)), list(enumerate(IMAGES / 2)), None),
+        (list(enumerate(IMAGES, 1000)), list(enumerate(IMAGES / 2, 1000)), None),
+        ([(row, "one host") for row in range(200)], [(row, "another") for row in range(200)], None),
         (IMAGES, IMAGES / 2, "second"),
         (IMAGES, IMAGES, "first"),
     ],
@@ -154,6 +161,7 @@ def test_a_begun_epoch_is_not_continued_on_other_rows(make):
         "unseeded augmentation",
         "moved",
         "same ids",
+        "an index and a constant",
         "check off",
         "no stored sample",
     ],

@@ -3,11 +3,13 @@
 import ctypes
 import hashlib
 import json
+import operator
 import os
 import pickle
 import random
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -145,15 +147,18 @@ def _sample(dataset: Any, options: Mapping[str, Any]) -> Sample:
     fields = {name: [row.get(name, "") for row in rows] for row in rows for name in row}
     # A field that differs between two readings is augmented from a generator of the data set's own.
     half = len(indices)
-    return {
-        name: _summary(column[:half]) for name, column in fields.items() if column[:half] == column[half:]
-    }
+    steady = {name: column[:half] for name, column in fields.items() if column[:half] == column[half:]}
+    if (own := list(map(str, indices))) in steady.values():
+        # The index is equal in any order. What is the same beside every index, such as a host, is no data.
+        steady = {name: column for name, column in steady.items() if column != own and len(set(column)) > 1}
+    return {name: _summary(column) for name, column in steady.items()}
 
 
 def _summary(column: list[str]) -> tuple[str, bool]:
     # Paths count from their common directory, since a download lies elsewhere on another node or attempt.
     start = os.path.commonprefix(column).rfind("/") + 1  # noqa: RUF071 (commonpath refuses other text)
-    return digest(json.dumps([each[start:] for each in column])), len(set(column)) == len(column)
+    # Then they prove nothing: other shards may name their files alike.
+    return digest(json.dumps([each[start:] for each in column])), not start and len({*column}) == len(column)
 
 
 def _digest_and_seed(batch: list[Any]) -> Row:
@@ -163,7 +168,13 @@ def _digest_and_seed(batch: list[Any]) -> Row:
     if isinstance(row, list | tuple):
         row = dict(enumerate(row))
     fields = row if isinstance(row, Mapping) and len(row) <= MAX_FIELDS else {"": row}
-    return {str(key): str(it) if isinstance(it, str | PurePath) else digest(it) for key, it in fields.items()}
+    return {str(key): _text_of(value) for key, value in fields.items()}
+
+
+def _text_of(value: Any) -> str:
+    with suppress(TypeError, RuntimeError):
+        return str(operator.index(value))  # also NumPy's and torch's whole numbers
+    return str(value) if isinstance(value, str | PurePath) else digest(value)
 
 
 class _ValuePickler(pickle.Pickler):
