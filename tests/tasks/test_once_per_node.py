@@ -1,6 +1,8 @@
 """The ranks of one node, in one process and one after another."""
 
 import copy
+import itertools
+import threading
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -69,6 +71,13 @@ def test_work_is_done_again_once_a_list_that_it_reads_has_changed(call):
     function = eval("lambda: [each * len(FILES) for each in (1, 2)]", scope)
     for restarts, scope["FILES"] in enumerate([["a"], ["a", "b"]]):
         assert call(function, restarts=restarts) == [restarts + 1, 2 * restarts + 2]
+
+
+def test_a_dict_that_cannot_be_pickled_is_no_reason_to_do_the_work_again(call):
+    counter = itertools.count()
+    scope = {"CLIENTS": {"s3": threading.Lock()}, "counter": counter}
+    function = eval("lambda: CLIENTS and next(counter)", scope)
+    assert [call(function, restarts=restarts) for restarts in (0, 1)] == [0, 0]
 
 
 def test_work_is_done_again_only_once_a_folder_has_lost_it(call, tmp_path, capsys):

@@ -276,7 +276,9 @@ def _described(value: Any) -> Any:
         code, captured = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
         scopes = [value.__globals__, *(vars(each) for each in captured if isinstance(each, FlowSpec))]
         named = [scope.get(name) for scope in scopes for name in _names_in(code)]
-        plain = [each for each in named if isinstance(each, (int, float, str, Path)) or type(each) in _PLAIN]
+        plain = [each for each in named if isinstance(each, (int, float, str, Path))]
+        # One by one, so that a dict of clients, which cannot be pickled, drops out alone.
+        plain += [digest_of(each) or "" for each in named if type(each) in _PLAIN]
         place = f"{code.co_filename}:{code.co_firstlineno}:{code.co_name}"
         return place, captured, value.__defaults__, value.__kwdefaults__, plain
     if isinstance(value, ModuleType):
