@@ -134,7 +134,7 @@ def test_resume_starts_anew_after_a_gang_that_was_ending_and_fails_with_one_that
         Scripted(spec, *script),
         GangSpec(spec.step, "7", "8", "7/start/1", 2, origin_run_id="1"),
     )
-    result = joining.join(joining.Job("", spec, "job", "p4d", {}), scheduler, resumed, {})
+    result = joining.join(joining.Job("", spec, "job", "p4d", {}), scheduler, resumed, [])
     assert isinstance(result and result.failure, Failure) == fails
     assert scheduler.script == scheduler.stops == []
 
@@ -183,10 +183,10 @@ def test_resume_leaves_a_gang_running_whose_code_has_changed(
 
     monkeypatch.setattr(joining, "copy_tasks", Mock())
     files, scheduler = {"flow.py": FLOW, "model.py": "bug"}, Scripted(spec, status, SUCCEEDED)
-    job = joining.Job("", spec, "job", "p4d", {}, code(files))
-    result = joining.join(job, scheduler, resumed, code(files | edits))
+    changed = gang_code.changed(code(files), code(files | edits))
+    result = joining.join(joining.Job("", spec, "job", "p4d", {}), scheduler, resumed, changed)
     if refused_for:
-        assert f"older {refused_for}, " in scheduler.said[0] and "`multinode stop 1`" in scheduler.said[0]
+        assert f"older {refused_for}. " in scheduler.said[0] and "`multinode stop 1`" in scheduler.said[0]
     assert (bool(result.failure), result.may_retry) == (bool(refused_for), not refused_for)
     assert scheduler.stops == []
 
@@ -217,7 +217,7 @@ def test_a_person_may_resume_a_gang_that_another_run_has_carried_on_from(spec, r
 
 def test_of_two_runs_that_watched_a_job_only_one_tries_the_next_machines(spec, resumed):
     dry, job = Status("failed", found_no_capacity=True), joining.Job("", spec, "job-1-0-0", "p4d", {})
-    assert joining.join(job, Scripted(spec, Status("queued"), dry), resumed, {}) is None
+    assert joining.join(job, Scripted(spec, Status("queued"), dry), resumed, []) is None
     jobs, result = launch(spec, dry)
     assert (jobs, result.may_retry) == (1, False)
 

@@ -1,7 +1,7 @@
 """A `resume` or a retry joins the gang that it continues, if that has outlived its launcher."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -15,7 +15,6 @@ from ..tasks.checkpoint_places import job_records
 from ..tasks.logs.console import Console
 from ..tasks.records import Records
 from ..tasks.stand_ins import copy_tasks
-from . import gang_code
 from .inside import ENDED, is_heard_from
 from .interface import Scheduler, Status, scheduler_class
 from .interrupts import StopRequest
@@ -88,10 +87,10 @@ def _stand_back(spec: GangSpec, failure: Failure, console: Console) -> Result:
     return Result(failure, may_retry=False)
 
 
-def join(job: Job, scheduler: Scheduler, spec: GangSpec, code: Mapping[str, str]) -> Result | None:
+def join(job: Job, scheduler: Scheduler, spec: GangSpec, changed: Sequence[str]) -> Result | None:
     """The result of `spec`'s attempt, or None if that needs a gang of its own. The job has then ended.
 
-    A job that is not over must have `code`. One that has succeeded is reused, as any finished step is.
+    A job whose files have since `changed` is not joined. If it has succeeded it is reused, as any step is.
     """
     console, watch = scheduler.console, Watch(scheduler, job.id, job.machines)
     is_retry = job.spec.run_id == spec.run_id
@@ -101,11 +100,11 @@ def join(job: Job, scheduler: Scheduler, spec: GangSpec, code: Mapping[str, str]
         if failure := watch.patiently(watch.records.failure):
             console.say(f"The gang of {whose} has ended, so a new one carries on: {failure.summary}")
         return None
-    if not status.has_ended and (changed := gang_code.changed(job.code, code)):
+    if changed and not status.has_ended:
         reason = (
-            f"that of {whose} goes on with an older {name_some(changed)}, so this run neither joins it nor "
-            f"starts a second. For the new code, first say `multinode stop {job.spec.run_id}`. To join it as "
-            "it is, set METAFLOW_MULTINODE_JOIN_OLD_CODE=1"
+            f"this run has started none, because that of {whose} still runs, with an older "
+            f"{name_some(changed)}. First end that with `multinode stop {job.spec.run_id}`, or set "
+            "METAFLOW_MULTINODE_JOIN_OLD_CODE=1 to join it as it is"
         )
         return _stand_back(spec, Failure("stopped", reason), console)
     console.say(

@@ -7,7 +7,7 @@ import json
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -98,12 +98,16 @@ def _run(file: Path, instructions: Json, spec: GangSpec, console: Console) -> "R
     # A run that ends in order decides about its jobs itself, and removes the file. A killed one cannot.
     interrupts.on_runtime_exit(lambda reason: stop.request(reason) if file.exists() else stop.leave(reason))
     if _may_have_earlier_job(spec):
-        from . import joining
+        from . import gang_code, joining
 
-        required = {} if instructions["joins_old_code"] else instructions["code"]
         if job := joining.earlier_job(spec):
-            with joining.noted(job, file), _answering_for(theirs := job.attach(console, stop)):
-                if result := joining.join(job, theirs, spec, required):
+            required = {} if instructions["joins_old_code"] else instructions["code"]
+            changed, theirs = gang_code.changed(job.code, required), job.attach(console, stop)
+            with ExitStack() as stack:
+                if not changed:  # Whatever befalls a run that does not join the job, it must not end it.
+                    stack.enter_context(joining.noted(job, file))
+                    stack.enter_context(_answering_for(theirs))
+                if result := joining.join(job, theirs, spec, changed):
                     return result
     scheduler = scheduler_class(instructions["scheduler"])(spec, instructions["config"], console, stop)
     with _answering_for(scheduler):
@@ -123,6 +127,8 @@ def main(file: Path) -> int:
             return 0
         result = _run(file, instructions, spec, console)
         return 0 if result.failure is None else 1 if result.may_retry else EXIT_WITHOUT_RETRY
+    except interrupts.Stopped:  # before it had a job to answer for
+        return EXIT_WITHOUT_RETRY
     except GangError as error:
         console.say(f"The gang could not be run: {describe_error(error)}.")
         return 1

@@ -67,13 +67,17 @@ def test_retry_joins_the_gang_of_a_killed_launcher(aws, on_batch, gate):
     assert len(aws.jobs()) == 1
 
 
-def test_run_that_has_joined_a_job_ends_it_and_the_next_starts_anew(aws, cloud, on_batch):
+def test_only_a_run_that_has_joined_a_job_ends_it_and_the_next_starts_anew(aws, cloud, on_batch):
     aws.faults.dry_queue()
     run = on_batch(nodes=1)
     run.wait_for("Waiting for instances")
     os.killpg(run.process.pid, signal.SIGKILL)
     (job,) = aws.jobs()
-    joined = cloud.start("flow.py", "resume")
+    with (cloud.folder / "flow.py").open("a") as flow:
+        flow.write("FIXED = True\n")
+    assert "still runs, with an older flow.py" in cloud.run("flow.py", "resume", ok=False).output
+    assert not aws.calls("batch:TerminateJob") + aws.calls("batch:CancelJob")
+    joined = cloud.start("flow.py", "resume", env={"METAFLOW_MULTINODE_JOIN_OLD_CODE": "1"})
     # The run fails with its launcher, which then has no chance to end the job.
     os.kill(int(joined.wait_for(r"\(pid (\d+)\)\] Joining")[0]), signal.SIGKILL)
     joined.finish(ok=False)
