@@ -89,7 +89,7 @@ class Importer(SourceFileLoader):
         return None
 
     def exec_module(self, module):
-        if "metaflow.mflog.tee" in sys.orig_argv:
+        if self.name == "metaflow" and "metaflow.mflog.tee" in sys.orig_argv:
             return  # It only stamps lines, twice in every container.
         with AROUND_IMPORT[self.name](module):
             super().exec_module(module)
