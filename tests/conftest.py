@@ -9,9 +9,10 @@ from schedulers.kubernetes.cluster import any_cluster, namespace
 
 # In the order in which they start. Those that mostly wait take turns with those that keep a core busy.
 LONGEST = [
-    *("kubernetes_cluster", "slurm_cluster", "trainers", "dependencies", "clusters", "terraform_apply"),
-    *("tutorial", "terraform_flows", "sfn_endings", "terraform_options", "sfn_shapes", "hangs"),
-    *("batch_endings", "batch_spares", "trackers", "sfn_spares", "trainer_sizes", "tensorflow"),
+    *("kubernetes_cluster", "slurm_cluster", "trainers", "dependencies", "clusters", "tutorial"),
+    *("sfn_shapes", "torch", "terraform_apply", "sfn_endings", "commands", "tensorflow", "batch_endings"),
+    *("sfn_spares", "trainer_sizes", "terraform_options", "sfn_metadata", "trackers", "checkpoint_flow"),
+    *("terraform_flows", "batch_joining", "batch_spares", "sfn_execution", "sfn_retries", "hangs"),
 ]
 
 
