@@ -112,7 +112,9 @@ def check_order(
     witness = Witness(topology, f"rows/{together}/{by_node and topology.node_rank}/{len(dataset)}")
     other, text = witness.first("sample", json.dumps(here))
     finding = f"Ranks {other} and {topology.rank} have different rows at the same index."
-    report = None if is_same(here, json.loads(text)) else finding, here
+    # One rank speaks for those that share its rows, or each would receive the samples of all.
+    speaks = not together or (topology.local_rank if by_node else topology.rank) == 0
+    report = None if is_same(here, json.loads(text)) else finding, here if speaks else None
     reports = gather(topology, report) if together else [report]
     for found in filter(None, (found for found, _ in reports)):
         raise GangError(
@@ -120,7 +122,7 @@ def check_order(
             "listings, and give random data, random_split or a shuffle one seed on all ranks. If each node "
             "has a shard of its own, pass split='node'. If they differ on purpose, pass check_order=False."
         )
-    shards = [sample for _, sample in (reports[:: topology.local_world_size] if by_node else reports[:1])]
+    shards = [sample for _, sample in reports if sample is not None]
     return {
         name: (digest("".join(each[name][0] for each in shards)), all(each[name][1] for each in shards))
         for name in shards[0]
